@@ -1,0 +1,3 @@
+from logitsurgery.cli import main
+
+main()

@@ -1,0 +1,231 @@
+"""The vLLM plugin. It wraps four places, and each wrapper steps aside unless the checkpoint carries a marker.
+
+BaseModelLoader.load_model   read the marker, refuse what can't work, attach the arithmetic
+ParallelLMHead               build K rows, never tie
+LogitsProcessor              K logits -> V logits, row numbers -> token ids
+SamplingParams.verify        reject requests that allow only dropped tokens
+"""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from logitsurgery.runtime_patch import vllm_limits
+from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.runtime_patch.files import ModelFiles
+from logitsurgery.runtime_patch.loading import BUILDING, Build
+from logitsurgery.runtime_patch.marker import Marker, read_marker
+from logitsurgery.runtime_patch.pck04 import find_marker
+from logitsurgery.runtime_patch.rescue import ALONE, Shard, load_rescue
+from logitsurgery.runtime_patch.scatter import Scatter
+
+TESTED = "0.32 to 0.35"
+_OTHER_BACKEND = "Serve it with --model-impl transformers."
+_LOADER = "vllm.model_executor.model_loader.base_loader:BaseModelLoader"
+_HEAD = "vllm.model_executor.layers.vocab_parallel_embedding:ParallelLMHead"
+_PROCESSOR = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
+
+Original = Callable[..., Any]
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. vLLM may call it more than once in a process."""
+    hooks: list[tuple[str, str, Callable[..., Any], tuple[str, ...]]] = [
+        (_LOADER, "load_model", _load_model, ("vllm_config", "model_config")),
+        (_HEAD, "__init__", _build_head, ("num_embeddings", "org_num_embeddings", "quant_config", "prefix")),
+        (_HEAD, "tie_weights", _tie_weights, ()),
+        (_PROCESSOR, "forward", _forward, ("lm_head", "hidden_states", "embedding_bias", "skip_gather")),
+        (_PROCESSOR, "_get_logits", _get_logits, ("hidden_states", "lm_head", "embedding_bias", "skip_gather")),
+        (_PROCESSOR, "get_top_tokens", _top_tokens, ("lm_head", "hidden_states", "embedding_bias")),
+        (_PROCESSOR, "get_top_k_tokens", _top_k_tokens, ("lm_head", "hidden_states", "k", "embedding_bias")),
+        ("vllm.sampling_params:SamplingParams", "verify", _verify_request, ("model_config",)),
+    ]
+    moved = [f"{owner}.{name}" for owner, name, _, parameters in hooks if not _has(owner, name, parameters)]
+    if moved:
+        hooks = [("vllm.config:ModelConfig", "__post_init__", functools.partial(_refuse_version, moved), ())]
+    for owner, name, hook, _ in hooks:
+        _wrap(pkgutil.resolve_name(owner), name, hook)
+
+
+def _has(owner: str, name: str, parameters: tuple[str, ...]) -> bool:
+    """Whether a method exists, with these parameters in this order."""
+    try:
+        found = inspect.signature(getattr(pkgutil.resolve_name(owner), name)).parameters
+    except (ImportError, AttributeError):
+        return False
+    return tuple(parameter for parameter in found if parameter in parameters) == parameters
+
+
+def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    if getattr(original, "logitsurgery_hook", False):
+        return
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    vars(wrapper)["logitsurgery_hook"] = True
+    setattr(owner, name, wrapper)
+
+
+def _refuse_version(moved: list[str], original: Original, model_config: Any, *args: Any, **kwargs: Any) -> None:
+    original(model_config, *args, **kwargs)
+    if _marker(model_config):
+        from vllm import __version__
+
+        raise SurgeryError(
+            f"{model_config.model} has a pruned head, and vLLM {__version__} has changed {', '.join(moved)}. "
+            f"This logitsurgery is tested with vLLM {TESTED}. Install one of those, or upgrade logitsurgery."
+        )
+
+
+def _marker(model_config: Any) -> Marker | None:
+    return find_marker(model_config.hf_config, ModelFiles(model_config.model, model_config.revision))
+
+
+def _load_model(original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    # `model_config` is the model being built. For a drafter, `vllm_config` is still the target's.
+    marker = _marker(model_config)
+    files = ModelFiles(model_config.model, model_config.revision, loader.load_config.download_dir)
+    build = Build(marker, files, vllm_config.quant_config)
+    if marker:
+        vllm_limits.check_settings(marker, vllm_config, model_config)
+    token = BUILDING.set(build)
+    try:
+        model = original(loader, vllm_config, model_config, *args, **kwargs)
+    finally:
+        BUILDING.reset(token)
+    if marker and model_config.runner_type != "pooling":
+        vllm_limits.check_lora(marker, vllm_config.lora_config, model)
+        if loader.load_config.load_format != "dummy":
+            build.confirm_loaded(model, _OTHER_BACKEND)
+        _attach(marker, build, model, model_config)
+    return model
+
+
+def _attach(marker: Marker, build: Build, model: Any, model_config: Any) -> None:
+    from vllm import distributed
+
+    if not build.heads:
+        if model_config.runner_type == "generate" and distributed.get_pp_group().is_last_rank:
+            raise SurgeryError(f"vLLM's {type(model).__name__} builds no separate head to prune. {_OTHER_BACKEND}")
+        return
+    for head in build.heads:
+        device = next(head.parameters()).device
+        if marker.rescue:
+            gather, reduce = distributed.tensor_model_parallel_all_gather, distributed.tensor_model_parallel_all_reduce
+            shard = Shard(head.tp_rank, head.tp_size, gather, reduce) if head.tp_size > 1 else ALONE
+            head.rescue = load_rescue(marker, build.files, model, device, model_config.dtype, shard)
+        else:
+            head.scatter = Scatter(marker, device)
+    if marker.drops_tokens and model_config.runner_type == "generate":
+        model.compute_logits = _remasking(model.compute_logits, build.heads[0].scatter)
+
+
+def _remasking(compute_logits: Original, scatter: Scatter) -> Original:
+    """Some models cap or scale their logits after the processor, which would bring dropped tokens back."""
+
+    @functools.wraps(compute_logits)
+    def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor | None:
+        logits = compute_logits(*args, **kwargs)
+        return None if logits is None else scatter.remask(logits)
+
+    return wrapper
+
+
+def _build_head(original: Original, head: Any, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(head, *args, **kwargs)
+    if build := BUILDING.get():
+        build.claim(head, call)
+    else:
+        from vllm.config import get_current_vllm_config_or_none
+
+        model_config = getattr(get_current_vllm_config_or_none(), "model_config", None)
+        if model_config and read_marker(model_config.hf_config, model_config.model):
+            raise SurgeryError(
+                f"The head of {model_config.model} is being built outside vLLM's standard loader, so it can't be "
+                "given its token ids. Use the default --load-format, and load a second model with vLLM's get_model."
+            )
+    original(*call.args, **call.kwargs)
+
+
+def _tie_weights(original: Original, head: Any, *args: Any, **kwargs: Any) -> Any:
+    # Some classes tie whatever the config says, which would score the first K tokens of the embedding.
+    return head if hasattr(head, "logitsurgery_marker") else original(head, *args, **kwargs)
+
+
+def _forward(original: Original, processor: Any, lm_head: Any, *args: Any, **kwargs: Any) -> Any:
+    logits = original(processor, lm_head, *args, **kwargs)  # capped and scaled
+    scatter = getattr(lm_head, "scatter", None)
+    if not isinstance(scatter, Scatter) or logits is None or processor.logits_as_input:
+        return logits
+    return scatter(logits)
+
+
+def _get_logits(
+    original: Original,
+    processor: Any,
+    hidden_states: torch.Tensor,
+    lm_head: Any,
+    embedding_bias: torch.Tensor | None,
+    skip_gather: bool = False,
+    **kwargs: Any,
+) -> Any:
+    marker = getattr(lm_head, "logitsurgery_marker", None)
+    if marker and skip_gather and marker.kept < marker.full_vocab:
+        raise SurgeryError("This model reads ungathered logits, whose columns are not token ids on a pruned head.")
+    if not (marker and marker.rescue):
+        return original(processor, hidden_states, lm_head, embedding_bias, skip_gather, **kwargs)
+
+    def score_kept(hidden: torch.Tensor) -> torch.Tensor:
+        local = original(processor, hidden, lm_head, embedding_bias, True, **kwargs)
+        return lm_head.rescue.shard.all_gather(local)
+
+    return lm_head.rescue(hidden_states, score_kept)
+
+
+def _top_tokens(original: Original, processor: Any, lm_head: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    marker = getattr(lm_head, "logitsurgery_marker", None)
+    if marker and marker.rescue:  # the best token may be a dropped row
+        return processor(lm_head, *args, **kwargs).argmax(-1)
+    rows = original(processor, lm_head, *args, **kwargs)
+    return lm_head.scatter.token_ids(rows) if marker else rows
+
+
+def _top_k_tokens(
+    original: Original,
+    processor: Any,
+    lm_head: Any,
+    hidden_states: torch.Tensor,
+    k: int,
+    embedding_bias: torch.Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    marker = getattr(lm_head, "logitsurgery_marker", None)
+    if marker and marker.rescue:
+        logits = processor(lm_head, hidden_states, embedding_bias).float()
+        values, ids = (logits.log_softmax(-1) if kwargs.get("return_log_probs") else logits).topk(k)
+        return ids, values
+    rows, values = original(processor, lm_head, hidden_states, k, embedding_bias, **kwargs)
+    return (lm_head.scatter.token_ids(rows) if marker else rows), values
+
+
+def _verify_request(original: Original, params: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
+    original(params, model_config, *args, **kwargs)
+    if not params.allowed_token_ids:
+        return
+    if not hasattr(model_config, "_logitsurgery_marker"):
+        model_config._logitsurgery_marker = _marker(model_config)
+    if vllm_limits.dead_end(model_config._logitsurgery_marker, params.allowed_token_ids):
+        from vllm.exceptions import VLLMValidationError
+
+        raise VLLMValidationError(
+            "Every id in allowed_token_ids was pruned from this model's head. "
+            "Pin them with `logitsurgery build-keepset --keep`, or prune with --rescue.",
+            parameter="allowed_token_ids",
+        )
