@@ -1,0 +1,1 @@
+"""Timing heads and decoding."""

@@ -1,0 +1,126 @@
+"""Finds the output head among a checkpoint's tensors, from their names and shapes and from transformers' classes."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored
+
+# For models that transformers has no class for, or whose stored names it translates.
+_HEAD_NAMES = ("lm_head", "embed_out", "output_layer", "output", "head")
+_EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
+_WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
+
+
+@dataclass(frozen=True)
+class Layout:
+    head: str  # the prefix of the head's tensors; for a tied model, the one that they will get
+    tensors: dict[str, Stored]  # the head's tensors by suffix; a tied model's `weight` is its embedding
+    embedding: str | None  # the embedding's stored name, if the head's rows are read from it
+    hidden_size: int
+
+    @property
+    def tied(self) -> bool:
+        return self.embedding is not None
+
+    def owns(self, name: str) -> bool:
+        return name.startswith(f"{self.head}.")
+
+
+def skeleton(source: Source) -> Any:
+    """The model without weights, or None if transformers can't build it."""
+    from logitsurgery.runtime_patch.transformers_adapter import model_class
+
+    if source.hf_config is None:
+        return None
+    try:
+        with torch.device("meta"):
+            build = model_class(source.hf_config, str(source.folder), source.trust_remote_code)
+            return build(copy.deepcopy(source.hf_config))
+    except Exception as error:  # a missing optional package, say. The files alone then have to tell.
+        logging.getLogger(__name__).debug("no skeleton for %s: %r", source.name, error)
+        return None
+
+
+def find_layout(source: Source, tensors: dict[str, Stored] | None = None) -> Layout:
+    tensors = source.tensors if tensors is None else tensors
+    model = skeleton(source)
+    head_name = embedding_name = None
+    tied = bool(source.setting("tie_word_embeddings"))
+    hidden_size = source.setting("hidden_size", "n_embd", "d_model")
+    if model is not None:
+        if model.config.is_encoder_decoder or not isinstance(model.get_output_embeddings(), torch.nn.Linear):
+            raise SurgeryError(f"{source.name} is a {type(model).__name__}, not a decoder with one linear head.")
+        names = {module: name for name, module in model.named_modules()}
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        head_name, embedding_name, hidden_size = names[head], names[embedding], head.in_features
+        tied = head.weight is getattr(embedding, "weight", None)
+    # transformers and vLLM read different levels' flags. If no head is stored, either flag is enough.
+    tied = tied or bool(source.config.get("tie_word_embeddings") or source.setting("tie_word_embeddings"))
+    if type(hidden_size) is not int:
+        raise SurgeryError(f"{source.name}/config.json gives no hidden_size.")
+
+    head_prefix = source.marker.head if source.marker else _find(source, tensors, head_name, _HEAD_NAMES)
+    stored = _under(tensors, head_prefix) if head_prefix else {}
+    if head_prefix and stored.keys() & _WEIGHT_NAMES and not tied:
+        return Layout(head_prefix, stored, None, hidden_size)
+    embedding_prefix = _find(source, tensors, embedding_name, _EMBEDDING_NAMES) if tied else None
+    rows = tensors.get(f"{embedding_prefix}.weight")
+    if head_prefix and stored.keys() & _WEIGHT_NAMES:
+        # Engines use a stored head even if the config says tied. It is only a copy if the bytes agree.
+        copied = source.has_weights and rows and "weight" in stored and same_bytes(rows, stored["weight"])
+        return Layout(head_prefix, stored, f"{embedding_prefix}.weight" if copied else None, hidden_size)
+    if not tied:
+        raise SurgeryError(
+            f"{source.name} stores no output head ({head_prefix or head_name or 'lm_head'}.weight), and its config "
+            "does not tie one to the embedding. Use a checkpoint that was saved with its head."
+        )
+    if not embedding_prefix or rows is None or rows.dtype not in DENSE or len(_under(tensors, embedding_prefix)) > 1:
+        raise SurgeryError(f"The head of {source.name} is tied to an embedding that is missing or quantized.")
+    head_prefix = _name_for_new_head(head_name or "lm_head", embedding_prefix)
+    return Layout(
+        head_prefix, {**_under(tensors, head_prefix), "weight": rows}, f"{embedding_prefix}.weight", hidden_size
+    )
+
+
+def same_bytes(first: Stored, second: Stored) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return all(a == b for a, b in zip(first.chunks(), second.chunks(), strict=True))
+
+
+def _under(tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+def _find(source: Source, tensors: dict[str, Stored], module: str | None, usual: tuple[str, ...]) -> str | None:
+    """The stored prefix of a module. Checkpoints nest it in their own ways, but keep its last name."""
+    prefixes = {name.rpartition(".")[0] for name in tensors if name.rpartition(".")[2] in _WEIGHT_NAMES}
+    if module in prefixes:
+        return module
+    for leaf in (*([module.rpartition(".")[2]] if module else []), *usual):
+        found = sorted(prefix for prefix in prefixes if prefix.rpartition(".")[2] == leaf)
+        # Names in a numbered layer, or under `mtp`, belong to attention blocks and to drafters.
+        found = [prefix for prefix in found if not any(part.isdigit() or part == "mtp" for part in prefix.split("."))]
+        if len(found) > 1 or leaf in ("output", "head", "embeddings"):
+            found = [prefix for prefix in found if _rows(tensors, prefix) == source.vocab_size]
+        if len(found) > 1:
+            raise SurgeryError(f"{source.name} stores both {found[0]} and {found[1]}; can't tell which one decodes.")
+        if found:
+            return found[0]
+    return None
+
+
+def _rows(tensors: dict[str, Stored], prefix: str) -> int:
+    return next(tensors[name].shape[0] for suffix in _WEIGHT_NAMES if (name := f"{prefix}.{suffix}") in tensors)
+
+
+def _name_for_new_head(module: str, embedding: str) -> str:
+    """A wrapper that stores a whole language model as `X.model.*` keeps its head beside it, as `X.lm_head`."""
+    outer, nested, _ = embedding.partition(".model.")
+    return f"{outer}.{module.rpartition('.')[2]}" if nested and outer != "model" else module

@@ -1,0 +1,213 @@
+"""A model that the user named, as a folder or a Hub id: its config, its files and its tensor headers."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.runtime_patch.files import INDEX, SINGLE, stays_inside
+from logitsurgery.runtime_patch.marker import Marker, read_marker
+from logitsurgery.surgery.checkpoint.tensors import Stored, read_header
+from logitsurgery.surgery.storage import PathLike, read_json_object
+
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", *_PICKLES)
+# Other runtimes' copies of the model. An engine that found one would load the unpruned head, or a mixture.
+_OTHER_COPIES = ("onnx", "original", "metal", "coreml", "openvino", "runs", "params.json", "__pycache__")
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def is_side_file(name: str) -> bool:
+    """Whether a file is no weight: a tokenizer, a template, a licence and so on."""
+    path = PurePosixPath(name)
+    foreign = path.parts[0] in _OTHER_COPIES or any(part.startswith(".") for part in path.parts)
+    return not foreign and not name.endswith((*_WEIGHTS, ".index.json"))
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    name: str  # an absolute path, or a Hub id
+    folder: Path  # for a Hub id, a snapshot that holds the side files, and the weights after `with_weights`
+    files: tuple[str, ...]
+    revision: str | None = None  # a Hub commit
+    trust_remote_code: bool = False
+    has_weights: bool = True
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json_object(self.folder / "config.json")
+
+    @cached_property
+    def marker(self) -> Marker | None:
+        return read_marker(self.config, f"{self.name}/config.json")
+
+    @cached_property
+    def hf_config(self) -> Any:
+        """The config with its class's defaults filled in, or None if transformers does not know the model."""
+        import transformers
+
+        if self.config.get("model_type") not in transformers.CONFIG_MAPPING and not (
+            self.trust_remote_code and "auto_map" in self.config
+        ):
+            return None
+        try:
+            return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # config classes validate in their own ways
+            raise SurgeryError(f"transformers can't read {self.name}/config.json: {first_line(error)}") from error
+
+    def setting(self, *keys: str) -> Any:
+        """The first of these settings that the language model has."""
+        levels = [self.config.get("text_config") or {}, self.config]
+        stated = (level.get(key) for key in keys for level in levels)
+        if (value := next((value for value in stated if value is not None), None)) is not None:
+            return value
+        text = self.hf_config and self.hf_config.get_text_config()
+        return next((value for key in keys if (value := getattr(text, key, None)) is not None), None)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        size = self.setting("vocab_size", "padded_vocab_size")
+        if type(size) is not int or size < 1:
+            raise SurgeryError(f"{self.name}/config.json gives no vocab_size. Is it a language model?")
+        return size
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.folder / "generation_config.json"
+        return read_json_object(path) if path.exists() else {}
+
+    @cached_property
+    def index(self) -> dict[str, Any] | None:
+        """The shard index. transformers ignores it beside a single file, and so do we."""
+        if SINGLE in self.files or INDEX not in self.files:
+            return None
+        index = read_json_object(self.folder / INDEX)
+        weight_map = index.get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map or {*map(type, weight_map.values())} != {str}:
+            raise SurgeryError(f"{self.name}/{INDEX} has no weight_map from tensor names to files.")
+        return index
+
+    @property
+    def stores_weights(self) -> bool:
+        return any(name.endswith(_WEIGHTS) for name in self.files)
+
+    @cached_property
+    def shards(self) -> list[str]:
+        if self.index is None:
+            if SINGLE not in self.files:
+                raise SurgeryError(_no_safetensors(self.name, self.files))
+            return [SINGLE]
+        shards = sorted(set(self.index["weight_map"].values()))
+        for shard in shards:
+            if not stays_inside(shard):
+                raise SurgeryError(f"{self.name}/{INDEX} names {shard!r}, which lies outside the folder.")
+            if shard not in self.files:
+                raise SurgeryError(f"{self.name}/{INDEX} names the shard {shard}, which is missing. Download it.")
+        return shards
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        tensors: dict[str, Stored] = {}
+        for shard in self.shards:
+            header = read_header(self.folder / shard) if self.has_weights else self._remote_header(shard)
+            if twice := header.keys() & tensors.keys():
+                raise SurgeryError(f"{self.name} stores {min(twice)} in two shards. Save the model again.")
+            tensors.update(header)
+        for name, shard in self.index["weight_map"].items() if self.index else ():
+            if name not in tensors or tensors[name].path != self.folder / shard:
+                raise SurgeryError(f"{self.name}/{INDEX} puts {name} in {shard}, which does not hold it.")
+        return tensors
+
+    def _remote_header(self, shard: str) -> dict[str, Stored]:
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        with _hub_errors(self.name):
+            remote = parse_safetensors_file_metadata(self.name, shard, revision=self.revision).tensors
+        return {
+            name: Stored(
+                info.dtype, tuple(info.shape), info.data_offsets[1] - info.data_offsets[0], self.folder / shard
+            )
+            for name, info in remote.items()
+        }
+
+    def with_weights(self) -> "Source":
+        if self.has_weights:
+            return self
+        from huggingface_hub import hf_hub_download
+
+        rescue = self.marker and self.marker.rescue
+        with _hub_errors(self.name):
+            for name in (*self.shards, *([rescue.file] if rescue else [])):
+                hf_hub_download(self.name, name, revision=self.revision)
+        return replace(self, has_weights=True)
+
+
+def open_source(model: PathLike, trust_remote_code: bool = False, revision: str | None = None) -> Source:
+    """Open a folder, or fetch a Hub model's small files. No weight is read or downloaded yet."""
+    name = os.fspath(model)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        folder = path.resolve()
+        source = Source(str(folder), folder, _list(folder), None, trust_remote_code)
+    elif path.is_file():
+        raise SurgeryError(_no_safetensors(name, (name,)) if name.endswith(".gguf") else f"{name} is no folder.")
+    elif path.is_absolute() or name.startswith((".", "~")) or name.endswith("/") or name.count("/") > 1 or not name:
+        raise SurgeryError(f"There is no model folder {name}.")
+    else:
+        source = _open_hub(name, trust_remote_code, revision)
+    if "config.json" not in source.files:
+        gguf = any(file.endswith(".gguf") for file in source.files)
+        raise SurgeryError(_no_safetensors(name, source.files) if gguf else f"{name} has no config.json.")
+    return source
+
+
+def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Source:
+    from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
+
+    with _hub_errors(name):
+        if constants.HF_HUB_OFFLINE:
+            cached = try_to_load_from_cache(name, "config.json", revision=revision)
+            if not isinstance(cached, str):
+                raise OSError("HF_HUB_OFFLINE is set, and it is not in the cache.")
+            folder = Path(cached).parent
+            return Source(name, folder, _list(folder), folder.name, trust_remote_code)
+        info = model_info(name, revision=revision)
+        files = tuple(sibling.rfilename for sibling in info.siblings or ())
+        wanted = [file for file in files if is_side_file(file) or file == INDEX]
+        folder = Path(snapshot_download(name, revision=info.sha, allow_patterns=wanted))
+    return Source(name, folder, files, info.sha, trust_remote_code, has_weights=False)
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SurgeryError:
+        raise
+    except Exception as error:  # the Hub client's errors share no base class with its HTTP library's
+        raise SurgeryError(f"{name} is no folder here, and the Hub can't give it: {first_line(error)}") from error
+
+
+def _list(folder: Path) -> tuple[str, ...]:
+    files: list[str] = []
+    for parent, folders, names in os.walk(folder):
+        # A folder with a config of its own is another checkpoint, such as a trainer's.
+        folders[:] = [name for name in folders if name[0] != "." and not Path(parent, name, "config.json").exists()]
+        paths = (Path(parent, name) for name in names)
+        files += (path.relative_to(folder).as_posix() for path in paths if path.is_file())
+    return tuple(sorted(files))
+
+
+def _no_safetensors(name: str, files: tuple[str, ...]) -> str:
+    if any(file.endswith(".gguf") for file in files):
+        return f"{name} holds GGUF weights, which logitsurgery can't edit. Use the model's safetensors release."
+    if any(file.endswith(_PICKLES) for file in files) and not any(file.endswith(".safetensors") for file in files):
+        return f"{name} holds only pickle weights, which can run code. Convert them to safetensors first."
+    return f"{name} has neither {SINGLE} nor {INDEX}."

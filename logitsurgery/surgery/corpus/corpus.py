@@ -1,0 +1,230 @@
+"""A corpus: its sources read into documents, with an account of what was read and what was not."""
+
+import codecs
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.corpus.chat import ChatTemplate, Rendered
+from logitsurgery.surgery.corpus.documents import Document, Pending, tokenize
+from logitsurgery.surgery.corpus.files import Bad
+from logitsurgery.surgery.corpus.messages import BadRecord
+from logitsurgery.surgery.corpus.shapes import KNOWN_FIELDS, Sample, read_fields, read_record
+from logitsurgery.surgery.corpus.sources import CorpusSource, find_source
+from logitsurgery.surgery.storage import PathLike
+from logitsurgery.surgery.vocabulary import Vocabulary
+
+Specs = PathLike | Sequence[PathLike]
+CONTEXT = 1024  # the most tokens that a model is run on at once
+_BATCH = 1 << 20  # characters handed to the tokenizer at once
+_SURVEYED = 500  # records of each source whose unread fields are measured
+
+
+def as_list(specs: Specs) -> list[PathLike]:
+    return [specs] if isinstance(specs, str | os.PathLike) else list(specs)
+
+
+@dataclass
+class Account:
+    """What was read of one source."""
+
+    records: int = 0
+    skipped: int = 0
+    first_problem: str | None = None
+    fields: set[str] = field(default_factory=set)
+    characters: Counter[str] = field(default_factory=Counter)  # by top-level field
+
+
+class Corpus:
+    def __init__(
+        self,
+        specs: Specs,
+        vocabulary: Vocabulary,
+        fields: Sequence[str] = (),
+        all_roles: bool = False,
+        skip_bad: bool = False,
+        encoding: str | None = None,
+        shard: tuple[int, int] = (0, 1),
+    ) -> None:
+        try:
+            encoding and codecs.lookup(encoding) and b"".decode(encoding)
+        except LookupError as error:
+            raise SurgeryError(f"--encoding {encoding} is unknown. Try utf-8, utf-16 or cp1252.") from error
+        self.sources = [find_source(spec) for spec in as_list(specs)]
+        if len({source.location for source in self.sources}) < len(self.sources):
+            raise SurgeryError("A --corpus is named twice. To make a source count for more, use --weight.")
+        self.fields = [fields] if isinstance(fields, str) else list(fields)
+        self.vocabulary, self.template = vocabulary, ChatTemplate(vocabulary.tokenizer)
+        self.all_roles, self.skip_bad, self.encoding, self.shard = all_roles, skip_bad, encoding, shard
+        self.accounts = {source.name: Account() for source in self.sources}
+        self.wanted: Callable[[str, int], bool] = lambda _source, _key: True
+        self.truncated = False  # whether a limit stopped the reading
+
+    @property
+    def paths(self) -> list[PathLike]:
+        return [path for source in self.sources for path in source.paths]
+
+    def each(self, source: CorpusSource, convert: Callable[[Sample], Any]) -> Iterator[Any]:
+        """`convert` of each sample of this shard. A bad record is an error with its place, or is skipped."""
+        account = self.accounts[source.name] = Account()
+        columns = {name.lower() for name in self.fields} | KNOWN_FIELDS
+        by_field = None  # decided by the first record, so that --field can serve some sources and not others
+        records = source.records(self.encoding, lambda name: name.lower() in columns)
+        for index, (file, line, record) in enumerate(records):
+            mine = index % self.shard[1] == self.shard[0]
+            try:
+                if isinstance(record, Bad):
+                    raise BadRecord(record.reason)
+                if by_field is None and isinstance(record, dict):
+                    by_field = bool(read_fields(record, self.fields))
+                if not mine:
+                    continue
+                reading = read_fields(record, self.fields) if by_field else read_record(record)
+                if reading is None:
+                    raise BadRecord(f"this record has no {' or '.join(self.fields)}")
+                converted = [convert(sample) for sample in reading[0] if self.wanted(source.name, sample.key)]
+            except BadRecord as error:
+                problem = f"{file}, line {line}: {error}"
+                if not self.skip_bad:
+                    raise SurgeryError(f"{problem}. To skip such records, pass --skip-bad-records.") from None
+                account.skipped += mine
+                account.first_problem = account.first_problem or problem
+                continue
+            account.records += 1
+            account.fields.update(reading[1])
+            if account.records <= _SURVEYED and isinstance(record, dict):
+                account.characters.update({str(key).strip().lower(): _size(value) for key, value in record.items()})
+            yield from converted
+
+    def _pending(self, sample: Sample, source: str) -> list[Pending]:
+        if sample.ids is not None:
+            if outside := [token for token in sample.ids if not 0 <= token < self.vocabulary.size]:
+                raise BadRecord(f"the token id {outside[0]} is outside this model's 0 to {self.vocabulary.size - 1}")
+            counted = np.array(sample.counted if sample.counted and not self.all_roles else [True] * len(sample.ids))
+            return [Pending(Document(sample.ids, counted.astype(bool), source, sample.key), sample.key)]
+        if sample.messages is None:
+            return [Pending(_unicode(sample.text), sample.key)] if sample.text else []
+        rendered = self.template.render(sample.messages, sample.tools)
+        if self.all_roles:
+            rendered = [Rendered(rendered[0].text, [(0, len(rendered[0].text))])]
+        return [Pending(Rendered(_unicode(one.text), one.spans), sample.key) for one in rendered if one.spans]
+
+    def batches(self, source: CorpusSource, size: int = _BATCH) -> Iterator[list[Document]]:
+        """The tokenizer works on one batch, outside the interpreter's lock, while the caller uses the last."""
+
+        def groups() -> Iterator[list[Pending]]:
+            group, characters = [], 0
+            for item in chain.from_iterable(self.each(source, lambda sample: self._pending(sample, source.name))):
+                group.append(item)
+                characters += len(item)
+                if characters >= size:
+                    yield group
+                    group, characters = [], 0
+            yield group
+
+        with ThreadPoolExecutor(1) as pool:
+            running = None
+            for group in groups():
+                finished, running = running, pool.submit(tokenize, group, source.name, self.vocabulary)
+                if finished:
+                    yield finished.result()
+            if running:
+                yield running.result()
+
+    def in_turn(
+        self, streams: list[Iterator[Any]], limit: int, size: Callable[[Any], int]
+    ) -> Iterator[tuple[Any, int]]:
+        """Items from whichever source has given least, each with what is left of `limit`, until that is used up."""
+        given = dict.fromkeys(streams, 0)
+        while given:
+            stream = min(given, key=given.__getitem__)
+            if (item := next(stream, None)) is None:
+                del given[stream]
+                continue
+            if limit <= 0:
+                self.truncated = True
+                return
+            yield item, limit
+            given[stream] += size(item)
+            limit -= size(item)
+
+    def documents(self, source: CorpusSource) -> Iterator[Document]:
+        return chain.from_iterable(self.batches(source, 1 << 15))
+
+    def windows(self, limit: int, model: Source | None, context: int = CONTEXT) -> list[Document]:
+        """Pieces that a model can run, with at most `limit` counted positions, shared evenly among the sources."""
+        if limit < 1:
+            raise SurgeryError(f"--max-tokens {limit} must be 1 or more.")
+        longest = model.setting("max_position_embeddings", "n_positions") if model else None
+        length, start = min(context, longest or context), self.vocabulary.start
+        share = max(1, limit // len(self.sources))
+        streams = [
+            (
+                window.first_positions(share)
+                for document in self.documents(source)
+                for window in document.windows(length, start)
+            )
+            for source in self.sources
+        ]
+        taken = self.in_turn(list(streams), limit, lambda window: len(window.positions))
+        windows = [window.first_positions(left) for window, left in taken]
+        self.check_read({window.source for window in windows}, every_source=not self.truncated)
+        return windows
+
+    def check_read(self, productive: set[str], every_source: bool = True) -> None:
+        """Refuse a --field that matched nothing, and a source that gave no tokens."""
+        read = set().union(*(account.fields for account in self.accounts.values()))
+        if missing := [name for name in self.fields if name.lower() not in read and every_source]:
+            raise SurgeryError(f"--field {missing[0]} is in no source's first record.")
+        for name, account in self.accounts.items():
+            if name not in productive and (every_source or not productive):
+                why = account.first_problem or (
+                    "Only what the assistant writes counts: for prompts alone, use --all-roles or --generate"
+                    if account.fields - {"text"}
+                    else "It holds no text"
+                )
+                raise SurgeryError(f"{name} gave no tokens. {why}.")
+
+    def warnings(self) -> list[str]:
+        warnings = []
+        for source in self.sources:
+            account = self.accounts[source.name]
+            if source.left_out:
+                warnings.append(
+                    f"{source.name}: left out {len(source.left_out)} binary files ({source.left_out[0].name})."
+                )
+            if account.skipped:
+                warnings.append(f"Skipped {account.skipped} bad records. The first: {account.first_problem}.")
+            read = {name.partition(".")[0] for name in account.fields} | account.fields
+            amount = sum(account.characters[name] for name in read)
+            for name, size in account.characters.most_common():
+                if name not in read and size > amount:
+                    warnings.append(
+                        f"{source.name}: the field {name!r} was not read, and holds more text than "
+                        f"{', '.join(sorted(account.fields))}. To read it, pass --field {name}."
+                    )
+        return warnings
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else int(type(value) is int)
+
+
+def _unicode(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which the tokenizer refuses."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRecord(f"the text holds {text[error.start]!a}, half of a Unicode surrogate pair") from error
+    return text

@@ -1,0 +1,93 @@
+"""The one document type. Counting, calibration and verification all take it, so they agree on what counts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from logitsurgery.surgery.corpus.chat import Rendered
+from logitsurgery.surgery.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Document:
+    ids: list[int]
+    counted: np.ndarray | None  # bool for each id: whether the model would write it. None: it writes them all.
+    source: str
+    key: int  # a hash of the record's content
+
+    @property
+    def counted_ids(self) -> Sequence[int]:
+        return self.ids if self.counted is None else np.asarray(self.ids)[self.counted].tolist()
+
+    @cached_property
+    def positions(self) -> list[int]:
+        """The positions whose logits predict a counted token."""
+        return list(range(len(self.ids) - 1)) if self.counted is None else np.flatnonzero(self.counted[1:]).tolist()
+
+    @property
+    def targets(self) -> list[int]:
+        return [self.ids[position + 1] for position in self.positions]
+
+    def windows(self, length: int, start: list[int]) -> Iterator["Document"]:
+        """Pieces of at most `length` ids that each begin with `start`, and together predict every counted token."""
+        counted = np.ones(len(self.ids), bool) if self.counted is None else self.counted
+        ids = self.ids
+        if self.counted is not None and ids[: len(start)] == start:
+            ids, counted = ids[len(start) :], counted[len(start) :]
+        if self.counted is not None and self.ids[: len(start)] != start and len(ids) <= length:
+            start = []  # a template or a list of ids has said how the text begins
+        room, at = length - len(start), 0
+        while (ahead := np.flatnonzero(counted[at:])).size:
+            first = at + int(ahead[0])
+            begin = 0 if first < room and at == 0 else max(0, first - room // 4)  # some context before it
+            mask = counted[begin : begin + room].copy()
+            mask[: first - begin] = False
+            at = begin + int(np.flatnonzero(mask)[-1]) + 1
+            mask = np.concatenate([np.zeros(len(start), bool), mask[: at - begin]])
+            window = Document(start + ids[begin:at], mask, self.source, self.key)
+            if window.positions:
+                yield window
+
+    def first_positions(self, count: int) -> "Document":
+        if count >= len(self.positions):
+            return self
+        end = self.positions[count - 1] + 2
+        return Document(self.ids[:end], None if self.counted is None else self.counted[:end], self.source, self.key)
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Text that waits for its batch. Rendered text has spans; plain text counts whole."""
+
+    content: str | Rendered | Document
+    key: int
+
+    def __len__(self) -> int:
+        content = self.content
+        return len(
+            content if isinstance(content, str) else content.text if isinstance(content, Rendered) else content.ids
+        )
+
+
+def tokenize(batch: list[Pending], source: str, vocabulary: Vocabulary) -> list[Document]:
+    plain = [item.content for item in batch if isinstance(item.content, str)]
+    chats = [item.content.text for item in batch if isinstance(item.content, Rendered)]
+    fast = iter(vocabulary.backend.encode_batch_fast(plain, add_special_tokens=False))  # skips the offsets
+    with_offsets = iter(vocabulary.backend.encode_batch(chats, add_special_tokens=False))
+    documents = []
+    for item in batch:
+        if isinstance(item.content, str):
+            documents.append(Document(next(fast).ids, None, source, item.key))
+        elif isinstance(item.content, Rendered):
+            encoding = next(with_offsets)
+            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            counted = np.zeros(len(starts), bool)
+            for start, end in item.content.spans:
+                # Some tokenizers trim a token's offsets of its spaces, down to nothing.
+                counted |= (ends > start) & ((starts < end) | (ends <= end))
+            documents.append(Document(encoding.ids, counted, source, item.key))
+        else:
+            documents.append(item.content)
+    return documents

@@ -1,0 +1,232 @@
+"""File formats -> records. Each reader streams, and yields a line number with a record or with what is wrong there."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.surgery.corpus.text import UNDECODABLE, open_text
+
+MAX_RECORD = 16 << 20  # characters
+MAX_DEPTH = 64
+PIECE = 4000  # characters of plain text that make one document
+_TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD:,} characters"
+_TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
+_NOT_UNICODE = "this is not UTF-8 or UTF-16 text; name its encoding with --encoding (cp1252, say)"
+# Where to cut plain text, best first. A cut after a lone newline changes no token.
+_CUTS = [re.compile(rf"(?s).{{{PIECE // 4},{PIECE}}}{end}") for end in (r"\S\n(?=\S)", r"\n(?=\S)", r"\S(?=\s)")]
+_WRAPPERS = ("data", "records", "rows", "items", "examples", "results", "train")
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+@dataclass(frozen=True)
+class Bad:
+    reason: str
+
+
+Records = Iterator[tuple[int, Any]]
+
+
+def read_records(path: Path, encoding: str | None, is_column: Callable[[str], bool]) -> Records:
+    """`is_column` tells a table's header from a title above it."""
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in (".gz", ".zst", ".zstd")]
+    suffix = suffixes[-1] if suffixes else ""
+    if suffix == ".parquet":
+        yield from _parquet(path)
+        return
+    with open_text(path, encoding) as stream:
+        start = stream.read(1 << 16)
+        start += stream.readline(MAX_RECORD + 1)
+        if "\0" in start[:4096]:
+            raise SurgeryError(f"{path} is a binary file. A corpus is text, JSON, JSONL, CSV, TSV or Parquet.")
+        first = start.lstrip().partition("\n")[0].strip()
+        if suffix in (".csv", ".tsv"):
+            yield from _table(_lines(start, stream), suffix, is_column)
+        elif suffix in (".jsonl", ".ndjson"):
+            spread = first in ("[", "{") or (first.startswith("[{") and not _is_message_list(first))
+            yield from _json_values(start, stream) if spread else _json_lines(_lines(start, stream))
+        elif first.startswith("{") and isinstance(_parse(first), dict):
+            yield from _json_lines(_lines(start, stream))
+        elif suffix == ".json" or (not suffix and re.match(r'\s*(\[\s*)?\{\s*"', start)):
+            yield from _json_values(start, stream)
+        else:
+            yield from _plain(start, stream)
+
+
+def _is_message_list(line: str) -> bool:
+    value = _parse(line)
+    return isinstance(value, list) and ("role" in value[0] or "from" in value[0])
+
+
+def _lines(start: str, stream: TextIO) -> Iterator[str]:
+    """A line past the limit comes cut short, but still past it, and its rest is never held in memory."""
+    first = [f"{line}\n" for line in start.split("\n")]
+    first[-1] = first[-1][:-1]
+    for line in chain(filter(None, first), iter(lambda: stream.readline(MAX_RECORD + 1), "")):
+        yield line
+        while len(line) > MAX_RECORD and not line.endswith("\n"):
+            line = stream.readline(MAX_RECORD + 1)
+
+
+def _parse(text: str) -> Any:
+    if len(text) > MAX_RECORD:
+        return Bad(_TOO_LARGE)
+    try:
+        return _checked(json.loads(text, strict=False), text)
+    except RecursionError:
+        return Bad(_TOO_DEEP)
+    except ValueError as error:
+        return Bad(f"this is not valid JSON ({getattr(error, 'msg', error)})")
+
+
+def _checked(value: Any, text: str) -> Any:
+    if UNDECODABLE in text:
+        return Bad(_NOT_UNICODE)
+    if text.count("{") + text.count("[") <= MAX_DEPTH:
+        return value
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in inner if isinstance(item, dict | list)] if isinstance(value, dict | list) else []
+    return Bad(_TOO_DEEP) if level else value
+
+
+def _unwrapped(line: int, value: Any) -> Records:
+    """`{"data": [records]}` -> the records."""
+    if isinstance(value, dict):
+        lists = [inner for key, inner in value.items() if key.lower() in _WRAPPERS and isinstance(inner, list)]
+        if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict) and "role" not in lists[0][0]:
+            yield from ((line, record) for record in lists[0])
+            return
+    yield line, value
+
+
+def _json_lines(lines: Iterator[str]) -> Records:
+    for number, line in enumerate(lines, 1):
+        # Files joined with `cat` have byte-order marks in the middle.
+        if text := line if len(line) > MAX_RECORD else line.lstrip("\ufeff").strip().removesuffix(","):
+            yield from _unwrapped(number, _parse(text))
+
+
+def _json_values(text: str, stream: TextIO) -> Records:
+    """The items of one array, or values one after another, over any number of lines. An error ends the file."""
+    decoder, line, at = json.JSONDecoder(strict=False), 1, 0
+    in_array = text.lstrip().startswith("[")
+    if in_array:
+        at = text.index("[") + 1
+    counted = 0  # newlines before this offset are in `line`
+    while True:
+        at = _BETWEEN_VALUES.match(text, at).end()  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        if text[at : at + 1] == ("]" if in_array else "["):
+            in_array, at = not in_array, at + 1
+            continue
+        try:
+            value, end = decoder.raw_decode(text, at)
+            problem = None if end < len(text) or isinstance(value, dict | list | str) else "Unterminated number"
+        except RecursionError:
+            yield line, Bad(_TOO_DEEP)
+            return
+        except ValueError as error:
+            problem, end = getattr(error, "msg", str(error)), getattr(error, "pos", at)
+        if problem is None:
+            yield from _unwrapped(line, Bad(_TOO_LARGE) if end - at > MAX_RECORD else _checked(value, text[at:end]))
+            at = end
+            continue
+        unfinished = problem.startswith("Unterminated") or end > len(text) - 16
+        if unfinished and len(text) - at > MAX_RECORD:
+            yield line, Bad(_TOO_LARGE)
+            return
+        if unfinished and (more := stream.read(max(1 << 16, len(text) - at))):
+            text, at, counted = text[at:] + more, 0, 0
+            continue
+        if at < len(text) or in_array:
+            yield line + text.count("\n", at, end), Bad(f"this is not valid JSON ({problem}), so the file ends here")
+        return
+
+
+def _plain(text: str, stream: TextIO) -> Records:
+    line, at = 1, 0
+    while at < len(text):
+        if len(text) - at < 2 * PIECE:
+            text, at = text[at:] + stream.read(1 << 20), 0
+        end = len(text)
+        if end - at > PIECE + 2:
+            end = next((match.end() for cut in _CUTS if (match := cut.match(text, at))), at + PIECE)
+        piece, at = text[at:end], end
+        if UNDECODABLE in piece:
+            yield line + piece.count("\n", 0, piece.index(UNDECODABLE)), Bad(_NOT_UNICODE)
+        else:
+            yield line, piece
+        line += piece.count("\n")
+
+
+def _table(lines: Iterator[str], suffix: str, is_column: Callable[[str], bool]) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    top = list(islice(lines, 30))
+    delimiters = "\t,;|" if suffix == ".tsv" else ",;\t|"
+
+    def header(line: str, delimiter: str) -> list[str]:
+        return [
+            cell.strip() for cell in next(csv.reader([line[:PIECE]], delimiter=delimiter, skipinitialspace=True), [])
+        ]
+
+    def score(choice: tuple[int, str]) -> tuple[bool, int]:
+        cells = header(top[choice[0]], choice[1])
+        return any(map(is_column, cells)), -choice[0] if any(cells) else -len(top)
+
+    if not top:
+        return
+    # The first line that names a known column, with the delimiter that parts it most; or else the first line.
+    skip = max(((index, delimiter) for index in range(len(top)) for delimiter in delimiters), key=score)[0]
+    delimiter = max(delimiters, key=lambda delimiter: (score((skip, delimiter)), len(header(top[skip], delimiter))))
+    names = header(top[skip], delimiter)
+    known = [name.lower() for name in names if is_column(name)]
+    if len(set(known)) < len(known):
+        yield skip + 1, Bad(f"the header names a column twice ({', '.join(names)})")
+        return
+    # A TSV's quotes are often just text. Only whole quoted cells, as spreadsheets write them, count as quoting.
+    literal = delimiter == "\t" and any(re.search(r'(^|\t)"([^"]|"")*"[^"\t\n]', line) for line in top)
+    spaced = f"{delimiter} " in top[skip]
+    rows = csv.reader(
+        chain(top[skip + 1 :], lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        skipinitialspace=spaced,
+        strict=True,
+    )
+    while True:
+        line = skip + rows.line_num + 2
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield line, Bad(_TOO_LARGE if "limit" in str(error) else f"a quoted cell is not closed properly ({error})")
+            continue
+        if any(cell.strip() for cell in cells[len(names) :]):
+            yield (
+                line,
+                Bad(f"this row has {len(cells)} cells for {len(names)} columns; quote cells that hold {delimiter!r}"),
+            )
+        elif any(UNDECODABLE in cell for cell in cells):
+            yield line, Bad(_NOT_UNICODE)
+        elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != names:
+            yield line, {name: cell for name, cell in zip(names, chain(cells, [""] * len(names)), strict=False) if name}
+
+
+def _parquet(path: Path) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise SurgeryError(f"Can't read {path} as Parquet: {first_line(error)}") from error

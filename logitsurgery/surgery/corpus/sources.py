@@ -1,0 +1,101 @@
+"""What `--corpus` names (a file, folder, glob, saved or Hub data set, or standard input) -> its records."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.surgery.corpus.files import read_records
+from logitsurgery.surgery.corpus.text import STDIN, open_text
+
+_HUB = re.compile(r"(?:hf:(?://datasets/)?)?(?P<id>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
+_FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|zstd?)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class CorpusSource:
+    name: str  # as the user typed it
+    location: str  # the same, in a form that works from any directory
+    paths: tuple[Path, ...] = ()  # none for a Hub data set
+    left_out: tuple[Path, ...] = ()  # a folder's binary files
+
+    def records(self, encoding: str | None, is_column: Callable[[str], bool]) -> Iterator[tuple[str, int, Any]]:
+        """Each record, after its file and its line or row."""
+        if not self.paths:
+            yield from _data_set(self.name, self._stream_from_hub)
+        for path in self.paths:
+            if path.is_dir():
+                yield from _data_set(str(path), lambda path=path: _load_saved(path))  # type: ignore[misc]
+            else:
+                name = "standard input" if path == STDIN else str(path)
+                yield from ((name, line, record) for line, record in read_records(path, encoding, is_column))
+
+    def _stream_from_hub(self) -> Any:
+        import datasets
+
+        spec = _HUB.fullmatch(self.location)
+        assert spec is not None
+        return datasets.load_dataset(spec["id"], spec["config"] or None, split=spec["split"], streaming=True)
+
+
+def find_source(spec: str | os.PathLike[str]) -> CorpusSource:
+    name = os.fspath(spec)
+    if name == "-":
+        return CorpusSource(name, name, (STDIN,))
+    path = Path(name).expanduser().absolute()
+    if name and path.exists() and not path.is_dir():
+        return CorpusSource(name, str(path), (Path(name).expanduser(),))
+    matches = [path] if name and path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    if name and matches:
+        found = list(dict.fromkeys(file for match in matches for file in _expand(match)))
+        binary = {file for file in found if _is_binary(file)}
+        if len(binary) == len(found):
+            raise SurgeryError(f"{name} holds no text or data file.")
+        return CorpusSource(name, str(path), tuple(file for file in found if file not in binary), tuple(sorted(binary)))
+    if _HUB.fullmatch(name) and (name.startswith("hf:") or not (path.parent.exists() or _FILE_SUFFIX.search(name))):
+        return CorpusSource(name, name)
+    raise SurgeryError(f"There is no file or folder {name}. A Hub data set is written hf:owner/name[:config[:split]].")
+
+
+def _expand(path: Path) -> Iterator[Path]:
+    saved = (path / "dataset_dict.json").exists() or all(
+        (path / n).exists() for n in ("state.json", "dataset_info.json")
+    )
+    if not path.is_dir() or saved:
+        yield path
+        return
+    for child in sorted(path.iterdir()):
+        hidden = child.name.startswith(".") or child.name == "__pycache__"
+        if not hidden and (child.is_file() or (child.is_dir() and not child.is_symlink())):
+            yield from _expand(child)
+
+
+def _is_binary(path: Path) -> bool:
+    if path.is_dir() or path.suffix.lower() == ".parquet":
+        return False
+    with open_text(path) as stream:
+        return "\0" in stream.read(4096)
+
+
+def _load_saved(path: Path) -> Any:
+    import datasets
+
+    return datasets.load_from_disk(str(path))
+
+
+def _data_set(name: str, load: Callable[[], Any]) -> Iterator[tuple[str, int, Any]]:
+    """Of several splits, `train` if there is one, and else all."""
+    try:
+        loaded = load()
+        splits = (
+            [loaded] if not isinstance(loaded, dict) else [loaded["train"]] if "train" in loaded else loaded.values()
+        )
+        for split in splits:
+            yield from ((name, row, record) for row, record in enumerate(split, 1))
+    except Exception as error:  # datasets passes on whatever its file systems and parsers raise
+        raise SurgeryError(f"Can't read the data set {name}: {first_line(error)}") from error

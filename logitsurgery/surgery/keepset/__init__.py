@@ -1,0 +1,1 @@
+"""From documents to the ids that a head keeps."""

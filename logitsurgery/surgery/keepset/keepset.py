@@ -1,0 +1,41 @@
+"""The keepset, and its own JSON format."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from logitsurgery.runtime_patch.errors import SurgeryError, check_format_version
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Keepset:
+    keep_ids: tuple[int, ...]  # ascending
+    full_vocab: int | None  # a bare list of ids does not say
+    fingerprint: str | None = None  # of the tokenizer
+    pinned: dict[str, list[int]] = field(default_factory=dict)  # by reason
+    origin: dict[str, Any] = field(default_factory=dict)  # the model, the sources and how they were read
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "full_vocab": self.full_vocab,
+            "tokenizer_fingerprint": self.fingerprint,
+            "keep_ids": list(self.keep_ids),
+            "pinned": self.pinned,
+            "origin": self.origin,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], name: str) -> "Keepset":
+        """Our format or PCK-04's, which is ours without the optional keys. The ids are checked by the caller."""
+        if "format_version" in stored:
+            check_format_version(stored["format_version"], FORMAT_VERSION, name)
+        ids = stored.get("keep_ids", stored.get("kept_ids"))
+        vocab = stored.get("full_vocab") or stored.get("vocab_size")
+        if not isinstance(ids, list):
+            raise SurgeryError(f"{name} is no keepset: it has no list called keep_ids or kept_ids.")
+        if vocab is not None and type(vocab) is not int:
+            raise SurgeryError(f"{name} gives the vocabulary size as {vocab!r}, which is no whole number.")
+        notes = (value if isinstance(value := stored.get(key), dict) else {} for key in ("pinned", "origin"))
+        return cls(tuple(ids), vocab, stored.get("tokenizer_fingerprint"), *notes)

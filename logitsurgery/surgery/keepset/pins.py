@@ -1,0 +1,109 @@
+"""The tokens that a keepset holds whatever their counts: those that the model needs, and those that the user names."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import regex
+
+from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.corpus.chat import ChatTemplate
+from logitsurgery.surgery.corpus.text import read_text
+from logitsurgery.surgery.keepset.exchange import TENSOR_SUFFIXES, read_keepset
+from logitsurgery.surgery.vocabulary import Vocabulary
+
+_STOP_KEY = regex.compile(r"(.*_)?(eos|eot|eod|stop)(_token)?_ids?")
+_TOKEN_KEY = regex.compile(r".*_token_(ids?|index)")
+
+
+def stop_tokens(source: Source, vocabulary: Vocabulary) -> set[int]:
+    """Every id that ends an answer, from the config at any level, the generation config and the tokenizer."""
+    text_config = source.hf_config.get_text_config() if source.hf_config else None
+    defaults = [{"eos_token_id": getattr(level, "eos_token_id", None)} for level in (vocabulary.tokenizer, text_config)]
+    return set(_ids_under(_STOP_KEY, [source.config, source.generation_config, defaults])) & vocabulary.pieces.keys()
+
+
+def required_tokens(source: Source, vocabulary: Vocabulary) -> dict[str, set[int]]:
+    """By reason. No id lacks a token."""
+    tokenizer = vocabulary.tokenizer
+    strings = source.generation_config.get("stop_strings") or []
+    strings = [strings] if isinstance(strings, str) else strings
+    named = _ids_under(_TOKEN_KEY, [source.config, source.generation_config])
+    required = {
+        "stop": stop_tokens(source, vocabulary).union(*map(vocabulary.encode, strings)),
+        "special": {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder, *named},
+        "template": set().union(*map(vocabulary.encode, ChatTemplate(tokenizer).own_text())),
+        "byte": {token for token, spelled in vocabulary.bytes_of.items() if len(spelled) == 1},
+    }
+    return {reason: tokens & vocabulary.pieces.keys() for reason, tokens in required.items()}
+
+
+def _ids_under(key: Any, value: Any, wanted: bool = False) -> Iterator[int]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _ids_under(key, inner, bool(key.fullmatch(name)))
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _ids_under(key, inner, wanted)
+    elif wanted and type(value) is int:
+        yield value
+
+
+def named_tokens(items: Sequence[str | int | Path], vocabulary: Vocabulary) -> set[int]:
+    """`--keep`: an id, a file, or a string. `text:` before a string stops it from being read as either."""
+    tokens: set[int] = set()
+    for item in items:
+        looks_like_file = isinstance(item, Path) or regex.fullmatch(r"(?!text:).+\.(txt|json|csv|pt|npy)", str(item))
+        if looks_like_file or (isinstance(item, str) and not item.isdecimal() and os.path.isfile(item)):
+            entries, where = _file_entries(Path(str(item)), vocabulary), str(item)
+        else:
+            entries, where = [_entry(str(item))], "--keep"
+        for entry in entries:
+            if isinstance(entry, str) and entry:
+                # A word is spelled with other tokens after a space.
+                tokens.update(vocabulary.encode(entry), vocabulary.encode(f" {entry}"))
+            elif type(entry) is int and entry in vocabulary.pieces:
+                tokens.add(entry)
+            else:
+                raise SurgeryError(f"{where}: {entry!r} is no token id of this model. To pin text, write text:{entry}.")
+    return tokens & vocabulary.pieces.keys()
+
+
+def _entry(text: str) -> str | int:
+    return int(text) if regex.fullmatch(r"-?[0-9]{1,18}", text) else text.removeprefix("text:")
+
+
+def _file_entries(path: Path, vocabulary: Vocabulary) -> list[Any]:
+    if not path.is_file():
+        raise SurgeryError(f"--keep: there is no file {path}. To pin that text itself, write text:{path}.")
+    if path.suffix.lower() not in TENSOR_SUFFIXES:
+        text = read_text(path)
+        try:
+            stored = json.loads(text)
+        except (ValueError, RecursionError):
+            stored = None
+        if isinstance(stored, list):
+            return [entry for group in stored for entry in (group if isinstance(group, list) else [group])]
+        if not isinstance(stored, dict) and path.suffix.lower() != ".json":
+            return [_entry(line.strip()) for line in text.splitlines() if line.strip()]
+    return list(read_keepset(path, vocabulary.size, vocabulary).keep_ids)
+
+
+def script_tokens(script: str, vocabulary: Vocabulary) -> set[int]:
+    """Tokens that hold a character of a Unicode script, and the fragments that spell its other characters."""
+    try:
+        letter = regex.compile(rf"\p{{Script={script if regex.fullmatch('[A-Za-z_ ]+', script) else '?'}}}")
+    except regex.error as error:
+        raise SurgeryError(
+            f"--keep-script {script} is no Unicode script. Try Cyrillic, Greek, Arabic, Han, Hiragana or Hangul."
+        ) from error
+    spelled = vocabulary.bytes_of
+    tokens = {token for token in spelled if letter.search(spelled[token].decode(errors="ignore"))}
+    characters = letter.findall("".join(map(chr, (*range(0xD800), *range(0xE000, 0x10000)))))
+    texts = [space + character for character in characters for space in ("", " ")]
+    for encoding in vocabulary.backend.encode_batch_fast(texts, add_special_tokens=False):
+        tokens.update(encoding.ids)
+    return tokens & spelled.keys()

@@ -1,0 +1,1 @@
+"""Head rows in fewer bits."""

@@ -1,0 +1,1 @@
+"""Comparing a changed model with the original."""
