@@ -1,6 +1,6 @@
 """The vLLM plugin. It wraps four places, and each wrapper steps aside unless the checkpoint carries a marker.
 
-BaseModelLoader.load_model   read the marker, refuse what can't work, attach the arithmetic
+BaseModelLoader              read the marker, refuse what can't work, attach the arithmetic
 ParallelLMHead               build K rows, never tie
 LogitsProcessor              K logits -> V logits, row numbers -> token ids
 SamplingParams.verify        reject requests that allow only dropped tokens
@@ -36,6 +36,7 @@ def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM may call it more than once in a process."""
     hooks: list[tuple[str, str, Callable[..., Any], tuple[str, ...]]] = [
         (_LOADER, "load_model", _load_model, ("vllm_config", "model_config")),
+        (_LOADER, "create_model", _create_model, ("vllm_config", "model_config")),
         (_HEAD, "__init__", _build_head, ("num_embeddings", "org_num_embeddings", "quant_config", "prefix")),
         (_HEAD, "tie_weights", _tie_weights, ()),
         (_PROCESSOR, "forward", _forward, ("lm_head", "hidden_states", "embedding_bias", "skip_gather")),
@@ -84,14 +85,18 @@ def _refuse_version(moved: list[str], original: Original, model_config: Any, *ar
         )
 
 
+def _files(model_config: Any, cache_dir: str | None = None) -> ModelFiles:
+    return ModelFiles(model_config.model, model_config.revision, cache_dir, getattr(model_config, "hf_token", None))
+
+
 def _marker(model_config: Any) -> Marker | None:
-    return find_marker(model_config.hf_config, ModelFiles(model_config.model, model_config.revision))
+    return find_marker(model_config.hf_config, _files(model_config))
 
 
 def _load_model(original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
     # `model_config` is the model being built. For a drafter, `vllm_config` is still the target's.
-    marker = _marker(model_config)
-    files = ModelFiles(model_config.model, model_config.revision, loader.load_config.download_dir)
+    files = _files(model_config, loader.load_config.download_dir)
+    marker = find_marker(model_config.hf_config, files)
     build = Build(marker, files, vllm_config.quant_config)
     if marker:
         vllm_limits.check_settings(marker, vllm_config, model_config)
@@ -100,40 +105,55 @@ def _load_model(original: Original, loader: Any, vllm_config: Any, model_config:
         model = original(loader, vllm_config, model_config, *args, **kwargs)
     finally:
         BUILDING.reset(token)
-    if marker and model_config.runner_type != "pooling":
-        vllm_limits.check_lora(marker, vllm_config.lora_config, model)
-        if loader.load_config.load_format != "dummy":
+    if marker:
+        # An MTP drafter is read from its target's checkpoint, and is handed the target's head afterwards.
+        borrows = model_config.runner_type == "draft" and model_config.model == vllm_config.model_config.model
+        if model_config.runner_type == "pooling" or borrows:
+            build.heads = [head for head in build.heads if id(head) in build.loaded]
+        elif loader.load_config.load_format != "dummy":
             build.confirm_loaded(model, _OTHER_BACKEND)
         _attach(marker, build, model, model_config)
     return model
 
 
-def _attach(marker: Marker, build: Build, model: Any, model_config: Any) -> None:
-    from vllm import distributed
+def _create_model(
+    original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Refuse before the weights are read, where vLLM's own error would not name the cause."""
+    from vllm.distributed import get_pp_group
 
-    if not build.heads:
-        if model_config.runner_type == "generate" and distributed.get_pp_group().is_last_rank:
+    model = original(loader, vllm_config, model_config, *args, **kwargs)
+    build = BUILDING.get()
+    if build and build.marker and model_config.runner_type == "generate":
+        vllm_limits.check_lora(build.marker, vllm_config.lora_config, model)
+        if not build.heads and get_pp_group().is_last_rank:
             raise SurgeryError(f"vLLM's {type(model).__name__} builds no separate head to prune. {_OTHER_BACKEND}")
-        return
+    return model
+
+
+def _attach(marker: Marker, build: Build, model: Any, model_config: Any) -> None:
+    from vllm.distributed import tensor_model_parallel_all_gather as gather
+    from vllm.distributed import tensor_model_parallel_all_reduce as reduce
+
     for head in build.heads:
         device = next(head.parameters()).device
+        head.scatter = Scatter(marker, device)
         if marker.rescue:
-            gather, reduce = distributed.tensor_model_parallel_all_gather, distributed.tensor_model_parallel_all_reduce
             shard = Shard(head.tp_rank, head.tp_size, gather, reduce) if head.tp_size > 1 else ALONE
             head.rescue = load_rescue(marker, build.files, model, device, model_config.dtype, shard)
-        else:
-            head.scatter = Scatter(marker, device)
-    if marker.drops_tokens and model_config.runner_type == "generate":
-        model.compute_logits = _remasking(model.compute_logits, build.heads[0].scatter)
+    if build.heads and marker.kept < marker.full_vocab and model_config.runner_type == "generate":
+        model.compute_logits = _guarded(model.compute_logits, marker, build.heads[0].scatter)
 
 
-def _remasking(compute_logits: Original, scatter: Scatter) -> Original:
-    """Some models cap or scale their logits after the processor, which would bring dropped tokens back."""
+def _guarded(compute_logits: Original, marker: Marker, scatter: Scatter) -> Original:
+    """Some classes cap their logits after the processor, which revives dropped tokens. Some go round it."""
 
     @functools.wraps(compute_logits)
     def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor | None:
         logits = compute_logits(*args, **kwargs)
-        return None if logits is None else scatter.remask(logits)
+        if logits is None or (marker.rescue and logits.shape[-1] == marker.full_vocab):
+            return logits
+        return scatter.remask(logits)  # raises on a wrong width
 
     return wrapper
 
@@ -161,10 +181,11 @@ def _tie_weights(original: Original, head: Any, *args: Any, **kwargs: Any) -> An
 
 def _forward(original: Original, processor: Any, lm_head: Any, *args: Any, **kwargs: Any) -> Any:
     logits = original(processor, lm_head, *args, **kwargs)  # capped and scaled
-    scatter = getattr(lm_head, "scatter", None)
-    if not isinstance(scatter, Scatter) or logits is None or processor.logits_as_input:
+    marker = getattr(lm_head, "logitsurgery_marker", None)
+    if marker is None or logits is None or processor.logits_as_input:
         return logits
-    return scatter(logits)
+    # A drafter that shares the head may have a smaller vocabulary.
+    return (logits if marker.rescue else lm_head.scatter(logits))[..., : processor.org_vocab_size]
 
 
 def _get_logits(

@@ -19,6 +19,8 @@ def check_settings(marker: Marker, vllm_config: Any, model_config: Any) -> None:
         refuse("batch-sharded sampling: it reads row numbers as token ids", "Drop --enable-batch-sharded-sampling.")
     if getattr(vllm_config.speculative_config, "draft_lm_head_quantization", None):
         refuse("draft_lm_head_quantization: it rebuilds the head", "Use `logitsurgery prune --quantize` instead.")
+    if getattr(vllm_config.kernel_config, "monokernel", False):
+        refuse("--monokernel: its fused decode step reads the head's rows as token ids", "Drop --monokernel.")
     if model_config.convert_type == "classify":
         refuse(
             "--convert classify: it reads head rows by token id",

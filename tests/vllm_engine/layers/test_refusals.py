@@ -1,0 +1,121 @@
+"""What can't give the right logits is refused, with the way out."""
+
+import pytest
+import torch
+import vllm
+from vllm.model_executor.model_loader.utils import initialize_model
+
+from logitsurgery import SurgeryError
+from tests import tiny
+from tests.vllm_engine.layers.loader import build, configure, load, loading
+from tests.vllm_engine.zoo import DROPPED, KEPT, edited_copy
+
+OFFICIAL = vllm.__version_tuple__ >= (0, 35)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "cohere"])
+def test_class_with_no_head(zoo, kind, family):
+    with pytest.raises(SurgeryError, match=r"no separate head.*--model-impl transformers"):
+        load(zoo.get(kind, family))
+
+
+@pytest.mark.parametrize("load_format", ["sharded_state", "runai_streamer_sharded"])
+def test_raw_load_format(zoo, kind, load_format):
+    with pytest.raises(SurgeryError, match=f"--load-format {load_format}"):
+        load(zoo.get(kind), load_format=load_format)
+
+
+def test_building_outside_the_loader(zoo, kind):
+    """As the tensorizer and IPC loaders do."""
+    config = configure(zoo.get(kind))
+    with loading(config), pytest.raises(SurgeryError, match="outside vLLM's standard loader"):
+        initialize_model(vllm_config=config)
+
+
+def test_batch_sharded_sampling(zoo, kind):
+    config = configure(zoo.get(kind))
+    assert config.parallel_config.enable_batch_sharded_sampling in (None, False)
+    config.parallel_config.enable_batch_sharded_sampling = True  # the flag itself needs several GPUs
+    with pytest.raises(SurgeryError, match="Drop --enable-batch-sharded-sampling"):
+        build(config)
+
+
+def test_ungathered_logits(zoo, kind):
+    model = load(zoo.get(kind))
+    with pytest.raises(SurgeryError, match="ungathered"):
+        model.logits_processor(model.lm_head, torch.ones(1, tiny.HIDDEN), skip_gather=True)
+
+
+def test_class_that_goes_round_the_processor(zoo, kind):
+    model = load(zoo.get(kind))
+    model.logits_processor.forward = lambda head, hidden, *_: hidden @ head.weight.T
+    with pytest.raises(SurgeryError, match="512 logits for a vocabulary of 1024"):
+        model.compute_logits(torch.ones(1, tiny.HIDDEN))
+
+
+def test_classifying_from_head_rows(zoo, kind):
+    with pytest.raises(SurgeryError, match=r"--convert classify.*head_rows"):
+        load(zoo.get(kind), runner="pooling", convert="classify")
+
+
+def test_lora_on_the_head(zoo, kind):
+    with pytest.raises(SurgeryError, match="--lora-target-modules qkv_proj"):
+        load(zoo.get(kind), enable_lora=True, lora_target_modules=["o_proj", "lm_head"])
+    config = configure(zoo.get(kind), enable_lora=True)
+    if OFFICIAL:  # it leaves the head alone unless asked
+        load(zoo.get(kind), enable_lora=True)
+        config.lora_config.enable_embedding_modules = True
+    with pytest.raises(SurgeryError, match="--lora-target-modules qkv_proj"):
+        build(config)
+
+
+def test_head_dtype_with_rescue(zoo):
+    with pytest.raises(SurgeryError, match="Drop head_dtype"):
+        load(zoo.get("rescued"), dtype="bfloat16", hf_overrides={"head_dtype": "float32"})
+
+
+def test_missing_head(zoo, kind, tmp_path):
+    """Beside a quantized body vLLM's own check for missing weights is off."""
+    folder = edited_copy(zoo.get(kind), tmp_path / "m", tensors=lambda stored: stored.pop("lm_head.weight"))
+    with pytest.raises(SurgeryError, match="did not load the stored head"):
+        load(folder, model_loader_extra_config={"enable_weights_track": False})
+
+
+def test_missing_screen(zoo, tmp_path):
+    folder = edited_copy(zoo.get("rescued"), tmp_path / "m")
+    (folder / "logitsurgery/rescue.safetensors").unlink()
+    with pytest.raises(SurgeryError, match="Copy the whole checkpoint folder"):
+        load(folder)
+
+
+def test_marker_from_a_newer_release(zoo, tmp_path):
+    folder = edited_copy(zoo.get("pruned"), tmp_path / "m", lambda c: c["logitsurgery"].update(format_version=99))
+    with pytest.raises(SurgeryError, match="Upgrade logitsurgery"):
+        load(folder)
+
+
+def test_request_that_allows_only_dropped_tokens(zoo):
+    def verify(kind, allowed):
+        config = configure(zoo.get(kind))
+        params = vllm.SamplingParams(allowed_token_ids=allowed)
+        params.verify(config.model_config, None, config.structured_outputs_config, None)
+
+    verify("pruned", [DROPPED[0], KEPT[-1]])
+    verify("rescued", DROPPED[:3])
+    for kind in ("pruned", "finite"):
+        with pytest.raises(vllm.exceptions.VLLMValidationError, match="was pruned"):
+            verify(kind, DROPPED[:3])
+
+
+if OFFICIAL:  # 0.32 has neither option
+
+    def test_monokernel(zoo, kind):
+        with pytest.raises(SurgeryError, match="Drop --monokernel"):
+            load(zoo.get(kind), additional_config={"decode_backend": "latency_specialized"})
+
+    def test_draft_head_quantization(zoo, kind):
+        config = configure(zoo.get(kind), speculative_config={"model": str(zoo.source()), "num_speculative_tokens": 1})
+        assert config.speculative_config.draft_lm_head_quantization is None
+        config.speculative_config.draft_lm_head_quantization = "fp8"  # the option itself needs a GPU
+        with pytest.raises(SurgeryError, match="draft_lm_head_quantization"):
+            build(config)

@@ -1,0 +1,57 @@
+"""Classifier-free guidance by a logits processor that knows nothing of pruning."""
+
+import pytest
+import torch
+from vllm.v1.sample.logits_processor import LogitsProcessor
+
+from tests.vllm_engine import oracle
+from tests.vllm_engine.engine import PROMPTS, generate, start, tokens
+from tests.vllm_engine.zoo import DROPPED
+
+pytestmark = pytest.mark.extended
+
+SCALE = 1.5
+PAIR = PROMPTS[:2]  # conditional, unconditional
+
+
+class Guidance(LogitsProcessor):
+    """Gives both requests of a pair `u + s * (c - u)`, so that they choose the same token."""
+
+    def __init__(self, vllm_config, device, is_pin_memory):
+        self.rows = {}
+
+    def is_argmax_invariant(self):
+        return False
+
+    def update_state(self, batch_update):
+        if batch_update:
+            assert not batch_update.moved
+            self.rows |= {PAIR.index(list(prompt)): row for row, _, prompt, _ in batch_update.added}
+
+    def apply(self, logits):
+        if len(self.rows) == 2:
+            conditional, unconditional = logits[self.rows[0]], logits[self.rows[1]]
+            logits[[*self.rows.values()]] = unconditional + SCALE * (conditional - unconditional)
+        return logits
+
+
+def guided(folder):
+    with start(folder, logits_processors=[Guidance], logprobs_mode="processed_logits") as llm:
+        return generate(llm, PAIR, logprobs=1)
+
+
+@pytest.mark.parametrize("kind", ["finite", "rescued"])
+def test_guidance(zoo, kind):
+    first, second = tokens(guided(zoo.get(kind)))
+    conditional, unconditional = (oracle.logits_after(zoo.source(), prompt, first) for prompt in PAIR)
+    expected = oracle.limited(unconditional + SCALE * (conditional - unconditional), kind)
+    assert first == second
+    # Rescue rescores each row's own best tokens, so the blend may meet an estimate.
+    regret = expected.amax(-1) - expected[range(len(first)), first]
+    assert regret.max() <= (0.3 if kind == "rescued" else 0)
+
+
+def test_the_default_fill_gives_nan(zoo):
+    output = guided(zoo.get("pruned"))[0].outputs[0]
+    token = output.token_ids[0]
+    assert token in DROPPED and torch.tensor(output.logprobs[0][token].logprob).isnan()

@@ -1,0 +1,50 @@
+"""A trained model, with the engine core and the worker in processes of their own, as vLLM starts by default."""
+
+import json
+
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+import logitsurgery
+from tests.vllm_engine import oracle
+from tests.vllm_engine.engine import generate, rows, start, tokens
+
+KEPT = list(range(16001))
+QUESTIONS = ["Why is the sky blue?", "Name the capital of Kazakhstan."]
+STEPS = 20
+
+
+@pytest.fixture(scope="module")
+def source():
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def prompts(source):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+
+@pytest.fixture(scope="module")
+def original_output(source, prompts):
+    with start(source) as llm:
+        limited = tokens(generate(llm, prompts, max_tokens=STEPS, allowed_token_ids=KEPT))
+        free = tokens(generate(llm, prompts, max_tokens=STEPS))
+    assert limited != free
+    return {"pruned": limited, "rescued": free}
+
+
+@pytest.mark.parametrize("kind", ["pruned", pytest.param("rescued", marks=pytest.mark.extended)])
+def test_greedy_output_and_logits(source, prompts, original_output, kind, tmp_path, monkeypatch):
+    keepset = tmp_path / "keepset.json"
+    keepset.write_text(json.dumps({"keep_ids": KEPT, "full_vocab": 49152}))
+    logitsurgery.prune(source, keepset=keepset, output=tmp_path / "model", rescue=kind == "rescued")
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+    with start(tmp_path / "model") as llm:
+        assert type(llm.llm_engine.engine_core).__name__ == "SyncMPClient"
+        assert tokens(generate(llm, prompts, max_tokens=STEPS)) == original_output[kind]
+        output = generate(llm, prompts[:1], max_tokens=4, logprobs=-1)[0].outputs[0]
+    expected = oracle.logits_after(source, prompts[0], output.token_ids)
+    oracle.check_logits(rows(output.logprobs), expected, kind, KEPT)
