@@ -1,1 +1,47 @@
-def main(): ...
+"""The command line. Each command reads its options, calls the library and shows the result.
+
+Nothing here imports torch or transformers until a command runs, so that `--help` is quick.
+"""
+
+import os
+from typing import Annotated
+
+import typer
+
+from logitsurgery import __version__
+from logitsurgery.cli import bench, build_keepset, export, inspect, prune, record, verify
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (
+    inspect.inspect,
+    build_keepset.build_keepset,
+    prune.prune,
+    record.record,
+    verify.verify,
+    export.export,
+    bench.bench,
+):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"logitsurgery {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Make LLM decoding faster by shrinking the output head.
+
+    The usual job is build-keepset, prune, verify. Exit 0: done. 1: a verify gate failed. 2: bad input.
+    """
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not os.isatty(2):
+        os.environ.setdefault("TQDM_DISABLE", "1")
+    app(prog_name="logitsurgery")

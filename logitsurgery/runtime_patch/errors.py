@@ -7,11 +7,22 @@ class SurgeryError(ValueError):
     """Bad input, or a job that can't be done right. The message names the cause and the way out."""
 
 
+class NewerFormat(SurgeryError):
+    """A file from a later release, as opposed to a damaged one."""
+
+
+def refuse_any(*faults: tuple[object, str]) -> None:
+    """Raise the message of the first fault whose condition holds."""
+    for holds, message in faults:
+        if holds:
+            raise SurgeryError(message)
+
+
 def check_format_version(found: Any, newest: int, what: str) -> None:
     """Refuse a stored file that this release can't be sure to read correctly."""
     if type(found) is not int or found < 1:
         raise SurgeryError(f"{what} has no valid format_version (found {found!r}). Write it again.")
     if found > newest:
-        raise SurgeryError(
+        raise NewerFormat(
             f"{what} has format_version {found}, and this logitsurgery reads up to {newest}. Upgrade logitsurgery."
         )

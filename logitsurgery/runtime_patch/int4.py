@@ -16,6 +16,10 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def screen_row_bytes(hidden_size: int) -> int:
+    return round_up(hidden_size, GROUP) // GROUP * (GROUP // 2 + 4)
+
+
 @dataclass(frozen=True)
 class Int4Rows:
     """`weight = (code - 8) * scale + zero`, with the columns padded to whole groups."""

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from logitsurgery.runtime_patch.errors import SurgeryError, check_format_version
+from logitsurgery.runtime_patch.errors import NewerFormat, SurgeryError, check_format_version
 
 KEY = "logitsurgery"
 FORMAT_VERSION = 1
@@ -94,7 +94,7 @@ def read_marker(config: Any, where: str = "config.json") -> Marker | None:
     check_format_version(_get(block, "format_version"), FORMAT_VERSION, what)
     for key, known in (("kind", KINDS), ("fill", tuple(FILLS))):
         if block.get(key) not in known:
-            raise SurgeryError(
+            raise NewerFormat(
                 f"{what} has {key} {block.get(key)!r}; this release knows {', '.join(known)}. Upgrade logitsurgery."
             )
     try:

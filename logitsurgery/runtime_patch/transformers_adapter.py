@@ -25,7 +25,7 @@ def load_model(path: str | os.PathLike[str], **kwargs: Any) -> Any:
 
     `path` is a folder or a Hub id. `kwargs` (`dtype`, `device_map`, ...) go to `from_pretrained`.
     """
-    hub = {key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key) is not None}
+    hub: dict[str, Any] = {key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key) is not None}
     files = ModelFiles(os.fspath(path), **hub)
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
     access = {**hub, **{key: kwargs[key] for key in ("trust_remote_code", "local_files_only") if key in kwargs}}
@@ -52,7 +52,9 @@ def _decompress(model: Any) -> None:
     dtype = model.get_input_embeddings().weight.dtype
     for module in model.modules():
         if isinstance(module, nn.Linear) and hasattr(module, "quantization_scheme") and module.weight.dtype != dtype:
-            module.weight = nn.Parameter(module.weight.to(dtype), requires_grad=False)  # NVFP4 always gives bf16
+            weight = module.weight.to(dtype)  # NVFP4 always decompresses to bf16
+            del module.weight  # or else the library copies into the old tensor
+            module.weight = nn.Parameter(weight, requires_grad=False)
 
 
 def _attach(model: Any, marker: Marker, files: ModelFiles, missing_keys: set[str]) -> None:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from logitsurgery.runtime_patch.errors import SurgeryError
-from logitsurgery.runtime_patch.int4 import GROUP, round_up
+from logitsurgery.runtime_patch.errors import SurgeryError, refuse_any
+from logitsurgery.runtime_patch.int4 import screen_row_bytes
 from logitsurgery.runtime_patch.marker import FILLS, Marker, RescueSpec
 from logitsurgery.surgery.checkpoint import writer
 from logitsurgery.surgery.checkpoint.source import Source, open_source
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head, original_head, row_numbers
 from logitsurgery.surgery.checkpoint.tensors import DTYPES
-from logitsurgery.surgery.corpus.corpus import Corpus, Specs
+from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus, Specs
 from logitsurgery.surgery.keepset.exchange import read_keepset
 from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.pins import required_tokens
@@ -74,7 +74,7 @@ def prune(
     trust_remote_code: bool = False,
 ) -> PruneResult:
     """Write a copy of `model` whose head has only the rows of `keepset` (by default `./keepset.json`)."""
-    for wrong, message in (
+    refuse_any(
         (keep_all and keepset is not None, "--keep-all and --keepset exclude each other."),
         (keep_all and not quantize, "--keep-all changes nothing without --quantize."),
         (rescue and quantize, "--rescue excludes --quantize, because the kept rows must be exact."),
@@ -83,9 +83,7 @@ def prune(
         (not quantize and (calibration or group_size is not None or not symmetric), _NEEDS_SCHEME),
         (calibration_tokens < 1, f"--calibration-tokens {calibration_tokens} must be 1 or more."),
         (fill not in FILLS, f"--fill {fill} is unknown. Use {' or '.join(FILLS)}."),
-    ):
-        if wrong:
-            raise SurgeryError(message)
+    )
     placement = Placement.choose(device, dtype)
     source = open_source(model, trust_remote_code)
     target = Path(output) if output is not None else _default_output(model, source)
@@ -121,7 +119,7 @@ def prune(
     if scheme:
         statistics = None
         if corpus:
-            windows = corpus.windows(calibration_tokens, source)
+            windows = corpus.windows(calibration_tokens, min(CONTEXT, source.context_length))
             statistics = calibrate(Runner(source, placement), windows, kept.keep_ids, head.layout.hidden_size)
             notes = [*result.warnings, *corpus.warnings()]
             result = replace(result, calibration_tokens=statistics.positions, warnings=notes)
@@ -239,8 +237,7 @@ def _plan(
     after = round(marker.kept * (scheme.row_bytes(layout.hidden_size) if scheme else before / len(head)))
     rescue = 0
     if marker.rescue:
-        columns = round_up(layout.hidden_size, GROUP)
-        screen = (marker.full_vocab - marker.kept) * (columns // 2 + 4 * columns // GROUP)
+        screen = (marker.full_vocab - marker.kept) * screen_row_bytes(layout.hidden_size)
         rescue = screen + (0 if layout.tied else before)
     removed = sum(tensor.nbytes for name, tensor in source.tensors.items() if layout.owns(name))
     return PruneResult(

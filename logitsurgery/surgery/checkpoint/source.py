@@ -78,6 +78,11 @@ class Source:
             raise SurgeryError(f"{self.name}/config.json gives no vocab_size. Is it a language model?")
         return size
 
+    @property
+    def context_length(self) -> int:
+        """The longest input that the model takes. Recurrent models name none."""
+        return int(self.setting("max_position_embeddings", "n_positions") or 1 << 20)
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         path = self.folder / "generation_config.json"

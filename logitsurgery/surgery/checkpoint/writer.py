@@ -77,9 +77,9 @@ def write_checkpoint(source: Source, layout: Layout, surgery: Surgery, output: P
         for name, tensors in surgery.extra_files.items():
             write_tensors(folder / name, tensors, {"format": "pt"})
         if source.index:
-            metadata = {**(source.index.get("metadata") or {}), "total_size": size}
-            metadata.pop("total_parameters", None)  # no longer true, and not countable from packed tensors
+            totals = {**(source.index.get("metadata") or {}), "total_size": size}
+            totals.pop("total_parameters", None)  # no longer true, and not countable from packed tensors
             weight_map = dict(sorted((name, shard) for shard, tensors in shards.items() for name in tensors))
-            write_json(folder / INDEX, {"metadata": metadata, "weight_map": weight_map})
+            write_json(folder / INDEX, {"metadata": totals, "weight_map": weight_map})
         write_json(folder / "keepset.json", surgery.keepset, indent=None)
         write_json(folder / "config.json", surgery.config)  # last: until it exists, nothing loads the folder

@@ -4,7 +4,6 @@ Few templates mark that text. So a turn's text is what rendering the turn adds t
 """
 
 import json
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -71,7 +70,7 @@ class ChatTemplate:
                 continue
             through = whole.text if turn == len(messages) - 1 else self._apply(messages[: turn + 1], tools, False)
             asked = self._apply(messages[:turn], tools, True)
-            start = len(asked) if through.startswith(asked) else len(os.path.commonprefix([asked, through]))
+            start = len(asked) if through.startswith(asked) else _shared_length(asked, through)
             span = (start, len(through.rstrip()))  # the model stops before the newline that follows its stop token
             if whole.text.startswith(through[: span[1]]):
                 whole.spans.append(span)
@@ -106,6 +105,10 @@ class ChatTemplate:
         if not messages or messages[0]["role"] == "assistant":
             messages = [{"role": "user", "content": ""}, *messages]
         return [_as_content(message, self._ignored_keys) for message in messages]
+
+
+def _shared_length(first: str, second: str) -> int:
+    return next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))
 
 
 def _as_content(message: Message, keys: list[str]) -> Message:

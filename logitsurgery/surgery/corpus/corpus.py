@@ -5,14 +5,13 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from logitsurgery.runtime_patch.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.corpus.chat import ChatTemplate, Rendered
 from logitsurgery.surgery.corpus.documents import Document, Pending, tokenize
 from logitsurgery.surgery.corpus.files import Bad
@@ -65,12 +64,22 @@ class Corpus:
         self.vocabulary, self.template = vocabulary, ChatTemplate(vocabulary.tokenizer)
         self.all_roles, self.skip_bad, self.encoding, self.shard = all_roles, skip_bad, encoding, shard
         self.accounts = {source.name: Account() for source in self.sources}
-        self.wanted: Callable[[str, int], bool] = lambda _source, _key: True
+        self.wanted: Callable[[int], bool] = lambda _key: True  # by a document's hash
         self.truncated = False  # whether a limit stopped the reading
 
     @property
     def paths(self) -> list[PathLike]:
         return [path for source in self.sources for path in source.paths]
+
+    def rename(self, names: Sequence[str]) -> None:
+        self.sources = [replace(source, name=name) for source, name in zip(self.sources, names, strict=True)]
+        self.accounts = {name: Account() for name in names}
+
+    def reading(self, source: CorpusSource) -> dict[str, Any]:
+        """What it takes to read a source again in the same way."""
+        used = [name for name in self.fields if name.lower() in self.accounts[source.name].fields]
+        options = {"fields": used, "all_roles": self.all_roles, "encoding": self.encoding}
+        return {"location": source.location, **options}
 
     def each(self, source: CorpusSource, convert: Callable[[Sample], Any]) -> Iterator[Any]:
         """`convert` of each sample of this shard. A bad record is an error with its place, or is skipped."""
@@ -90,7 +99,7 @@ class Corpus:
                 reading = read_fields(record, self.fields) if by_field else read_record(record)
                 if reading is None:
                     raise BadRecord(f"this record has no {' or '.join(self.fields)}")
-                converted = [convert(sample) for sample in reading[0] if self.wanted(source.name, sample.key)]
+                converted = [convert(sample) for sample in reading[0] if self.wanted(sample.key)]
             except BadRecord as error:
                 problem = f"{file}, line {line}: {error}"
                 if not self.skip_bad:
@@ -139,43 +148,26 @@ class Corpus:
             if running:
                 yield running.result()
 
-    def in_turn(
-        self, streams: list[Iterator[Any]], limit: int, size: Callable[[Any], int]
-    ) -> Iterator[tuple[Any, int]]:
-        """Items from whichever source has given least, each with what is left of `limit`, until that is used up."""
-        given = dict.fromkeys(streams, 0)
-        while given:
-            stream = min(given, key=given.__getitem__)
-            if (item := next(stream, None)) is None:
-                del given[stream]
-                continue
-            if limit <= 0:
-                self.truncated = True
-                return
-            yield item, limit
-            given[stream] += size(item)
-            limit -= size(item)
-
     def documents(self, source: CorpusSource) -> Iterator[Document]:
         return chain.from_iterable(self.batches(source, 1 << 15))
 
-    def windows(self, limit: int, model: Source | None, context: int = CONTEXT) -> list[Document]:
-        """Pieces that a model can run, with at most `limit` counted positions, shared evenly among the sources."""
-        if limit < 1:
-            raise SurgeryError(f"--max-tokens {limit} must be 1 or more.")
-        longest = model.setting("max_position_embeddings", "n_positions") if model else None
-        length, start = min(context, longest or context), self.vocabulary.start
-        share = max(1, limit // len(self.sources))
-        streams = [
-            (
-                window.first_positions(share)
-                for document in self.documents(source)
-                for window in document.windows(length, start)
-            )
+    def first_tokens(self, limit: int) -> Iterator[Document]:
+        """At most `limit` counted tokens, shared evenly among the sources."""
+        for document, left in _in_turn(
+            list(map(self.documents, self.sources)), limit, lambda one: len(one.counted_ids)
+        ):
+            self.truncated = left <= 0
+            if left > 0:
+                yield replace(document, ids=list(document.counted_ids[:left]), counted=None)
+
+    def windows(self, limit: int, length: int) -> list[Document]:
+        """Pieces of at most `length` ids that a model can run, with at most `limit` positions to score in all."""
+        start = self.vocabulary.start
+        streams: list[Iterator[Document]] = [
+            (window for document in self.documents(source) for window in document.windows(length, start))
             for source in self.sources
         ]
-        taken = self.in_turn(list(streams), limit, lambda window: len(window.positions))
-        windows = [window.first_positions(left) for window, left in taken]
+        windows, self.truncated = share_windows(streams, limit)
         self.check_read({window.source for window in windows}, every_source=not self.truncated)
         return windows
 
@@ -212,6 +204,31 @@ class Corpus:
                         f"{', '.join(sorted(account.fields))}. To read it, pass --field {name}."
                     )
         return warnings
+
+
+def share_windows(streams: list[Iterator[Document]], limit: int) -> tuple[list[Document], bool]:
+    """Windows with at most `limit` positions, shared evenly among the streams; and whether any were left."""
+    share = -(-limit // max(1, len(streams)))
+    cut = [(window.first_positions(share) for window in stream) for stream in streams]
+    taken = list(_in_turn(cut, limit, lambda window: len(window.positions)))
+    return [window.first_positions(left) for window, left in taken if left > 0], bool(taken) and taken[-1][1] <= 0
+
+
+def _in_turn(
+    streams: Sequence[Iterator[Document]], limit: int, size: Callable[[Document], int]
+) -> Iterator[tuple[Document, int]]:
+    """Documents from whichever stream has given least, each with what is left of `limit`. Ends one past the limit."""
+    given = dict.fromkeys(streams, 0)
+    while given:
+        stream = min(given, key=given.__getitem__)
+        if (document := next(stream, None)) is None:
+            del given[stream]
+            continue
+        yield document, limit
+        if limit <= 0:
+            return
+        given[stream] += size(document)
+        limit -= size(document)
 
 
 def _size(value: Any) -> int:

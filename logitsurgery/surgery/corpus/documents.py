@@ -21,10 +21,14 @@ class Document:
     def counted_ids(self) -> Sequence[int]:
         return self.ids if self.counted is None else np.asarray(self.ids)[self.counted].tolist()
 
+    @property
+    def mask(self) -> np.ndarray:
+        return np.ones(len(self.ids), bool) if self.counted is None else self.counted
+
     @cached_property
     def positions(self) -> list[int]:
         """The positions whose logits predict a counted token."""
-        return list(range(len(self.ids) - 1)) if self.counted is None else np.flatnonzero(self.counted[1:]).tolist()
+        return list(np.flatnonzero(self.mask[1:]).tolist())
 
     @property
     def targets(self) -> list[int]:
@@ -32,8 +36,7 @@ class Document:
 
     def windows(self, length: int, start: list[int]) -> Iterator["Document"]:
         """Pieces of at most `length` ids that each begin with `start`, and together predict every counted token."""
-        counted = np.ones(len(self.ids), bool) if self.counted is None else self.counted
-        ids = self.ids
+        ids, counted = self.ids, self.mask
         if self.counted is not None and ids[: len(start)] == start:
             ids, counted = ids[len(start) :], counted[len(start) :]
         if self.counted is not None and self.ids[: len(start)] != start and len(ids) <= length:

@@ -80,7 +80,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord("a tool call has no function name")
-    arguments = next((function[key] for key in ("arguments", "input", "parameters") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "input", "parameters") if function.get(key)), {})
     named = {"name": function["name"], "arguments": unpack(arguments)}
     return {"id": call.get("id") or "call00000", "type": "function", "function": named}
 

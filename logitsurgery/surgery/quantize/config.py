@@ -42,6 +42,13 @@ def body_bits(source: Source) -> int:
     return int(config.get("bits") or min(widths, default=4 if "fp4" in named else 8))
 
 
+def head_bits(source: Source) -> int | None:
+    """The width of the head's weights, if the config names it as quantized."""
+    groups = (_config_of(source.config).get("config_groups") or {}).values()
+    named = (group for group in groups if any(_matches(target, "lm_head") for target in group.get("targets", ())))
+    return next((group["weights"]["num_bits"] for group in named), None)
+
+
 def _matches(pattern: str, name: str) -> bool:
     return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else pattern == name
 

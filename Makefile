@@ -1,0 +1,43 @@
+PYTHON ?= python3
+# The release that the tests are run with. Override it to get another build: make test TORCH=torch
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint test-vllm test-sglang test-engines test-gpu bench-gpu
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/python demo.py
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest
+
+SELECT = -m "not extended"
+
+test-vllm:
+	tests/vllm_engine/install.sh .venv-vllm
+	.venv-vllm/bin/pytest tests/vllm_engine $(SELECT)
+
+test-sglang:
+	tests/sglang_engine/install.sh .venv-sglang
+	.venv-sglang/bin/pytest tests/sglang_engine $(SELECT)
+
+test-engines: SELECT =
+test-engines: test-vllm test-sglang
+
+# These two install nothing. They run from the checkout, with the Python at hand.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu -k cuda
+
+bench-gpu:
+	$(PYTHON) -m logitsurgery.surgery.bench.head --device cuda

@@ -1,0 +1,31 @@
+"""`verify`'s figures for several heads on one body, which runs once."""
+
+from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.corpus.corpus import CONTEXT
+from logitsurgery.surgery.keepset.pins import stop_tokens
+from logitsurgery.surgery.runner import Placement
+from logitsurgery.surgery.verify.candidates import Findings, from_checkpoint
+from logitsurgery.surgery.verify.gates import Limits
+from logitsurgery.surgery.verify.reference import from_model
+from logitsurgery.surgery.verify.texts import TextOptions, choose_text
+from logitsurgery.surgery.verify.verdict import reach_verdict
+from logitsurgery.surgery.vocabulary import load_vocabulary
+
+
+class Scorer:
+    def __init__(self, model, corpus, positions, prompts=0, new_tokens=1):
+        source, self.placement = open_source(model), Placement.choose()
+        self.vocabulary = load_vocabulary(source)
+        self.stop_ids = sorted(stop_tokens(source, self.vocabulary))
+        options = TextOptions(list(corpus), positions, prompts=prompts, new_tokens=new_tokens)
+        text = choose_text(options, source, self.vocabulary, CONTEXT, None)
+        self.reference = from_model(source, self.vocabulary.fingerprint, text, self.stop_ids, self.placement)
+
+    def __call__(self, checkpoint):
+        findings, names = Findings(), {"candidate": str(checkpoint), "reference": self.reference.model}
+        candidate = from_checkpoint(
+            open_source(checkpoint), self.reference, True, self.stop_ids, self.placement, findings
+        )
+        assert not findings.problems, findings.problems
+        limits, device = Limits(0.99, 0.01, 0.02), self.placement.device
+        return reach_verdict(names, self.reference, candidate, None, self.vocabulary, limits, findings, device)

@@ -1,0 +1,47 @@
+"""`--config`: a YAML file with a `model` and a section for each command, whose keys are that command's flags."""
+
+from pathlib import Path
+from typing import Any
+
+import typer
+
+SECTIONS = ("build-keepset", "prune", "record", "verify")
+
+
+def use_recipe(context: typer.Context, path: str | None) -> None:
+    """Makes the recipe's values the defaults, so that flags override them."""
+    if path is None:
+        return
+    import yaml
+
+    try:
+        recipe = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise typer.BadParameter(f"can't read {path}: {error}") from error
+    if not isinstance(recipe, dict) or not recipe.keys() <= {"model", *SECTIONS}:
+        raise typer.BadParameter(f"{path} may hold only the keys model, {', '.join(SECTIONS)}.")
+    section = recipe.get(context.command.name) or {}
+    if not isinstance(section, dict):
+        raise typer.BadParameter(f"{context.command.name} in {path} must map flags to their values.")
+
+    by_flag = {flag.lstrip("-").lower(): option for option in context.command.params for flag in option.opts}
+    defaults: dict[Any, Any] = {"model": recipe["model"]} if "model" in recipe else {}
+    for key, value in section.items():
+        option = by_flag.get(str(key).replace("_", "-"))
+        if option is None or option.name == "config":
+            raise typer.BadParameter(f"{path} sets {key}, but {context.command.name} has no --{key}.")
+        values = value if isinstance(value, list) else [value]
+        if any(isinstance(one, dict | list) for one in values) or (isinstance(value, list) and not option.multiple):
+            raise typer.BadParameter(f"{key} in {path} takes {'a list of values' if option.multiple else 'one value'}.")
+        if value is not None:  # as text, so that a value is read just as it would be after its flag
+            defaults[option.name] = list(map(str, values)) if option.multiple else str(value)
+    context.default_map = defaults
+
+
+def yield_to_flags(context: typer.Context, options: dict[str, Any], *rivals: tuple[set[str], set[str]]) -> None:
+    """A typed flag also overrides the recipe's options that it excludes, as --coverage does size."""
+    origin = {name: getattr(context.get_parameter_source(name), "name", None) for name in options}
+    for one, other in rivals:
+        for typed, losing in ((one, other), (other, one)):
+            if any(origin[name] == "COMMANDLINE" for name in typed):
+                options.update({name: None for name in losing if origin[name] == "DEFAULT_MAP"})

@@ -1,0 +1,96 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from logitsurgery.cli import options
+from logitsurgery.cli.output import run, say, table
+
+if TYPE_CHECKING:
+    from logitsurgery.surgery.verify.result import VerifyResult
+
+
+def verify(
+    candidate: Annotated[str, Argument(metavar="DIR|URL", help="The pruned checkpoint, or its vLLM server.")],
+    reference: Annotated[
+        str | None, Option(metavar="MODEL|FILE", help="What to compare with.", show_default="its source model")
+    ] = None,
+    corpus: options.Corpus = None,
+    max_tokens: options.MaxScored = None,
+    fields: options.Fields = None,
+    all_roles: options.AllRoles = False,
+    skip_bad_records: options.SkipBad = False,
+    encoding: options.Encoding = None,
+    min_agreement: Annotated[float, Option(help="Gate: the share of top tokens that are the same.")] = 0.99,
+    max_lost_mass: Annotated[float, Option(help="Gate: the mean probability of dropped tokens.")] = 0.01,
+    max_kl: Annotated[float, Option(help="Gate: the mean KL over kept tokens.")] = 0.02,
+    listed_only: Annotated[
+        bool, Option("--listed-only", help="Where there are only bounds, gate on the better.")
+    ] = False,
+    prompts: options.Prompts = 4,
+    new_tokens: options.NewTokens = 32,
+    keepset: Annotated[
+        str | None, Option(metavar="DIR|FILE", help="The checkpoint or keepset that URL serves.")
+    ] = None,
+    tokenizer: options.Tokenizer = None,
+    served_model: options.ServedModel = None,
+    top: Annotated[int, Option(help="Logprobs to ask the server for at each position.")] = 20,
+    decode_steps: Annotated[bool, Option("--decode-steps", help="Ask a step at a time, as rescue needs.")] = False,
+    report: Annotated[str | None, Option(metavar="FILE", help="Write an HTML page.")] = None,
+    save_missed: Annotated[str | None, Option(metavar="FILE", help="Save missed tokens for --keep.")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare a pruned model with the original. Exits 1 if it fails."""
+    if not run("verify", locals(), _show).passed:
+        raise typer.Exit(1)
+
+
+def _show(result: "VerifyResult") -> None:
+    from logitsurgery.surgery.verify.display import COLUMNS, figure, number
+
+    say(f"{result.candidate} against {result.reference or 'its source'}\n")
+    if result.positions:
+        _show_figures(result)
+    for pair in result.greedy:
+        if pair.why:
+            say(f"\nGreedy, after ...{(pair.prompt + pair.shared)[-70:]!r} ({pair.parted_at} tokens in)")
+            say(f"  reference: {pair.reference[:90]!r}\n  candidate: {pair.candidate[:90]!r}\n  {pair.why}")
+    if result.greedy:
+        same = sum(pair.why is None for pair in result.greedy)
+        say(f"\n{same} of {len(result.greedy)} greedy answers are identical.\n")
+    for gate in result.gates:
+        limit = "no limit" if gate.limit is None else f"limit {number(gate.figure, gate.limit)}"
+        line = f"{'ok  ' if gate.passed else 'FAIL'}  {COLUMNS[gate.figure]}: {figure(result, gate.figure)} ({limit})"
+        say(line, None if gate.passed else "red")
+    for problem in result.problems:
+        say(f"FAIL  {problem.cause}: {problem.message}", "red")
+    for line in result.advice:
+        say(f"- {line}")
+    say("\nPASSED" if result.passed else "\nFAILED", "bold green" if result.passed else "bold red")
+
+
+def _show_figures(result: "VerifyResult") -> None:
+    from logitsurgery.surgery.verify.display import COLUMNS, figure, interval, number
+
+    sources = result.by_source if len(result.by_source) > 1 else {}
+    named = [*sources.items(), ("all", result), *((f"built-in {name}", one) for name, one in result.built_in.items())]
+    rows = [[name, f"{one.positions:,}", *(figure(one, column) for column in COLUMNS)] for name, one in named]
+    rows.insert(len(sources) + 1, ["  95% interval", "", *(interval(result, column) for column in COLUMNS)])
+    table(["Source", "positions", *COLUMNS.values()], rows)
+    say()
+    if result.kl_percentiles:
+        say("KL by position: " + ", ".join(f"{k} {number('kl_kept', v)}" for k, v in result.kl_percentiles.items()))
+    if result.max_logit_error is not None:
+        say(f"Largest error in a kept logit: {figure(result, 'max_logit_error')}")
+    if result.perplexity is not None:
+        ratio = interval(result, "perplexity_ratio")
+        say(
+            f"Perplexity on tokens that both can emit: {figure(result, 'reference_perplexity')} -> "
+            f"{figure(result, 'perplexity')}{f' (ratio {ratio})' if ratio else ''}"
+        )
+    for name, reason in result.unavailable.items():
+        say(f"No exact {name}: {reason}.")

@@ -1,0 +1,108 @@
+"""`record`: store what the original model says about some text, so that later runs of `verify` need not load it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from logitsurgery.runtime_patch.errors import refuse_any
+from logitsurgery.surgery.checkpoint.layout import find_layout
+from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.corpus.corpus import CONTEXT, Specs, as_list
+from logitsurgery.surgery.keepset.pins import stop_tokens
+from logitsurgery.surgery.runner import CannotRun, Placement
+from logitsurgery.surgery.server import Server, is_url
+from logitsurgery.surgery.storage import PathLike, check_output_file
+from logitsurgery.surgery.verify import served
+from logitsurgery.surgery.verify.reference import Reference, from_model, from_server, write_reference
+from logitsurgery.surgery.verify.scores import Computed, Listed, chunks
+from logitsurgery.surgery.verify.structure import body_digest
+from logitsurgery.surgery.verify.texts import TextOptions, choose_text
+from logitsurgery.surgery.vocabulary import load_vocabulary
+
+# A listed or drawn token takes 8 bytes. 96 of them leave a quarter of the 1 KB for the text and its prompts.
+TOP, DRAWS, MOST = 64, 32, 88
+
+
+@dataclass(frozen=True)
+class RecordResult:
+    output: str
+    model: str
+    positions: int
+    top: int
+    bytes_per_position: float
+    warnings: list[str]
+
+
+def record(
+    model: PathLike,
+    *,
+    corpus: Specs,
+    output: PathLike = "reference.safetensors",
+    max_tokens: int | None = None,
+    fields: Sequence[str] = (),
+    all_roles: bool = False,
+    skip_bad_records: bool = False,
+    encoding: str | None = None,
+    top: int | None = None,
+    prompts: int = 4,
+    new_tokens: int = 32,
+    tokenizer: PathLike | None = None,
+    served_model: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+) -> RecordResult:
+    """Store the logprobs that a local model, or a vLLM server's URL, gives to `corpus`."""
+    refuse_any(
+        (not corpus, "Name the text to record with --corpus."),
+        (top is not None and not 1 <= top <= MOST, f"--top {top} must lie between 1 and {MOST}."),
+        (not is_url(model) and (tokenizer or served_model), "--tokenizer and --served-model are for a URL."),
+    )
+    options = TextOptions(corpus, max_tokens, fields, all_roles, skip_bad_records, encoding, prompts, new_tokens)
+    server = Server(str(model), served_model) if is_url(model) else None
+    if server and tokenizer is None:
+        source = served.tokenizer_source(server, trust_remote_code)
+    else:
+        source = open_source(tokenizer or model, trust_remote_code)
+    check_output_file(output, as_list(corpus), source.folder)
+    vocabulary = load_vocabulary(source)
+    stop_ids = sorted(stop_tokens(source, vocabulary))
+    context = min(CONTEXT, server.context - 1) if server and server.context else CONTEXT
+    text = choose_text(options, source, vocabulary, context, None)
+    warnings = text.warnings
+
+    if server:
+        served.check_tokenizer(server, vocabulary, source.name)
+        pruned = bool(served.probe_reach(server, vocabulary, None, stop_ids).dropped)
+        reference = from_server(server, source, vocabulary.fingerprint, text, stop_ids, top or served.TOP)
+    else:
+        source = source.with_weights()
+        pruned = source.marker is not None
+        try:
+            reference = from_model(source, vocabulary.fingerprint, text, stop_ids, Placement.choose(device, dtype))
+        except CannotRun as error:
+            raise CannotRun(
+                f"{error}\nServe it with vLLM, and run: logitsurgery record http://localhost:8000 ..."
+            ) from error
+        reference = replace(
+            reference, scores=_listed(reference, top or TOP), body_digest=body_digest(source, find_layout(source))
+        )
+    if pruned:
+        warnings = [*warnings, "This model's head is already pruned. A reference should come from the original."]
+    write_reference(reference, Path(output))
+    assert isinstance(reference.scores, Listed)
+    positions, listed = reference.scores.top_ids.shape
+    return RecordResult(str(output), source.name, positions, listed, Path(output).stat().st_size / positions, warnings)
+
+
+def _listed(reference: Reference, top: int) -> Listed:
+    scores = reference.scores
+    assert isinstance(scores, Computed)
+    targets = torch.tensor(
+        [token for window in reference.text.windows for token in window.targets], device=scores.device
+    )
+    random = torch.Generator().manual_seed(0)
+    rows = chunks(len(targets), reference.full_vocab)
+    return Listed.join([Listed.of_logits(scores[some], targets[some], top, DRAWS, random) for some in rows])
