@@ -145,8 +145,7 @@ def _build_head(original: Original, head: Any, *args: Any, **kwargs: Any) -> Non
 def _attach(marker: Marker, build: Build, model: Any, model_config: Any) -> None:
     from sglang.srt.runtime_context import get_parallel
 
-    # SGLang declines online weight updates when any module declares this. A class of its own may clear its copy.
-    model.logitsurgery_pin = sglang_limits.NoUpdates(marker)
+    model.logitsurgery_no_updates = sglang_limits.NoUpdates(marker)
     for processor in sglang_limits.processors(marker, model):
         processor.logitsurgery_marker = marker
     for head in build.heads:

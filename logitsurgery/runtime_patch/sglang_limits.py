@@ -16,7 +16,10 @@ _SPECULATION = (None, "NGRAM", "STANDALONE")
 
 
 class NoUpdates(torch.nn.Module):
-    """New weights would meet the old token ids, and a rescued head's old screen."""
+    """Makes SGLang decline online weight updates, which would meet the old token ids and a rescued head's old screen.
+
+    It is a module of its own because some model classes reset this attribute on themselves.
+    """
 
     def __init__(self, marker: Marker) -> None:
         super().__init__()
@@ -35,7 +38,7 @@ def _refuse_any(marker: Marker, model_config: Any, *faults: tuple[object, str, s
 
 
 def check_settings(marker: Marker, model_config: Any, load_config: Any, standard_loader: bool) -> None:
-    from sglang.srt.beam_search.trie_config import get_beam_trie_config
+    from sglang.srt.beam_search.trie_config import TRIE_OUTPUT_HEAD_CONFIG_KEY
     from sglang.srt.environ import envs
     from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_spec
 
@@ -88,7 +91,11 @@ def check_settings(marker: Marker, model_config: Any, load_config: Any, standard
             "Drop --lm-head-vp-size.",
         ),
         (get_exec().dllm.dllm_algorithm, "--dllm-algorithm", "Serve the source model."),
-        (get_beam_trie_config(model_config), "a beam trie: it reads head rows by token id", "Serve the source model."),
+        (
+            getattr(model_config.hf_config, TRIE_OUTPUT_HEAD_CONFIG_KEY, False),
+            "a beam trie: it reads head rows by token id",
+            "Serve the source model.",
+        ),
     )
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sglang.srt import runtime_context as context
+from sglang.srt.beam_search.trie_config import TRIE_OUTPUT_HEAD_CONFIG_KEY
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
@@ -75,9 +76,10 @@ def test_next_token_logits(zoo, family, head):
 
 
 @both_kinds
-def test_multimodal_wrapper(zoo, head):
-    hidden, expected = zoo.run("gemma4_multimodal", TOKENS, head)
-    assert_right(decode(load(zoo.path("gemma4_multimodal", head)), hidden), expected, head)
+@pytest.mark.parametrize("family", ["gemma4_multimodal", "qwen3_5"])
+def test_multimodal_wrapper(zoo, family, head):
+    hidden, expected = zoo.run(family, TOKENS, head)
+    assert_right(decode(load(zoo.path(family, head)), hidden), expected, head)
 
 
 def test_a_rescued_head_is_exact_on_a_large_batch(zoo):
@@ -238,6 +240,12 @@ def test_sharded_verify_is_refused(zoo, head, monkeypatch):
 
 
 @both_kinds
+def test_a_beam_trie_is_refused(zoo, head, tmp_path):
+    with pytest.raises(SurgeryError, match="beam trie"):
+        load(edited(zoo.path("llama", head), tmp_path, **{TRIE_OUTPUT_HEAD_CONFIG_KEY: True}))
+
+
+@both_kinds
 @pytest.mark.parametrize("load_format", ["layered", "runai_streamer"])
 def test_refused_loader(zoo, head, load_format):
     with pytest.raises(SurgeryError, match="Use the default load format"):
@@ -303,8 +311,20 @@ def test_a_padded_vocabulary_is_refused(zoo, head, monkeypatch):
         load(zoo.path("llama", head))
 
 
+def test_a_processor_with_arithmetic_of_its_own(zoo, monkeypatch):
+    class Halved(LogitsProcessor):
+        def _compute_lm_head(self, *args, **kwargs):
+            return super()._compute_lm_head(*args, **kwargs) / 2
+
+    monkeypatch.setattr("sglang.srt.models.llama.LogitsProcessor", Halved)
+    hidden, expected = zoo.run("llama", TOKENS, "pruned")
+    assert_right(decode(load(zoo.path("llama", "pruned")), hidden), expected / 2, "pruned")
+    with pytest.raises(SurgeryError, match="Prune without --rescue"):
+        load(zoo.path("llama", "rescued"))
+
+
 def test_a_moved_setting_names_the_tested_version(zoo, monkeypatch):
-    monkeypatch.delattr("sglang.srt.beam_search.trie_config.get_beam_trie_config")
+    monkeypatch.delattr("sglang.srt.beam_search.trie_config.TRIE_OUTPUT_HEAD_CONFIG_KEY")
     with pytest.raises(SurgeryError, match=r"tested with SGLang 1\.0\.1"):
         load(zoo.path("llama", "pruned"))
     load(zoo.path("llama"))

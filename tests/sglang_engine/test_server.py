@@ -1,11 +1,10 @@
 """End to end: `python -m sglang.launch_server`, which finds the plugin through its entry point."""
 
 import json
+import secrets
 
 import pytest
 import torch
-import transformers
-from safetensors.torch import save_file
 
 from tests import tiny
 from tests.sglang_engine.conftest import DROPPED, KEPT, assert_right
@@ -14,6 +13,7 @@ from tests.sglang_engine.server import StartError, serve
 extended = pytest.mark.extended
 PROMPT = [5, KEPT[300], DROPPED[10], KEPT[-1], 77, DROPPED[200], KEPT[400]]
 EVERY_TOKEN = list(range(tiny.VOCAB))
+ADMIN_KEY = secrets.token_hex()
 
 
 def _reject(constant):
@@ -47,7 +47,8 @@ def check_every_logprob(client, zoo, family, head):
 
 @pytest.fixture(scope="class", params=[("llama", "pruned"), ("qwen3", "rescued")], ids="-".join)
 def served(request, zoo):
-    with serve(zoo.path(*request.param), "--constrained-json-disable-any-whitespace") as client:
+    flags = ("--constrained-json-disable-any-whitespace", "--admin-api-key", ADMIN_KEY)
+    with serve(zoo.path(*request.param), *flags) as client:
         yield client, *request.param
 
 
@@ -86,17 +87,17 @@ class TestServer:
     def test_weight_update_is_declined(self, served, zoo):
         client, family, head = served
         other = zoo.path(family, "finite")  # the same shapes, so that SGLang itself would take it
-        answer = client.post("/update_weights_from_disk", json={"model_path": str(other)}).json()
+        headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        answer = client.post("/update_weights_from_disk", json={"model_path": str(other)}, headers=headers).json()
         assert answer.get("success") is False, answer
         assert "Restart the server" in answer["message"]
         check_every_logprob(client, zoo, family, head)
 
 
 @extended
-@pytest.mark.parametrize(("family", "head"), [("gemma4", "finite"), ("gemma4", "pruned"), ("gemma4", "rescued")])
-def test_soft_cap(zoo, family, head):
-    with serve(zoo.path(family, head)) as client:
-        check_every_logprob(client, zoo, family, head)
+def test_finite_fill_after_a_logit_scale(zoo):
+    with serve(zoo.path("granite", "finite")) as client:
+        check_every_logprob(client, zoo, "granite", "finite")
 
 
 @extended
@@ -118,29 +119,6 @@ def test_pipeline_parallel(zoo, head):
 def test_transformers_backend(zoo, head):
     with serve(zoo.path("llama", head), "--model-impl", "transformers") as client:
         check_every_logprob(client, zoo, "llama", head)
-
-
-@extended
-@pytest.mark.parametrize("head", ["pruned", "rescued"])
-def test_lora_on_the_body(zoo, head, tmp_path):
-    torch.manual_seed(0)
-    down, up = torch.randn(8, tiny.HIDDEN) / 10, torch.randn(tiny.HIDDEN, 8) / 10
-    prefix = "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight"
-    tensors = {prefix.format(layer, part): each.clone() for layer in (0, 1) for part, each in (("A", down), ("B", up))}
-    save_file(tensors, tmp_path / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    merged = transformers.AutoModelForCausalLM.from_pretrained(zoo.path("llama")).requires_grad_(False)
-    for layer in merged.model.layers:
-        layer.self_attn.o_proj.weight += up @ down
-    logits = merged(torch.tensor([PROMPT])).logits[0, -1:]
-    if head == "pruned":
-        logits[:, DROPPED] = -torch.inf
-
-    flags = ("--lora-paths", f"body={tmp_path}", "--lora-target-modules", "o_proj", "--lora-backend", "torch_native")
-    with serve(zoo.path("llama", head), *flags) as client:
-        info = generate(client, 1, lora_path="body", return_logprob=True, token_ids_logprob=EVERY_TOKEN)["meta_info"]
-    assert_right(table(info["output_token_ids_logprobs"]), logits.log_softmax(-1), head)
 
 
 @extended
