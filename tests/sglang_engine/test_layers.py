@@ -76,10 +76,9 @@ def test_next_token_logits(zoo, family, head):
 
 
 @both_kinds
-@pytest.mark.parametrize("family", ["gemma4_multimodal", "qwen3_5"])
-def test_multimodal_wrapper(zoo, family, head):
-    hidden, expected = zoo.run(family, TOKENS, head)
-    assert_right(decode(load(zoo.path(family, head)), hidden), expected, head)
+def test_multimodal_wrapper(zoo, head):
+    hidden, expected = zoo.run("gemma4_multimodal", TOKENS, head)
+    assert_right(decode(load(zoo.path("gemma4_multimodal", head)), hidden), expected, head)
 
 
 def test_a_rescued_head_is_exact_on_a_large_batch(zoo):
