@@ -15,6 +15,7 @@ registry._run_in_subprocess = lambda inspect: inspect()
 
 PROMPTS = [[1, 300, 301, 302], [1, 700, 40, 41, 999, 512], [1, 77]]
 SETTINGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 128, "max_num_seqs": 8}
+TRACED = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}  # Dynamo, without Inductor
 
 
 @contextmanager

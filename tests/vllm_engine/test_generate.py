@@ -5,7 +5,7 @@ import torch
 
 from tests import tiny
 from tests.vllm_engine import oracle
-from tests.vllm_engine.engine import check_generation, generate, rows, start
+from tests.vllm_engine.engine import TRACED, check_generation, generate, rows, start
 from tests.vllm_engine.zoo import KEPT, as_pck04
 
 
@@ -79,7 +79,6 @@ def test_pck04_checkpoint(zoo, tmp_path, monkeypatch):
 
 
 @pytest.mark.extended
-def test_compiled(zoo, kind, monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # trace the model, but generate no C++
-    with start(zoo.get(kind, "qwen3"), enforce_eager=False) as llm:
+def test_compiled(zoo, kind):
+    with start(zoo.get(kind, "qwen3"), **TRACED) as llm:
         check_generation(llm, zoo.source("qwen3"), kind)

@@ -21,6 +21,7 @@ def source(zoo):
     """The tiny Gemma 3, with the tokens and the processor that pictures need."""
     plain = zoo.source("gemma3_multimodal")
     tokenizer = transformers.AutoTokenizer.from_pretrained(plain, extra_special_tokens=MARKS)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
 
     def config(settings):
         settings.update({f"{name}_index": tokenizer.convert_tokens_to_ids(mark) for name, mark in MARKS.items()})
@@ -28,6 +29,8 @@ def source(zoo):
     def tensors(stored):
         projection = next(tensor for name, tensor in stored.items() if name.endswith("mm_input_projection_weight"))
         projection.normal_(generator=torch.Generator().manual_seed(0))  # it starts as zeros
+        for name in [name for name in stored if name.startswith("vision_tower.")]:  # vLLM wants the published names
+            stored[name.replace("vision_tower.", "vision_tower.vision_model.")] = stored.pop(name)
 
     folder = edited_copy(plain, zoo.root / "pictures", config, tensors)
     images = transformers.Gemma3ImageProcessor(size={"height": 28, "width": 28})

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.vllm_engine import oracle
-from tests.vllm_engine.engine import check_generation, generate, rows, start
+from tests.vllm_engine.engine import TRACED, check_generation, generate, rows, start
 
 pytestmark = pytest.mark.extended
 
@@ -46,5 +46,6 @@ def test_tensor_parallel_w8a8(zoo):
 
 def test_pipeline_parallel(zoo, kind):
     """The last stage has no embedding for a rescued head to borrow."""
-    with start(zoo.get(kind, "llama_tied"), pipeline_parallel_size=2) as llm:
+    # In eager mode the CPU build skips the warm-up that allocates the buffers between stages.
+    with start(zoo.get(kind, "llama_tied"), pipeline_parallel_size=2, **TRACED) as llm:
         check_generation(llm, zoo.source("llama_tied"), kind)

@@ -5,6 +5,7 @@ import json
 import httpx
 import pytest
 
+from tests import tiny
 from tests.vllm_engine import oracle
 from tests.vllm_engine.server import serve
 from tests.vllm_engine.zoo import DROPPED, KEPT
@@ -66,10 +67,13 @@ def test_json_schema(post):
 
 
 def test_tool_call(post):
-    tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}]
     choice = {"type": "function", "function": {"name": "weather"}}
-    message = post("chat/completions", **CHAT, tools=tools, tool_choice=choice)["choices"][0]["message"]
-    assert message["tool_calls"][0]["function"]["name"] == "weather"
+    # The grammar allows any amount of white space, which a random model never leaves.
+    bias = {tiny.tokenizer().encode(space)[0]: -50 for space in " \t\r\n"}
+    reply = post("chat/completions", **CHAT, tools=tools, tool_choice=choice, logit_bias=bias)
+    message = reply["choices"][0]["message"]
+    assert [call["function"]["name"] for call in message.get("tool_calls", ())] == ["weather"], reply
     check_schema(message["tool_calls"][0]["function"]["arguments"])
 
 
