@@ -28,7 +28,7 @@ def split_corpora(corpora, folder):
     """English chat, math and code to build from, and unseen text by domain. Both map a name to a file."""
 
     def records(name):
-        return [json.loads(line) for line in (corpora / f"{name}.jsonl").read_text(encoding="utf-8").splitlines()]
+        return [json.loads(line) for line in (corpora / f"{name}.jsonl").read_bytes().splitlines()]
 
     def passages(*languages):
         rows = zip(*(records(f"multilingual_xquad_{language}") for language in languages), strict=True)

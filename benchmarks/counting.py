@@ -21,7 +21,7 @@ from logitsurgery.surgery.vocabulary import load_vocabulary
 
 def main():
     options = parser(__doc__, corpora=True).parse_args()
-    lines = [line for path in sorted(options.corpora.glob("prose_*")) for line in path.read_text().splitlines()]
+    lines = [line for path in sorted(options.corpora.glob("prose_*")) for line in path.read_bytes().splitlines()]
     text = "".join(json.loads(line)["text"] + "\n" for line in lines) * 3
     vocabulary = load_vocabulary(open_source(options.model))
     with scratch() as folder:
@@ -48,9 +48,7 @@ def main():
 
         build = partial(logitsurgery.build_keepset, options.model, size=16384, output=Path(folder, "keepset.json"))
         peaks = [in_fresh_process(int, partial(build, corpus=path))[1] for path in (small, large)]
-    print(
-        f"peak memory: {peaks[0] / 1e6:.0f} MB for {len(text) / 1e6:.0f} MB of text, {peaks[1] / 1e6:.0f} MB for ten times"
-    )
+    print(f"peak memory: {peaks[0] / 1e6:.0f} MB for {len(text) / 1e6:.0f} MB, {peaks[1] / 1e6:.0f} MB for 10x")
     target("memory for ten times the corpus", peaks[1] / peaks[0], 1.05, at_least=False)
 
 

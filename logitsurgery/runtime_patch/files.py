@@ -4,8 +4,6 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from safetensors import safe_open
-
 from logitsurgery.runtime_patch.errors import SurgeryError
 
 INDEX = "model.safetensors.index.json"
@@ -53,6 +51,8 @@ class ModelFiles:
 
     def stored_rows(self, module: str) -> int | None:
         """The rows of the stored weight whose module ends in this name, if there is one."""
+        from safetensors import safe_open
+
         endings = (f"{module}.weight", f"{module}.weight_packed")
         shards = [SINGLE]
         if index := self.find(INDEX):

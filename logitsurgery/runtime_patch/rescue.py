@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from logitsurgery.runtime_patch.errors import SurgeryError
@@ -142,6 +141,8 @@ def load_rescue(
     shard: Shard = ALONE,
 ) -> Rescue:
     """Read a checkpoint's screen and pack it for `device`. A tied model lends the rows from its embedding."""
+    from safetensors import SafetensorError, safe_open  # not above: the head benchmark runs with torch alone
+
     spec = marker.rescue
     assert spec is not None
     share = round_up(marker.full_vocab, ROW_TILE * shard.size) // shard.size if shard.size > 1 else marker.full_vocab

@@ -17,10 +17,9 @@ _LEAST_LEFT = 0.05  # of a token's share, however much longer tokens absorb
 
 @dataclass(frozen=True)
 class Smoothing:
-    prior: float = 0.3  # the prior's share of the score, however large the corpus
+    prior: float = 0.3  # the prior's share of the score
     spread: float = 0.5  # the weight of document frequency against plain frequency
     balance: float = 0.5  # a source weighs as its size to this power: 0 is all alike, 1 is by size
-    prior_tokens: float = 50_000  # a corpus much smaller than this leans on the prior more
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,7 @@ def scores(sources: Sequence[Evidence], prior: np.ndarray, smoothing: Smoothing)
     for source, weight in zip(sources, weights / weights.sum(), strict=True):
         seen += weight * (1 - smoothing.spread) * source.tokens / source.tokens.sum()
         seen += weight * smoothing.spread * source.spread / source.spread.sum()
-    trust = (1 - smoothing.prior) * sizes.sum() / (sizes.sum() + smoothing.prior_tokens)
-    return trust * seen + (1 - trust) * prior
+    return (1 - smoothing.prior) * seen + smoothing.prior * prior
 
 
 def rank(token_scores: np.ndarray, candidates: Sequence[int], pinned: set[int]) -> np.ndarray:

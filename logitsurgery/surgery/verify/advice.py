@@ -110,11 +110,12 @@ def _only_unsure(figures: Figures, gate: Gate) -> bool:
 
 def _pruning_advice(figures: Figures, damage: Damage, misses: float) -> list[str]:
     worst, recovered = damage.missed_tokens[:8], sum(token.lost_mass for token in damage.missed_tokens)
+    lost = figures.bounds["lost_mass"][0] or 0
     advice = [
-        f"Dropped tokens are the cause: the reference's first choice is dropped at {misses:.1%} of positions. Most "
-        f"missed: {', '.join(repr(token.text) for token in worst)}."
+        f"Dropped tokens are the cause: they hold {lost:.1%} of the reference's probability, and its first choice at "
+        f"{misses:.1%} of positions. Most missed: {', '.join(repr(token.text) for token in worst)}."
     ]
-    if figures.target_miss_rate is not None and figures.target_miss_rate < min(misses, recovered) / 4:
+    if figures.target_miss_rate is not None and figures.target_miss_rate < lost / 4:
         advice.append(
             "The keepset holds this text's own tokens but not what the model would write instead, so perplexity and "
             "target_miss_rate look fine while answers change. Build it from more text, or with --generate."

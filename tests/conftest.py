@@ -1,0 +1,115 @@
+"""Fixtures for the tests in this folder. The engines' and the GPU's folders use only `tiny`."""
+
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests import tiny
+
+try:
+    from hypothesis import HealthCheck, settings
+except ImportError:  # the engines' and the GPU's environments have no use for it
+    pass
+else:
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        max_examples=40,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+SHARED = Path(os.environ.get("LOGITSURGERY_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """`saved(family, **options)`: a tiny checkpoint that tests share, and must not change."""
+    made = {}
+
+    def get(family="llama", **options):
+        key = (family, str(options))
+        if key not in made:
+            made[key] = tiny.save(tmp_path_factory.mktemp(family) / "model", family, **options)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def keepset(tmp_path_factory):
+    return tiny.write_keepset(tmp_path_factory.mktemp("keepset") / "keepset.json", tiny.keep_ids(512))
+
+
+@pytest.fixture(scope="session")
+def vocabulary(saved):
+    from logitsurgery.surgery.checkpoint.source import open_source
+    from logitsurgery.surgery.vocabulary import load_vocabulary
+
+    return load_vocabulary(open_source(saved()))
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("texts")
+
+    def write(name, sentences):
+        return tiny.write_jsonl(folder / f"{name}.jsonl", [{"text": text} for text in sentences])
+
+    return SimpleNamespace(
+        seen=write("seen", tiny.sentences(600, 1)),
+        unseen=write("unseen", tiny.sentences(40, 2)),
+        russian=write("russian", tiny.sentences(40, 3, "russian")),
+    )
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A tiny model that has learnt both made-up languages, so that its predictions depend on the text."""
+    import torch
+
+    architecture, sizes = tiny.FAMILIES["llama"]
+    model, tokenizer = tiny.build(architecture, {**sizes, "initializer_range": 0.02}), tiny.tokenizer()
+    streams = [torch.tensor(tokenizer.encode("".join(tiny.sentences(500, 9, language)))) for language in tiny.LETTERS]
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    for _ in range(120):
+        batch = torch.stack([ids[at : at + 32] for ids in streams for at in torch.randint(len(ids) - 32, (4,))])
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    folder = tmp_path_factory.mktemp("trained") / "model"
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command line in `tmp_path`, and checks its exit code. With --json it returns the object."""
+    from typer.testing import CliRunner
+
+    from logitsurgery.cli import app
+
+    monkeypatch.chdir(tmp_path)
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    def run(*arguments, code=0, stdin=None):
+        result = CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return json.loads(result.stdout, parse_constant=refuse) if "--json" in arguments else result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the public corpora and configs are not here; LOGITSURGERY_TEST_DATA names their folder")
+    return SHARED

@@ -1,0 +1,111 @@
+"""The command line's contract: exit codes, JSON, recipes, and its match with the library."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+import logitsurgery
+from logitsurgery.cli import app
+from tests.checks import copy_of, read
+
+RECIPES = Path(__file__).parents[1] / "configs"
+STAND_INS = {"smollm2": "llama_tied", "qwen3-draft": "qwen3", "gemma-4-e4b-pck04": "gemma4_multimodal"}
+
+
+def test_the_main_job_with_no_flags_to_spare(cli, trained, texts, tmp_path):
+    copy_of(trained, tmp_path / "model")
+    assert (
+        "held-out"
+        in cli("build-keepset", "model/", "--corpus", "-", "--size", 1000, stdin=texts.seen.read_text()).stdout
+    )
+    cli("prune", "model/")
+    result = cli("verify", "model-pruned/", "--corpus", texts.unseen, "--json")
+    assert {"passed", "positions", "top1_agreement", "lost_mass", "kl_kept", "target_miss_rate"} <= result.keys()
+    assert "FAILED" in cli("verify", "model-pruned/", "--corpus", texts.unseen, "--max-lost-mass", 0, code=1).stdout
+    assert cli("export", "model-pruned", "--format", "sglang", "-o", "map.pt", "--json")["kept"] == 1000
+
+
+def test_prune_says_what_untying_costs(cli, saved, keepset):
+    assert (
+        "Untying adds its 512 rows" in cli("prune", saved("qwen3"), "--keepset", keepset, "-o", "x", "--dry-run").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("inspect", "./nowhere"), "nowhere"),
+        (("prune", "MODEL", "-o", "out"), "build-keepset"),
+        (("build-keepset", "MODEL", "--corpus", "gone.jsonl", "--size", 400), "gone.jsonl"),
+        (("build-keepset", "MODEL", "--corpus", "gone.jsonl"), "--size"),
+        (("verify", "MODEL", "--min-agreement", 99), "fraction"),
+        (("export", "gone.json", "--format", "gguf", "-o", "x"), "sglang"),
+        (("bench", "--shape", "big"), "262144x2560"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(cli, saved, arguments, message):
+    arguments = [saved() if word == "MODEL" else word for word in arguments]
+    result = cli(*arguments, code=2)
+    assert message in result.stderr and result.stderr.count("\n") == 1 and not result.stdout
+    assert message in cli(*arguments, "--json", code=2)["error"]
+
+
+def test_bench(cli, saved):
+    result = cli("bench", saved(), "--batch", 1, "--batch", 64, "--seconds", 0, "--new-tokens", 2, "--json")
+    kinds = {"full", "pruned", "int4", "pruned int4", "rescue"}
+    assert {one["kind"] for one in result["decode"]} == kinds
+    assert {(kind, batch) for kind in kinds for batch in (1, 64)} <= {
+        (one["kind"], one["batch"]) for one in result["head"]
+    }
+    assert {one["speedup_limit"] for one in result["head"] if one["kind"] == "pruned"} == {8}
+    assert "bytes allow" in cli("bench", "--shape", "1000x100", "--size", 77, "--seconds", 0).stdout
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_recipes_run_with_flags_overriding_them(cli, saved, texts, tmp_path, recipe):
+    model, settings = saved(STAND_INS[recipe.stem]), yaml.safe_load(recipe.read_text())
+    cli("build-keepset", model, "--config", recipe, "--corpus", texts.seen, "--coverage", 0.9)
+    output = cli("prune", model, "--config", recipe, "--json")["output"]
+    marker = read(tmp_path / output / "config.json")["logitsurgery"]
+    assert output == settings["prune"]["output"] and marker["quantization"] == settings["prune"].get("quantize")
+    assert (marker["kind"] == "rescue") == settings["prune"].get("rescue", False)
+    gates = ("--min-agreement", 0, "--max-lost-mass", 1, "--max-kl", 1)
+    assert cli("verify", output, "--config", recipe, "--max-tokens", 50, *gates, "--json")["gates"][0]["limit"] == 0
+    assert cli("prune", model, "--config", recipe, "--rescue", "-o", "other", "--json")["kind"] == "rescue"
+
+
+def test_a_recipe_gives_the_model_and_refuses_unknown_keys(cli, saved, texts, tmp_path):
+    recipe = {"model": str(saved()), "build-keepset": {"corpus": str(texts.seen), "size": 400, "keep": [999]}}
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe))
+    assert cli("build-keepset", "--config", "r.yaml", "--json")["pinned"]["user"] == 1
+    (tmp_path / "r.yaml").write_text("prune:\n  quantise: w8a8\n")
+    assert "quantise" in cli("prune", saved(), "--config", "r.yaml", code=2).stderr
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands.values(), ids=lambda command: command.name)
+def test_each_command_has_its_functions_arguments_and_defaults(command):
+    function = inspect.signature(getattr(logitsurgery, command.name.replace("-", "_"))).parameters
+    flags = {option.name: option for option in command.params if option.name not in ("config", "as_json")}
+    assert flags.keys() == function.keys()
+    assert all(one.default == function[name].default for name, one in flags.items() if not one.required and one.default)
+
+
+@pytest.mark.parametrize(
+    ("modules", "forbidden"),
+    [
+        ("logitsurgery.cli", "torch transformers numpy"),
+        ("logitsurgery.surgery.bench.head", "transformers typer rich safetensors"),
+        (
+            "logitsurgery.runtime_patch.vllm_adapter, logitsurgery.runtime_patch.sglang_adapter",
+            "transformers typer logitsurgery.surgery",
+        ),
+    ],
+)
+def test_imports_stay_light(modules, forbidden):
+    code = f"import sys; sys.modules.update(dict.fromkeys({forbidden.split()})); import {modules}"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,0 +1,178 @@
+"""The same records give the same documents, however they were saved."""
+
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from logitsurgery import SurgeryError
+from logitsurgery.surgery.corpus import files
+from logitsurgery.surgery.corpus.corpus import Corpus
+from logitsurgery.surgery.corpus.text import zstd
+from tests import tiny
+
+RECORDS = [
+    {"prompt": "eta, oin?", "completion": 'she said "ñ";\nthen left'},
+    {"prompt": "second", "completion": "Привет, 世界\u2028!"},
+]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def table(delimiter=",", header=("prompt", "completion")):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *(r.values() for r in RECORDS)])
+    return out.getvalue()
+
+
+def read(path, vocabulary, **options):
+    corpus = Corpus(path, vocabulary, **options)
+    return [(one.key, list(one.counted_ids)) for one in corpus.documents(corpus.sources[0])]
+
+
+@pytest.fixture(scope="module")
+def clean(vocabulary, tmp_path_factory):
+    documents = read(tiny.write_jsonl(tmp_path_factory.mktemp("clean") / "a.jsonl", RECORDS), vocabulary)
+    assert [vocabulary.text(*ids) for _, ids in documents] == [r["completion"] + "<|im_end|>" for r in RECORDS]
+    return documents
+
+
+SAVED = {
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf16-no-mark.jsonl": JSONL.encode("utf-16-be"),
+    "crlf-blank.jsonl": ("\n" + JSONL.replace("}\n", "}\n \n")).replace("\n", "\r\n").encode(),
+    "upper.JSONL": JSONL.replace('"prompt"', '"Prompt"').encode(),
+    "lines.json": JSONL.encode(),
+    "no-suffix": JSONL.encode(),
+    "array.json": json.dumps(RECORDS, indent=2).encode(),
+    "array.jsonl": json.dumps(RECORDS).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1).encode(),
+    "pretty.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "a.jsonl.gz": gzip.compress(JSONL.encode()),
+    "a.jsonl.zst": zstd.compress(JSONL[:30].encode()) + zstd.compress(JSONL[30:].encode()),
+    "a.csv": table().encode(),
+    "a.tsv": table("\t").encode("utf-16"),
+    "excel.csv": ("sep=;\n" + table(";") + ";\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "title.csv": ("Support chats, March\n\n" + table(header=("PROMPT", "Completion "))).encode(),
+    "a.csv.gz": gzip.compress(table().encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_as_people_save_it(vocabulary, clean, tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name])
+    assert read(tmp_path / name, vocabulary) == clean
+
+
+def test_parquet_saved_data_sets_folders_and_globs(vocabulary, clean, tmp_path):
+    data = datasets.Dataset.from_list(RECORDS)
+    data.to_parquet(tmp_path / "a.parquet")
+    data.save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=data, test=data.select([0])).save_to_disk(tmp_path / "splits")
+    for index, record in enumerate(RECORDS):
+        (tmp_path / f"folder/{index}").mkdir(parents=True)
+        tiny.write_jsonl(tmp_path / f"folder/{index}/part.jsonl", [record])
+    (tmp_path / "folder/picture.png").write_bytes(b"\x89PNG\0\0\0\r")
+    (tmp_path / "folder/.hidden").write_text("not this")
+    for name in ("a.parquet", "one", "splits", "folder", "folder/**/*.jsonl"):
+        assert read(tmp_path / name, vocabulary) == clean
+
+
+def test_hub_data_sets_stream_through_datasets(vocabulary, clean, tmp_path, monkeypatch):
+    """`load_dataset` takes a local folder of that name for the Hub's, so this runs all but the download."""
+    (tmp_path / "owner/name").mkdir(parents=True)
+    tiny.write_jsonl(tmp_path / "owner/name/train.jsonl", RECORDS)
+    tiny.write_jsonl(tmp_path / "owner/name/test.jsonl", RECORDS[1:])
+    monkeypatch.chdir(tmp_path)
+    assert read("hf:owner/name", vocabulary) == clean
+    assert read("hf:owner/name::test", vocabulary) == clean[1:]
+    with pytest.raises(SurgeryError, match="dev"):
+        read("hf:owner/name::dev", vocabulary)
+
+
+BAD = {
+    "not valid JSON": b'{"text": "a",,}',
+    "--field": b'{"headline": "a"}',
+    "role 'wizard'": b'{"messages": [{"role": "wizard", "content": "a"}]}',
+    "token id 5000": b'{"input_ids": [1, 5000]}',
+    "--encoding": b'{"text": "caf\xe9"}',
+    "surrogate": rb'{"text": "\ud83d"}',
+    "nested deeper": b'{"text": ' + b"[" * 100 + b"]" * 100 + b"}",
+    "limit of 64 levels": b"[" * 200_000,
+    "larger than": b'{"text": "' + b"a" * (files.MAX_RECORD + 9) + b'"}',
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_record_is_named_or_skipped(vocabulary, tmp_path, message):
+    path = tmp_path / "bad.jsonl"
+    path.write_bytes(b'{"text": "one"}\n\n' + BAD[message] + b'\n{"text": "two"}\n')
+    with pytest.raises(SurgeryError, match=f"bad.jsonl, line 3: .*{message}"):
+        read(path, vocabulary)
+    corpus = Corpus(path, vocabulary, skip_bad=True)
+    assert [vocabulary.text(*one.ids) for one in corpus.documents(corpus.sources[0])] == ["one", "two"]
+    assert "Skipped 1 bad" in corpus.warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'[{"text": "a"},\n{"text": "b"', "line 2"),
+        ("a.json", b'[{"text": "a"}', "not valid JSON"),
+        ("a.csv", b"text\nfine\none, two\n", "line 3.*2 cells"),
+        ("a.csv", b'text\n"never closed\nmore\n', "line 2.*quoted"),
+        ("a.txt", b"fine\ncaf\xe9\n", "line 2.*--encoding"),
+        ("a.txt.gz", gzip.compress(b"words " * 999)[:-9], "Can't read"),
+        ("a.txt.zst", zstd.compress(b"words " * 999)[:-3], "Can't read"),
+        ("a.parquet", b"PAR1", "Parquet"),
+        ("a.bin", b"\0\1\2\3\0\0", "binary"),
+    ],
+)
+def test_damaged_files(vocabulary, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SurgeryError, match=message):
+        read(tmp_path / name, vocabulary)
+
+
+def test_a_named_encoding(vocabulary, tmp_path):
+    (tmp_path / "a.txt").write_bytes("café".encode("cp1252"))
+    assert read(tmp_path / "a.txt", vocabulary, encoding="cp1252")[0][1] == vocabulary.encode("café")
+
+
+def test_a_long_text_is_cut_without_changing_a_token(vocabulary, tmp_path):
+    for separator in ("\n", " "):
+        text = separator.join(tiny.sentences(3000))
+        (tmp_path / "a.txt").write_text(text)
+        documents = read(tmp_path / "a.txt", vocabulary)
+        assert len(documents) > 40 and [token for _, ids in documents for token in ids] == vocabulary.encode(text)
+
+
+any_text = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r\0\ufeff"), max_size=40)
+
+
+@given(st.lists(st.tuples(any_text, st.integers(1, 3000)), max_size=6))
+def test_pieces_of_plain_text_add_up(tmp_path, parts):
+    text = "x" + "".join(part * times for part, times in parts)
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    pieces = [piece for _, piece in files.read_records(tmp_path / "a.txt", None, bool)]
+    assert "".join(pieces) == text and max(map(len, pieces)) <= files.PIECE + 2
+
+
+@given(st.lists(st.tuples(any_text, st.integers(1, 4000)), max_size=8), st.sampled_from([None, 0, 2]))
+def test_a_json_array_streams_to_the_same_records(tmp_path, parts, indent):
+    records = [{"text": text * times, "n": [times, None]} for text, times in parts]
+    (tmp_path / "a.json").write_text(json.dumps(records, indent=indent))
+    assert [record for _, record in files.read_records(tmp_path / "a.json", None, bool)] == records
+
+
+@given(st.lists(st.tuples(any_text, any_text), max_size=5), st.sampled_from(",;\t"))
+def test_tables_read_back_what_the_csv_module_wrote(tmp_path, rows, delimiter):
+    rows = [(str(index), *row) for index, row in enumerate(rows)]
+    with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("id", "text", "note"), *rows])
+    assert [tuple(r.values()) for _, r in files.read_records(tmp_path / "a.csv", None, "text".__eq__)] == rows

@@ -1,0 +1,49 @@
+"""A wheel, and an install from a git URL, each run the main job from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_installed_package(trained, texts, tmp_path, how):
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(CHECKOUT / "logitsurgery", project / "logitsurgery", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(CHECKOUT / name, project)
+    if how == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", project)
+        (origin,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        for arguments in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"],
+        ):
+            run("git", *arguments, cwd=project)
+        origin = f"git+{project.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, origin)
+    shutil.rmtree(project)
+    assert "vllm.general_plugins" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
+
+    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert run(sys.executable, "-c", "import logitsurgery; print(logitsurgery.__file__)", **outside).startswith(
+        str(site)
+    )
+    tool = site / "bin/logitsurgery"
+    run(tool, "build-keepset", trained, "--corpus", texts.seen, "--size", 1000, **outside)
+    run(tool, "prune", trained, "-o", "pruned", **outside)
+    assert "built-in code" in run(tool, "verify", "pruned", "--report", "report.html", **outside)
+    assert "Passed" in (tmp_path / "report.html").read_text()
