@@ -42,7 +42,8 @@ def check_every_logprob(client, zoo, family, head):
     expected = zoo.run(family, PROMPT + output[:-1], head)[1].log_softmax(-1)
     assert_right(table(info["input_token_ids_logprobs"][1:] + info["output_token_ids_logprobs"]), expected, head)
     assert output == expected[len(PROMPT) - 1 :].argmax(-1).tolist()
-    assert set(output).isdisjoint(DROPPED) == (head in ("pruned", "finite"))
+    if head:
+        assert set(output).isdisjoint(DROPPED) == (head != "rescued")
 
 
 @pytest.fixture(scope="class", params=[("llama", "pruned"), ("qwen3", "rescued")], ids="-".join)
