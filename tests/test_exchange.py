@@ -2,6 +2,8 @@
 
 import json
 import os
+import runpy
+from importlib.metadata import distribution
 
 import numpy as np
 import pytest
@@ -41,7 +43,14 @@ def test_what_the_files_hold(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ['{"kept_ids": [5, 0, 2], "vocab_size": 300}', "[0, 2, 5, 5]", "[[0, 2], [5]]", "0\r\n2\r\n5\r\n", "0, 2, 5"],
+    [
+        '{"kept_ids": [5, 0, 2], "vocab_size": 300}',
+        '{"keep_ids": [0, 2.0, "5"]}',
+        "[0, 2, 5, 5]",
+        "[[0, 2], [5]]",
+        "0\r\n2\r\n5\r\n",
+        "0, 2, 5",
+    ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_foreign_and_typed_keepsets(tmp_path, text, encoding):
@@ -92,3 +101,13 @@ def test_pickled_code_never_runs(tmp_path):
         with pytest.raises(logitsurgery.SurgeryError, match="pickle"):
             read_keepset(tmp_path / name, 300)
     assert not (tmp_path / "ran").exists()
+
+
+def test_maps_equal_speculators_own(tmp_path):
+    # Only this one module: speculators is installed without the training stack that its package imports.
+    file = distribution("speculators").locate_file("speculators/train/vocab_mapping.py")
+    build = runpy.run_path(str(file))["build_vocab_mappings_from_distribution"]
+    ids = [3, 4, 17, 200, 299]
+    d2t, t2d = build(dict.fromkeys(ids, 1), len(ids), 300)
+    maps = export(tmp_path, ids, "speculators", "maps")
+    torch.testing.assert_close([torch.from_numpy(np.load(maps / name)) for name in ("d2t.npy", "t2d.npy")], [d2t, t2d])

@@ -217,8 +217,8 @@ def _warnings(
     warnings = []
     if str(source.config.get("model_type")).removesuffix("_text") in _SGLANG_SKIPS_HEAD:
         warnings.append(
-            f"SGLang's {source.config['model_type']} class skips the stored head. Without logitsurgery installed, "
-            "SGLang would load this checkpoint and may answer with garbage. Serve it with vLLM or transformers."
+            f"SGLang's {source.config['model_type']} class skips the stored head: stock SGLang would ignore it, and "
+            "with logitsurgery it refuses this checkpoint. Serve it with vLLM or transformers."
         )
     if scheme and scheme.bits == 4 and corpus is None:
         warnings.append(f"Uncalibrated {scheme.name} changes many top tokens. Add --calibration, or use --rescue.")

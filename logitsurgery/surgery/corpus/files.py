@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
-from logitsurgery.surgery.corpus.text import UNDECODABLE, open_text
+from logitsurgery.surgery.corpus.text import UNDECODABLE, looks_binary, open_text
 
 MAX_RECORD = 16 << 20  # characters
 MAX_DEPTH = 64
@@ -43,7 +43,7 @@ def read_records(path: Path, encoding: str | None, is_column: Callable[[str], bo
     with open_text(path, encoding) as stream:
         start = stream.read(1 << 16)
         start += stream.readline(MAX_RECORD + 1)
-        if "\0" in start[:4096]:
+        if looks_binary(start):
             raise SurgeryError(f"{path} is a binary file. A corpus is text, JSON, JSONL, CSV, TSV or Parquet.")
         first = start.lstrip().partition("\n")[0].strip()
         if suffix in (".csv", ".tsv"):

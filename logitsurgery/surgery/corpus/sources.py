@@ -11,7 +11,7 @@ from typing import Any
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
 from logitsurgery.surgery.corpus.files import read_records
-from logitsurgery.surgery.corpus.text import STDIN, open_text
+from logitsurgery.surgery.corpus.text import STDIN, looks_binary, open_text
 
 _HUB = re.compile(r"(?:hf:(?://datasets/)?)?(?P<id>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
 _FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|zstd?)$", re.IGNORECASE)
@@ -79,7 +79,7 @@ def _is_binary(path: Path) -> bool:
     if path.is_dir() or path.suffix.lower() == ".parquet":
         return False
     with open_text(path) as stream:
-        return "\0" in stream.read(4096)
+        return looks_binary(stream.read(4096))
 
 
 def _load_saved(path: Path) -> Any:

@@ -55,6 +55,12 @@ def read_text(path: Path) -> str:
     return text
 
 
+def looks_binary(start: str) -> bool:
+    """One stray NUL does not make a text binary."""
+    nuls = start[:4096].count("\0")
+    return nuls > 2 or (nuls > 0 and UNDECODABLE in start[:4096])
+
+
 def _encoding(start: bytes, stated: str | None) -> str:
     if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
         return marked

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line, open_source
 from logitsurgery.surgery.corpus.text import read_text
-from logitsurgery.surgery.keepset.keepset import Keepset
+from logitsurgery.surgery.keepset.keepset import Keepset, whole_number
 from logitsurgery.surgery.storage import (
     PathLike,
     check_output,
@@ -66,7 +66,7 @@ def _read(path: Path, vocabulary: Vocabulary | None) -> Keepset:
     text = read_text(path).strip()
     if not text.startswith(("{", "[")):
         words = text.replace(",", " ").replace(";", " ").split()
-        return Keepset(tuple(int(word) if word.isdecimal() else word for word in words), None)  # type: ignore[misc]
+        return Keepset(tuple(map(whole_number, words)), None)
     stored = read_json(path)
     if isinstance(stored, dict):
         return Keepset.from_json(stored, str(path))
@@ -75,8 +75,8 @@ def _read(path: Path, vocabulary: Vocabulary | None) -> Keepset:
         if vocabulary is None:
             raise SurgeryError(f"{path} lists tokens as text, which needs the model's tokenizer. Pass --model.")
         by_piece = vocabulary.tokenizer.get_vocab()
-        ids = [by_piece.get(piece, piece) for piece in ids]
-    return Keepset(tuple(ids), None)
+        ids = [by_piece.get(piece, f"{piece} (no token)") for piece in ids]
+    return Keepset(tuple(map(whole_number, ids)), None)
 
 
 def _load_tensors(path: Path) -> Any:

@@ -1,11 +1,19 @@
 """The keepset, and its own JSON format."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from logitsurgery.runtime_patch.errors import SurgeryError, check_format_version
 
 FORMAT_VERSION = 1
+
+
+def whole_number(value: Any) -> Any:
+    """300.0 and "300" are how scripts often save 300. Anything else is left for the caller to refuse."""
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
+        return int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 @dataclass(frozen=True)
@@ -32,10 +40,10 @@ class Keepset:
         if "format_version" in stored:
             check_format_version(stored["format_version"], FORMAT_VERSION, name)
         ids = stored.get("keep_ids", stored.get("kept_ids"))
-        vocab = stored.get("full_vocab") or stored.get("vocab_size")
+        vocab = whole_number(stored.get("full_vocab") or stored.get("vocab_size"))
         if not isinstance(ids, list):
             raise SurgeryError(f"{name} is no keepset: it has no list called keep_ids or kept_ids.")
         if vocab is not None and type(vocab) is not int:
             raise SurgeryError(f"{name} gives the vocabulary size as {vocab!r}, which is no whole number.")
         notes = (value if isinstance(value := stored.get(key), dict) else {} for key in ("pinned", "origin"))
-        return cls(tuple(ids), vocab, stored.get("tokenizer_fingerprint"), *notes)
+        return cls(tuple(map(whole_number, ids)), vocab, stored.get("tokenizer_fingerprint"), *notes)

@@ -81,6 +81,8 @@ def _file_entries(path: Path, vocabulary: Vocabulary) -> list[Any]:
         raise SurgeryError(f"--keep: there is no file {path}. To pin that text itself, write text:{path}.")
     if path.suffix.lower() not in TENSOR_SUFFIXES:
         text = read_text(path)
+        if not text.strip():
+            raise SurgeryError(f"--keep: {path} is empty.")
         try:
             stored = json.loads(text)
         except (ValueError, RecursionError):

@@ -1,0 +1,35 @@
+"""Files written by format version 1 open, whole, in this release. Never regenerate `stored/v1`: add a new folder."""
+
+from pathlib import Path
+
+import torch
+
+import logitsurgery
+from tests.checks import logits_of, read, stock
+
+V1 = Path(__file__).parent / "stored" / "v1"
+IDS = torch.tensor([[5, 260, 20, 290, 9]])
+
+
+def test_keepset_and_counts(tmp_path):
+    logitsurgery.prune(V1 / "model", keepset=V1 / "keepset.json", output=tmp_path / "out")
+    assert read(tmp_path / "out/keepset.json") == read(V1 / "keepset.json")
+    result = logitsurgery.build_keepset(V1 / "model", counts=V1 / "counts.safetensors", size=280, output=tmp_path / "k")
+    assert result.sources[0].documents == 30
+    assert (
+        result.sources[0].tokens - result.sources[0].held_out_tokens
+        == read(V1 / "keepset.json")["origin"]["sources"][0]["tokens"]
+    )
+
+
+def test_checkpoints():
+    expected, kept = logits_of(stock(V1 / "model"), IDS), read(V1 / "keepset.json")["keep_ids"]
+    pruned, rescued = (logits_of(logitsurgery.load_model(V1 / name), IDS) for name in ("pruned", "rescued"))
+    assert pruned[0].isfinite().nonzero()[:, 0].tolist() == kept
+    torch.testing.assert_close(pruned[:, kept], expected[:, kept], rtol=0, atol=0.02)
+    torch.testing.assert_close(rescued, expected, rtol=0, atol=0.2)
+
+
+def test_reference():
+    result = logitsurgery.verify(V1 / "rescued", reference=V1 / "reference.safetensors")
+    assert result.passed and result.positions == 20 and result.greedy[0].why is None
