@@ -11,7 +11,8 @@ import yaml
 
 import logitsurgery
 from logitsurgery.cli import app
-from tests.checks import copy_of, read
+from tests import tiny
+from tests.checks import copy_of, read, tensors_of
 
 RECIPES = Path(__file__).parents[1] / "configs"
 STAND_INS = {"smollm2": "llama_tied", "qwen3-draft": "qwen3", "gemma-4-e4b-pck04": "gemma4_multimodal"}
@@ -80,9 +81,13 @@ def test_recipes_run_with_flags_overriding_them(cli, saved, texts, tmp_path, rec
 
 
 def test_a_recipe_gives_the_model_and_refuses_unknown_keys(cli, saved, texts, tmp_path):
-    recipe = {"model": str(saved()), "build-keepset": {"corpus": str(texts.seen), "size": 400, "keep": [999]}}
-    (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe))
-    assert cli("build-keepset", "--config", "r.yaml", "--json")["pinned"]["user"] == 1
+    recipe = {"model": str(saved()), "build-keepset": {"corpus": str(texts.seen), "size": 400, "keep": [999, "no"]}}
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe).replace("'no'", "no"))
+    cli("build-keepset", "--config", "r.yaml")
+    assert read(tmp_path / "keepset.json")["pinned"]["user"] == sorted({999, *tiny.tokenizer().encode("no no")})
+    (tmp_path / "r.yaml").write_text("prune:\n  quantize: w4a16\n  asymmetric: true\n  output: out\n")
+    cli("prune", saved(), "--config", "r.yaml")
+    assert "lm_head.weight_zero_point" in tensors_of(tmp_path / "out")
     (tmp_path / "r.yaml").write_text("prune:\n  quantise: w8a8\n")
     assert "quantise" in cli("prune", saved(), "--config", "r.yaml", code=2).stderr
 

@@ -176,3 +176,31 @@ def test_tables_read_back_what_the_csv_module_wrote(tmp_path, rows, delimiter):
     with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("id", "text", "note"), *rows])
     assert [tuple(r.values()) for _, r in files.read_records(tmp_path / "a.csv", None, "text".__eq__)] == rows
+
+
+def texts_of(path, vocabulary, **options):
+    return [vocabulary.text(*ids) for _, ids in read(path, vocabulary, **options)]
+
+
+def test_a_named_encoding_spares_utf8(vocabulary, tmp_path):
+    (tmp_path / "a.txt").write_bytes("café".encode())
+    assert texts_of(tmp_path / "a.txt", vocabulary, encoding="cp1252") == ["café"]
+
+
+def test_json_that_is_no_data_set(vocabulary, tmp_path):
+    contents = {"a.txt": '{"level": 3}\nmore', "package.json": '{\n"name": "x"\n}'}
+    for name, text in contents.items():
+        (tmp_path / name).write_text(text)
+    assert texts_of(tmp_path, vocabulary) == list(contents.values())
+
+
+def test_a_json_file_of_one_conversation(vocabulary, tmp_path):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    (tmp_path / "a.json").write_text(json.dumps(turns, indent=1))
+    assert texts_of(tmp_path / "a.json", vocabulary) == ["A<|im_end|>"]
+
+
+def test_a_data_row_is_not_taken_for_the_header(vocabulary, tmp_path):
+    (tmp_path / "a.csv").write_text("snippet,kind\nhello,prose\nx = 1,code\n")
+    with pytest.raises(SurgeryError, match="snippet, kind"):
+        read(tmp_path / "a.csv", vocabulary)

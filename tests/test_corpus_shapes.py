@@ -52,6 +52,8 @@ def counted(vocabulary, tmp_path):
         ({"context": "C", "qas": [{"question": "Q", "answer": "A"}]}, "C\nQ\nA"),
         ({"question": [[USER]], "function": [{"name": "f"}], "ground_truth": [{"f": {"x": [1, 2]}}]}, CALL_TEXT + END),
         ({"choices": [{"message": REPLY}, {"text": "B"}]}, f"A{END}B{END}"),
+        ({"question": "Q", "choices": [{"text": "B"}], "answer": "A"}, f"A{END}"),
+        ({"messages": [USER, REPLY], "results": [{"content": "not this"}]}, f"A{END}"),
         ({"custom_id": "1", "response": {"body": {"choices": [{"message": CALL}]}}}, CALL_TEXT + END),
         ({"object": "response", "output": [{"content": [{"type": "output_text", "text": "A"}]}]}, f"A{END}"),
         ({"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": {"x": 1}}]}, CALL_TEXT + END),

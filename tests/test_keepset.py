@@ -181,3 +181,19 @@ def test_generate_counts_the_models_answers_and_resumes(build, saved, tmp_path):
     assert build(**options)[1] == whole and file.read_text() == "".join(lines)
     file.write_text(json.dumps({**answers[0], "target_token_ids": [999]}) + "\n" + "".join(lines[1:]))
     assert 999 in build(**options)[1]["keep_ids"]  # a saved answer is not asked for again
+
+
+def test_a_limit_or_a_shard_hides_no_empty_source_and_no_misspelt_field(build, texts, tmp_path):
+    (tmp_path / "empty.txt").touch()
+    with pytest.raises(logitsurgery.SurgeryError, match="gave no tokens"):
+        build(corpus=[texts.seen, tmp_path / "empty.txt"], max_tokens=100)
+    for options in ({"max_tokens": 100}, {"shard": "1/2", "save_counts": tmp_path / "counts"}):
+        with pytest.raises(logitsurgery.SurgeryError, match="--field txet"):
+            build(fields=["txet"], **options)
+    assert build(corpus=[texts.seen, texts.russian], max_tokens=1)[0].sources[1].tokens == 0
+
+
+def test_generate_takes_each_line_of_a_text_file(build, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(tiny.sentences(5)))
+    result, _ = build(corpus=tmp_path / "prompts.txt", generate=True, answers=tmp_path / "answers", max_new_tokens=2)
+    assert result.sources[0].documents == 5

@@ -103,12 +103,19 @@ def test_quantized_body_passes_through(saved, keepset, tmp_path, settings):
 
 def test_side_files_are_copied_but_no_other_weights(saved, keepset, tmp_path):
     source = copy_of(saved(), tmp_path / "source")
-    wanted = ["LICENSE", "README.md", "additional_chat_templates/tools.jinja"]
+    wanted = [
+        "LICENSE",
+        "README.md",
+        "additional_chat_templates/tools.jinja",
+        "1_Pooling/config.json",
+        "mtp.safetensors",
+    ]
     unwanted = ["pytorch_model.bin", "consolidated.safetensors", "params.json", "onnx/model.onnx", ".git/HEAD"]
+    unwanted += ["checkpoint-5/config.json", "checkpoint-5/model.safetensors"]
     for name in wanted + unwanted:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
-    logitsurgery.prune(source, keepset=keepset, output=tmp_path / "out")
+    assert "Left out 6 files" in logitsurgery.prune(source, keepset=keepset, output=tmp_path / "out").warnings[-1]
     assert [name for name in wanted + unwanted if (tmp_path / "out" / name).exists()] == wanted
 
 

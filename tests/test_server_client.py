@@ -61,3 +61,10 @@ def test_a_server_that_is_down(scripted):
     scripted.server_close()
     with pytest.raises(SurgeryError, match=r"Can't reach the server .* after 4 tries"):
         client.Server(scripted.url)
+
+
+def test_openais_key_goes_only_to_a_server_that_asks(scripted, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    scripted.script = [(401, {}), (200, MODELS)]
+    client.Server(scripted.url)
+    assert scripted.keys == [None, "Bearer secret"]

@@ -9,7 +9,7 @@ import torch
 
 import logitsurgery
 from tests import tiny
-from tests.checks import copy_of, edit_json, logits_of, stock
+from tests.checks import copy_of, edit_json, edit_tensors, logits_of, stock
 
 KEPT = tiny.keep_ids(512)
 QUICK = {"prompts": 2, "new_tokens": 6}
@@ -162,3 +162,40 @@ def test_references_that_do_not_fit(saved, texts, tmp_path):
     for reference, message in cases.items():
         with pytest.raises(logitsurgery.SurgeryError, match=message):
             logitsurgery.verify(saved(), reference=reference)
+
+
+def test_an_excerpt_of_a_large_corpus_counts_as_seen(saved, tmp_path):
+    records = [{"text": f"eta {number}"} for number in range(20_000)]
+    large = tiny.write_jsonl(tmp_path / "large.jsonl", records)
+    logitsurgery.build_keepset(saved(), corpus=large, size=400, output=tmp_path / "k.json")
+    logitsurgery.prune(saved(), keepset=tmp_path / "k.json", output=tmp_path / "out")
+
+    def warnings(excerpt):
+        corpus = tiny.write_jsonl(tmp_path / "excerpt.jsonl", excerpt)
+        return " ".join(logitsurgery.verify(tmp_path / "out", corpus=corpus, prompts=0).warnings)
+
+    assert "used to build" in warnings(records[9000:9002])
+    assert "keepset" not in warnings([{"text": "eta oin"}, {"text": "eta shr"}])
+    large.unlink()
+    assert "Can't tell" in warnings([{"text": "eta oin"}, {"text": "eta shr"}])
+
+
+def test_a_model_that_overflows_is_refused(saved, texts, tmp_path):
+    model = copy_of(saved(), tmp_path / "model")
+    edit_tensors(model, lambda tensors: tensors["model.embed_tokens.weight"][1:].fill_(1e9))
+    with pytest.raises(logitsurgery.SurgeryError, match="--dtype float32"):
+        logitsurgery.record(model, corpus=texts.unseen, output=tmp_path / "ref", dtype="float16")
+
+
+def test_outputs_never_land_in_the_source(saved, keepset, tmp_path):
+    logitsurgery.prune(saved(), keepset=keepset, output=tmp_path / "out")
+    with pytest.raises(logitsurgery.SurgeryError, match="never written to"):
+        logitsurgery.verify(tmp_path / "out", save_missed=saved() / "generation_config.json")
+
+
+def test_long_prompts_still_fit_a_kilobyte(saved, tmp_path):
+    records = [{"context_token_ids": [5] * 150, "target_token_ids": [token, 7]} for token in range(40)]
+    stored = logitsurgery.record(
+        saved(), corpus=tiny.write_jsonl(tmp_path / "a.jsonl", records), output=tmp_path / "ref"
+    )
+    assert stored.positions == 80 and stored.bytes_per_position <= 1000

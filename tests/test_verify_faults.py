@@ -41,6 +41,7 @@ FAULTS = [
     ("keepset.json and the marker", {}, change_json("keepset.json", lambda keepset: keepset["keep_ids"].pop())),
     ("tie_word_embeddings", {}, change_json("config.json", lambda config: config.update(tie_word_embeddings=True))),
     ("config describes 1024", {}, change_json("config.json", lambda config: config.pop("logitsurgery"))),
+    ("generation_config.json is missing", {}, lambda folder, _: (folder / "generation_config.json").unlink()),
     ("screen", {"rescue": True}, change_screen),
 ]
 
@@ -99,3 +100,10 @@ def test_a_keepset_of_every_scored_token_and_little_else(cli, trained, tmp_path)
     assert result["target_miss_rate"] == 0 and result["perplexity"] < result["reference_perplexity"]
     assert result["perplexity_flattered"] and result["lost_mass"] > 0.1
     assert any("holds this text's own tokens" in line for line in result["advice"])
+
+
+def test_wrong_rows_are_named_against_a_recorded_reference_too(cli, saved, keepset, texts, tmp_path):
+    cli("record", saved(), "--corpus", texts.unseen, "--prompts", 0)
+    cli("prune", saved(), "--keepset", keepset, "-o", "out")
+    change("lm_head.weight", lambda rows, _: rows[ORDER])(tmp_path / "out", saved())
+    assert "shuffled" in cli("verify", "out", "--reference", "reference.safetensors", *LENIENT, code=1).output

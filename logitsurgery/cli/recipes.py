@@ -1,5 +1,6 @@
 """`--config`: a YAML file with a `model` and a section for each command, whose keys are that command's flags."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ def use_recipe(context: typer.Context, path: str | None) -> None:
     import yaml
 
     try:
-        recipe = yaml.safe_load(Path(path).read_bytes())
+        # Every value stays text, and is then read just as it would be after its flag: `keep: [no]` pins "no".
+        recipe = yaml.load(Path(path).read_bytes(), yaml.BaseLoader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise typer.BadParameter(f"can't read {path}: {error}") from error
     if not isinstance(recipe, dict) or not recipe.keys() <= {"model", *SECTIONS}:
@@ -24,7 +26,8 @@ def use_recipe(context: typer.Context, path: str | None) -> None:
     if not isinstance(section, dict):
         raise typer.BadParameter(f"{context.command.name} in {path} must map flags to their values.")
 
-    by_flag = {flag.lstrip("-").lower(): option for option in context.command.params for flag in option.opts}
+    parameters: list[Any] = context.command.params
+    by_flag = {flag.lstrip("-").lower(): one for one in parameters for flag in (*one.opts, *one.secondary_opts)}
     defaults: dict[Any, Any] = {"model": recipe["model"]} if "model" in recipe else {}
     for key, value in section.items():
         option = by_flag.get(str(key).replace("_", "-"))
@@ -33,8 +36,11 @@ def use_recipe(context: typer.Context, path: str | None) -> None:
         values = value if isinstance(value, list) else [value]
         if any(isinstance(one, dict | list) for one in values) or (isinstance(value, list) and not option.multiple):
             raise typer.BadParameter(f"{key} in {path} takes {'a list of values' if option.multiple else 'one value'}.")
-        if value is not None:  # as text, so that a value is read just as it would be after its flag
-            defaults[option.name] = list(map(str, values)) if option.multiple else str(value)
+        if f"--{key}".replace("_", "-") in option.secondary_opts:  # `asymmetric: true` is `symmetric: false`
+            values = [str(not option.type.convert(value, option, context))]
+        values = [os.path.expanduser(one) if one.startswith("~/") else one for one in values]
+        if value not in ("", "null", "~"):
+            defaults[option.name] = values if option.multiple else values[0]
     context.default_map = defaults
 
 

@@ -28,7 +28,7 @@ def load_model(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     hub: dict[str, Any] = {key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key) is not None}
     files = ModelFiles(os.fspath(path), **hub)
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
-    access = {**hub, **{key: kwargs[key] for key in ("trust_remote_code", "local_files_only") if key in kwargs}}
+    access = hub | {key: kwargs[key] for key in ("trust_remote_code", "local_files_only") if key in kwargs}
     config = transformers.AutoConfig.from_pretrained(files.model, **access)
     base = model_class(config, files.model, **access)
     marker = find_marker(config, files)
@@ -162,6 +162,8 @@ def _remask(model: Any, output: Any, call: dict[str, Any]) -> Any:
         # The model's own loss saw the capped values.
         extra = {key: call[key] for key in ("num_items_in_batch", "shift_labels") if key in call}
         loss = transformers.loss.loss_utils.ForCausalLMLoss(logits, torch.as_tensor(labels), logits.shape[-1], **extra)
+        if (router_loss := getattr(output, "aux_loss", None)) is not None:
+            loss = loss + getattr(model.config.get_text_config(), "router_aux_loss_coef", 0) * router_loss
         changed = {"loss": loss, **changed}
     if as_tuple:
         return (*changed.values(), *output[len(changed) :])

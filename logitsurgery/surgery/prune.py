@@ -64,6 +64,9 @@ def prune(
     calibration: Specs = (),
     calibration_tokens: int = 32768,
     fields: Sequence[str] = (),
+    all_roles: bool = False,
+    skip_bad_records: bool = False,
+    encoding: str | None = None,
     rescue: bool = False,
     candidates: int | None = None,
     fill: str = "-inf",
@@ -92,7 +95,8 @@ def prune(
     if quantize:
         check_quantizable(source)
     kept, vocabulary, warnings = _load_keepset(source, keepset, keep_all)
-    corpus = Corpus(calibration, vocabulary or load_vocabulary(source), fields) if calibration else None
+    reading = (fields, all_roles, skip_bad_records, encoding)
+    corpus = Corpus(calibration, vocabulary or load_vocabulary(source), *reading) if calibration else None
     source = source if dry_run and not source.marker else source.with_weights()
 
     head, held = _source_head(source, source_keepset)
@@ -220,6 +224,8 @@ def _warnings(
             f"SGLang's {source.config['model_type']} class skips the stored head: stock SGLang would ignore it, and "
             "with logitsurgery it refuses this checkpoint. Serve it with vLLM or transformers."
         )
+    if left := writer.files_left_behind(source):
+        warnings.append(f"Left out {len(left)} files of other copies of the model, such as {', '.join(left[:3])}.")
     if scheme and scheme.bits == 4 and corpus is None:
         warnings.append(f"Uncalibrated {scheme.name} changes many top tokens. Add --calibration, or use --rescue.")
     if scheme and head.label:

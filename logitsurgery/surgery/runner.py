@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,12 +129,13 @@ class Runner:
             seen.append(inputs[0][0])
             raise _Reached
 
-        with self._failures(), _hooked(self.head.module.register_forward_pre_hook(stop)):
-            try:
-                self.model(input_ids=torch.tensor([ids], device=self.device), use_cache=False)
-            except _Reached:
-                return seen[0]
-        raise CannotRun(f"{self.name} never calls its output head.")
+        with self._failures(), _hooked(self.head.module.register_forward_pre_hook(stop)), suppress(_Reached):
+            self.model(input_ids=torch.tensor([ids], device=self.device), use_cache=False)
+        if not seen:
+            raise CannotRun(f"{self.name} never calls its output head.")
+        if not seen[0].isfinite().all():
+            raise CannotRun(f"{self.name} gives NaN or infinite hidden states in {seen[0].dtype}. Try --dtype float32.")
+        return seen[0]
 
     @torch.inference_mode()
     def greedy(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: Sequence[int]) -> list[list[int]]:

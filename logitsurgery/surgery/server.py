@@ -9,7 +9,7 @@ import httpx
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 
-KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
+KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")  # the last only if a server asks
 DROPPED = -9999.0  # JSON has no -inf, so servers send this
 _PAUSES = (0.5, 1.0, 2.0)  # seconds before each retry
 _RETRIED = (408, 429, 500, 502, 503, 504)
@@ -32,7 +32,7 @@ class Server:
         # Without any password, because this name goes into messages, references and reports.
         name = str(parsed.copy_with(userinfo=b"", query=None)).rstrip("/")
         self.url = name.removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-        key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "").strip()
+        key = next(filter(None, map(os.environ.get, KEY_VARIABLES[:-1])), "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._auth = (parsed.username, parsed.password) if parsed.username else None
         models = self._call("/v1/models", None, lambda reply: {entry["id"]: entry for entry in reply["data"]})
@@ -86,6 +86,9 @@ class Server:
 
     def _call(self, path: str, request: dict[str, Any] | None, read: Any) -> Any:
         response = self._send(path, request and {"model": self.model, **request})
+        if response.status_code == 401 and not self._headers and (key := os.environ.get(KEY_VARIABLES[-1], "").strip()):
+            self._headers = {"Authorization": f"Bearer {key}"}
+            return self._call(path, request, read)
         if response.status_code in (401, 403):
             raise SurgeryError(f"{self.url} refused the request ({response.status_code}). Set {KEY_VARIABLES[0]}.")
         if not response.is_success:

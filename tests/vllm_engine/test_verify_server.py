@@ -94,7 +94,10 @@ def test_a_rescued_server_is_scored_through_its_screen(zoo, corpus, tmp_path):
     ).output
     local = logitsurgery.verify(rescued, corpus=corpus, **OPTIONS)
     with serve(rescued, *FLAGS) as url:
-        for given in (rescued, keepset):  # from a bare keepset, verify has to find out that the head is rescued
-            served = logitsurgery.verify(url, reference=zoo.source(), corpus=corpus, keepset=given, **OPTIONS)
+        verify = partial(logitsurgery.verify, url, reference=zoo.source(), corpus=corpus, **OPTIONS)
+        for unpruned in (keepset, zoo.get("pruned")):  # as an original model that was left on the port would look
+            assert verify(keepset=unpruned).problems[0].cause == "served keepset"
+        for given in ({"keepset": rescued}, {"keepset": keepset, "decode_steps": True}):
+            served = verify(**given)
             assert_agrees(served, local)
             assert served.top1_agreement < 1 and served.bounds["kl_kept"][0] > 1e-4  # the dense product gives 1 and 0

@@ -1,6 +1,7 @@
 """A model that the user named, as a folder or a Hub id: its config, its files and its tensor headers."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", *_PICKLES)
 # Other runtimes' copies of the model. An engine that found one would load the unpruned head, or a mixture.
 _OTHER_COPIES = ("onnx", "original", "metal", "coreml", "openvino", "runs", "params.json", "__pycache__")
+_EXTRA_WEIGHTS = re.compile(r"(?!consolidated|model-\d)([^/]+|\d+_\w+/[^/]+)\.safetensors")  # a drafter's, say
 
 
 def first_line(error: BaseException) -> str:
@@ -99,6 +101,17 @@ class Source:
             raise SurgeryError(f"{self.name}/{INDEX} has no weight_map from tensor names to files.")
         return index
 
+    @cached_property
+    def companions(self) -> list[str]:
+        """The files to carry over beside the shards: side files, and weights that are no copy of the model."""
+        folders = {name.rpartition("/")[0] + "/" for name in self.files if "/" in name and name.endswith(_WEIGHTS)}
+        # A folder with weights and a config is another checkpoint, unless it is a sentence-transformers module.
+        others = tuple(
+            name for name in folders if f"{name}config.json" in self.files and "modules.json" not in self.files
+        )
+        wanted = [name for name in self.files if is_side_file(name) or _EXTRA_WEIGHTS.fullmatch(name)]
+        return [name for name in wanted if not name.startswith(others) and name not in self.shards]
+
     @property
     def stores_weights(self) -> bool:
         return any(name.endswith(_WEIGHTS) for name in self.files)
@@ -149,7 +162,11 @@ class Source:
 
         rescue = self.marker and self.marker.rescue
         with _hub_errors(self.name):
-            for name in (*self.shards, *([rescue.file] if rescue else [])):
+            for name in (
+                *self.shards,
+                *filter(_EXTRA_WEIGHTS.fullmatch, self.companions),
+                *([rescue.file] if rescue else []),
+            ):
                 hf_hub_download(self.name, name, revision=self.revision)
         return replace(self, has_weights=True)
 
@@ -203,8 +220,7 @@ def _hub_errors(name: str) -> Iterator[None]:
 def _list(folder: Path) -> tuple[str, ...]:
     files: list[str] = []
     for parent, folders, names in os.walk(folder):
-        # A folder with a config of its own is another checkpoint, such as a trainer's.
-        folders[:] = [name for name in folders if name[0] != "." and not Path(parent, name, "config.json").exists()]
+        folders[:] = [name for name in folders if name[0] != "."]
         paths = (Path(parent, name) for name in names)
         files += (path.relative_to(folder).as_posix() for path in paths if path.is_file())
     return tuple(sorted(files))

@@ -8,7 +8,7 @@ from typing import Any
 from logitsurgery.runtime_patch.files import INDEX, SINGLE
 from logitsurgery.runtime_patch.marker import KEY, Marker
 from logitsurgery.surgery.checkpoint.layout import Layout
-from logitsurgery.surgery.checkpoint.source import Source, is_side_file
+from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.tensors import Stored, Streamed, copy_file, read_metadata, write_tensors
 from logitsurgery.surgery.progress import progress
 from logitsurgery.surgery.storage import staged_folder, write_json
@@ -54,8 +54,13 @@ def rewritten_shards(source: Source, layout: Layout) -> list[str]:
 
 def copied_files(source: Source, layout: Layout) -> list[str]:
     rewritten = rewritten_shards(source, layout)
-    side = [name for name in source.files if is_side_file(name) and name not in _REPLACED]
+    side = [name for name in source.companions if name not in _REPLACED]
     return [shard for shard in source.shards if shard not in rewritten] + side
+
+
+def files_left_behind(source: Source) -> list[str]:
+    kept = {*source.shards, *source.companions, INDEX}
+    return [name for name in source.files if name not in kept and not name.startswith((".", f"{KEY}/"))]
 
 
 def write_checkpoint(source: Source, layout: Layout, surgery: Surgery, output: Path) -> None:

@@ -38,6 +38,9 @@ class Account:
     records: int = 0
     skipped: int = 0
     first_problem: str | None = None
+    started: bool = False
+    finished: bool = False
+    cut_off: bool = False  # its first document came after the limit
     fields: set[str] = field(default_factory=set)
     characters: Counter[str] = field(default_factory=Counter)  # by top-level field
 
@@ -65,6 +68,7 @@ class Corpus:
         self.all_roles, self.skip_bad, self.encoding, self.shard = all_roles, skip_bad, encoding, shard
         self.accounts = {source.name: Account() for source in self.sources}
         self.wanted: Callable[[int], bool] = lambda _key: True  # by a document's hash
+        self.by_line = False  # whether each line of plain text is a sample
         self.truncated = False  # whether a limit stopped the reading
 
     @property
@@ -84,18 +88,22 @@ class Corpus:
     def each(self, source: CorpusSource, convert: Callable[[Sample], Any]) -> Iterator[Any]:
         """`convert` of each sample of this shard. A bad record is an error with its place, or is skipped."""
         account = self.accounts[source.name] = Account()
-        columns = {name.lower() for name in self.fields} | KNOWN_FIELDS
+        columns = {part.lower() for name in self.fields for part in (name, name.partition(".")[0])} | KNOWN_FIELDS
         by_field = None  # decided by the first record, so that --field can serve some sources and not others
-        records = source.records(self.encoding, lambda name: name.lower() in columns)
+        records = source.records(self.encoding, lambda name: name.strip().lower() in columns)
         for index, (file, line, record) in enumerate(records):
-            mine = index % self.shard[1] == self.shard[0]
+            mine, account.started = index % self.shard[1] == self.shard[0], True
             try:
                 if isinstance(record, Bad):
                     raise BadRecord(record.reason)
                 if by_field is None and isinstance(record, dict):
-                    by_field = bool(read_fields(record, self.fields))
+                    named = read_fields(record, self.fields)
+                    by_field = bool(named)
+                    account.fields.update(named[1] if named else ())
                 if not mine:
                     continue
+                if self.by_line and isinstance(record, str):
+                    record = [text for text in record.split("\n") if text.strip()]
                 reading = read_fields(record, self.fields) if by_field else read_record(record)
                 if reading is None:
                     raise BadRecord(f"this record has no {' or '.join(self.fields)}")
@@ -112,6 +120,7 @@ class Corpus:
             if account.records <= _SURVEYED and isinstance(record, dict):
                 account.characters.update({str(key).strip().lower(): _size(value) for key, value in record.items()})
             yield from converted
+        account.started = account.finished = True
 
     def _pending(self, sample: Sample, source: str) -> list[Pending]:
         if sample.ids is not None:
@@ -156,7 +165,7 @@ class Corpus:
         for document, left in _in_turn(
             list(map(self.documents, self.sources)), limit, lambda one: len(one.counted_ids)
         ):
-            self.truncated = left <= 0
+            self.truncated = self.accounts[document.source].cut_off = left <= 0
             if left > 0:
                 yield replace(document, ids=list(document.counted_ids[:left]), counted=None)
 
@@ -167,17 +176,23 @@ class Corpus:
             (window for document in self.documents(source) for window in document.windows(length, start))
             for source in self.sources
         ]
-        windows, self.truncated = share_windows(streams, limit)
-        self.check_read({window.source for window in windows}, every_source=not self.truncated)
+        windows, extra = share_windows(streams, limit)
+        if extra:
+            self.truncated = self.accounts[extra.source].cut_off = True
+        self.check_read({window.source for window in windows})
         return windows
 
-    def check_read(self, productive: set[str], every_source: bool = True) -> None:
-        """Refuse a --field that matched nothing, and a source that gave no tokens."""
-        read = set().union(*(account.fields for account in self.accounts.values()))
-        if missing := [name for name in self.fields if name.lower() not in read and every_source]:
+    def check_fields(self) -> None:
+        accounts = self.accounts.values()
+        missing = [name for name in self.fields if not any(name.lower() in one.fields for one in accounts)]
+        if missing and all(one.started for one in accounts):
             raise SurgeryError(f"--field {missing[0]} is in no source's first record.")
+
+    def check_read(self, productive: set[str]) -> None:
+        """Refuse a --field that matched nothing, and a source that ended without giving a token."""
+        self.check_fields()
         for name, account in self.accounts.items():
-            if name not in productive and (every_source or not productive):
+            if name not in productive and account.finished and not account.cut_off:
                 why = account.first_problem or (
                     "Only what the assistant writes counts: for prompts alone, use --all-roles or --generate"
                     if account.fields - {"text"}
@@ -206,12 +221,13 @@ class Corpus:
         return warnings
 
 
-def share_windows(streams: list[Iterator[Document]], limit: int) -> tuple[list[Document], bool]:
-    """Windows with at most `limit` positions, shared evenly among the streams; and whether any were left."""
+def share_windows(streams: list[Iterator[Document]], limit: int) -> tuple[list[Document], Document | None]:
+    """Windows with at most `limit` positions, shared evenly among the streams; and the first one left over."""
     share = -(-limit // max(1, len(streams)))
     cut = [(window.first_positions(share) for window in stream) for stream in streams]
     taken = list(_in_turn(cut, limit, lambda window: len(window.positions)))
-    return [window.first_positions(left) for window, left in taken if left > 0], bool(taken) and taken[-1][1] <= 0
+    extra = next((window for window, left in taken if left <= 0), None)
+    return [window.first_positions(left) for window, left in taken if left > 0], extra
 
 
 def _in_turn(

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.surgery.corpus.messages import is_conversation
 from logitsurgery.surgery.corpus.text import UNDECODABLE, looks_binary, open_text
 
 MAX_RECORD = 16 << 20  # characters
@@ -33,8 +34,11 @@ class Bad:
 Records = Iterator[tuple[int, Any]]
 
 
-def read_records(path: Path, encoding: str | None, is_column: Callable[[str], bool]) -> Records:
-    """`is_column` tells a table's header from a title above it."""
+IsField = Callable[[str], bool]  # whether a name is that of a field that would be read
+
+
+def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder: bool = False) -> Records:
+    """`is_field` tells records from other JSON, and a table's header from a title above it."""
     suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in (".gz", ".zst", ".zstd")]
     suffix = suffixes[-1] if suffixes else ""
     if suffix == ".parquet":
@@ -45,23 +49,43 @@ def read_records(path: Path, encoding: str | None, is_column: Callable[[str], bo
         start += stream.readline(MAX_RECORD + 1)
         if looks_binary(start):
             raise SurgeryError(f"{path} is a binary file. A corpus is text, JSON, JSONL, CSV, TSV or Parquet.")
-        first = start.lstrip().partition("\n")[0].strip()
         if suffix in (".csv", ".tsv"):
-            yield from _table(_lines(start, stream), suffix, is_column)
-        elif suffix in (".jsonl", ".ndjson"):
-            spread = first in ("[", "{") or (first.startswith("[{") and not _is_message_list(first))
-            yield from _json_values(start, stream) if spread else _json_lines(_lines(start, stream))
-        elif first.startswith("{") and isinstance(_parse(first), dict):
-            yield from _json_lines(_lines(start, stream))
-        elif suffix == ".json" or (not suffix and re.match(r'\s*(\[\s*)?\{\s*"', start)):
-            yield from _json_values(start, stream)
-        else:
+            yield from _table(_lines(start, stream), suffix, is_field)
+        elif (values := _json_reader(start, stream, suffix, is_field, in_folder)) is None:
             yield from _plain(start, stream)
+        else:
+            yield from ((line, record) for line, value in values for record in _unwrapped(value, is_field))
 
 
-def _is_message_list(line: str) -> bool:
-    value = _parse(line)
-    return isinstance(value, list) and ("role" in value[0] or "from" in value[0])
+def _json_reader(start: str, stream: TextIO, suffix: str, is_field: IsField, in_folder: bool) -> Records | None:
+    """The reader that suits how the file starts, or None for plain text. People mix up .json and .jsonl."""
+    line = start.lstrip().partition("\n")[0].strip()
+    first, whole = (_parse(text) if line.startswith(("{", "[")) else None for text in (line, start))
+
+    def holds_records(value: Any) -> bool:
+        return any(map(is_field, value)) or _unwrapped(value, is_field) != [value]
+
+    if suffix in (".jsonl", ".ndjson"):
+        spread = line in ("[", "{") or (line.startswith("[{") and not is_conversation(first))
+        return _json_values(start, stream) if spread else _json_lines(_lines(start, stream))
+    if suffix == ".json" and in_folder and isinstance(whole, dict) and not holds_records(whole):
+        return None  # a project's own settings, such as package.json
+    if isinstance(first, dict) and (suffix in ("", ".json") or holds_records(first)):
+        return _json_lines(_lines(start, stream))
+    if suffix == ".json" or (not suffix and re.match(r'\s*(\[\s*)?\{\s*"', start)):
+        return _as_conversation(_json_values(start, stream))
+    return None
+
+
+def _as_conversation(values: Records) -> Records:
+    """An array of chat turns is one record, not a record a turn."""
+    first = next(values, None)
+    if first and is_conversation([first[1]]) and first[1].get("type") != "message":
+        rest = list(values)
+        bad = [entry for entry in rest if isinstance(entry[1], Bad)]
+        yield bad[0] if bad else (first[0], [first[1], *(turn for _, turn in rest)])
+    elif first:
+        yield from chain([first], values)
 
 
 def _lines(start: str, stream: TextIO) -> Iterator[str]:
@@ -97,21 +121,20 @@ def _checked(value: Any, text: str) -> Any:
     return Bad(_TOO_DEEP) if level else value
 
 
-def _unwrapped(line: int, value: Any) -> Records:
-    """`{"data": [records]}` -> the records."""
-    if isinstance(value, dict):
+def _unwrapped(value: Any, is_field: IsField) -> list[Any]:
+    """`{"data": [records]}` -> the records, unless the outer object is a record itself."""
+    if isinstance(value, dict) and not any(map(is_field, value)):
         lists = [inner for key, inner in value.items() if key.lower() in _WRAPPERS and isinstance(inner, list)]
-        if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict) and "role" not in lists[0][0]:
-            yield from ((line, record) for record in lists[0])
-            return
-    yield line, value
+        if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict):
+            return lists if is_conversation(lists[0]) else lists[0]
+    return [value]
 
 
 def _json_lines(lines: Iterator[str]) -> Records:
     for number, line in enumerate(lines, 1):
         # Files joined with `cat` have byte-order marks in the middle.
         if text := line if len(line) > MAX_RECORD else line.lstrip("\ufeff").strip().removesuffix(","):
-            yield from _unwrapped(number, _parse(text))
+            yield number, _parse(text)
 
 
 def _json_values(text: str, stream: TextIO) -> Records:
@@ -136,7 +159,7 @@ def _json_values(text: str, stream: TextIO) -> Records:
         except ValueError as error:
             problem, end = getattr(error, "msg", str(error)), getattr(error, "pos", at)
         if problem is None:
-            yield from _unwrapped(line, Bad(_TOO_LARGE) if end - at > MAX_RECORD else _checked(value, text[at:end]))
+            yield line, Bad(_TOO_LARGE) if end - at > MAX_RECORD else _checked(value, text[at:end])
             at = end
             continue
         unfinished = problem.startswith("Unterminated") or end > len(text) - 16
@@ -167,7 +190,7 @@ def _plain(text: str, stream: TextIO) -> Records:
         line += piece.count("\n")
 
 
-def _table(lines: Iterator[str], suffix: str, is_column: Callable[[str], bool]) -> Records:
+def _table(lines: Iterator[str], suffix: str, is_field: IsField) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     top = list(islice(lines, 30))
     delimiters = "\t,;|" if suffix == ".tsv" else ",;\t|"
@@ -178,8 +201,12 @@ def _table(lines: Iterator[str], suffix: str, is_column: Callable[[str], bool]) 
         ]
 
     def score(choice: tuple[int, str]) -> tuple[bool, int]:
-        cells = header(top[choice[0]], choice[1])
-        return any(map(is_column, cells)), -choice[0] if any(cells) else -len(top)
+        index, delimiter = choice
+        cells = header(top[index], delimiter)
+        above = [sum(map(bool, header(line, delimiter))) for line in top[:index]]
+        # A title is narrower than the header, or set apart from it. Rows as wide as this one are the table itself.
+        titled = all(width < len(cells) for width in above) or not above[-1] or (len(cells) == 1 and index == 1)
+        return titled and any(map(is_field, cells)), -index if any(cells) else -len(top)
 
     if not top:
         return
@@ -187,7 +214,7 @@ def _table(lines: Iterator[str], suffix: str, is_column: Callable[[str], bool]) 
     skip = max(((index, delimiter) for index in range(len(top)) for delimiter in delimiters), key=score)[0]
     delimiter = max(delimiters, key=lambda delimiter: (score((skip, delimiter)), len(header(top[skip], delimiter))))
     names = header(top[skip], delimiter)
-    known = [name.lower() for name in names if is_column(name)]
+    known = [name.lower() for name in names if is_field(name)]
     if len(set(known)) < len(known):
         yield skip + 1, Bad(f"the header names a column twice ({', '.join(names)})")
         return

@@ -22,7 +22,8 @@ _PROMPT = ("instruction", "prompt", "question", "query", "problem", "input", "in
 _ANSWER = ("output", "outputs", "response", "responses", "completion", "answer", "solution", "chosen", "targets")
 _TEXT = ("text", "content", "document", "body", "code")
 _IDS = ("input_ids", "token_ids", "ids", "tokens", "output_ids")
-KNOWN_FIELDS = frozenset((*_CONVERSATION, *_PROMPT, *_ANSWER, *_TEXT, *_IDS, "target_token_ids"))
+_OTHER = ("target_token_ids", "output_token_ids", "choices", "qas")
+KNOWN_FIELDS = frozenset((*_CONVERSATION, *_PROMPT, *_ANSWER, *_TEXT, *_IDS, *_OTHER))
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ def _id_list(value: Any, key: str) -> list[int]:
 
 def _api_response(record: Record) -> Reading | None:
     """OpenAI's chat, completions and Responses APIs and Anthropic's, bare, in a batch, or logged with the request."""
+    if _first(record, ("answer", "answerkey")):  # a multiple-choice question has choices too
+        return None
     body, request, read = record, record, []
     for key in ("response", "result", "body", "message"):
         if isinstance(body.get(key), dict):
@@ -136,7 +139,8 @@ def _api_response(record: Record) -> Reading | None:
     for key in ("request", "body"):
         request = request[key] if isinstance(request.get(key), dict) else request
     replies: list[Any]
-    if isinstance(choices := body.get("choices"), list) and choices and all(isinstance(c, dict) for c in choices):
+    choices = body.get("choices")
+    if isinstance(choices, list) and choices and all(isinstance(c, dict) and "label" not in c for c in choices):
         replies, field = [choice.get("message") or choice.get("text") for choice in choices], "choices"
         replies = [{"role": "assistant", **(r if isinstance(r, dict) else {"content": r})} for r in replies if r]
     elif body.get("object") == "response" and isinstance(body.get("output"), list):

@@ -10,7 +10,7 @@ from typing import Any
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
-from logitsurgery.surgery.corpus.files import read_records
+from logitsurgery.surgery.corpus.files import IsField, read_records
 from logitsurgery.surgery.corpus.text import STDIN, looks_binary, open_text
 
 _HUB = re.compile(r"(?:hf:(?://datasets/)?)?(?P<id>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
@@ -24,7 +24,7 @@ class CorpusSource:
     paths: tuple[Path, ...] = ()  # none for a Hub data set
     left_out: tuple[Path, ...] = ()  # a folder's binary files
 
-    def records(self, encoding: str | None, is_column: Callable[[str], bool]) -> Iterator[tuple[str, int, Any]]:
+    def records(self, encoding: str | None, is_field: IsField) -> Iterator[tuple[str, int, Any]]:
         """Each record, after its file and its line or row."""
         if not self.paths:
             yield from _data_set(self.name, self._stream_from_hub)
@@ -33,7 +33,8 @@ class CorpusSource:
                 yield from _data_set(str(path), lambda path=path: _load_saved(path))  # type: ignore[misc]
             else:
                 name = "standard input" if path == STDIN else str(path)
-                yield from ((name, line, record) for line, record in read_records(path, encoding, is_column))
+                records = read_records(path, encoding, is_field, in_folder=len(self.paths) > 1)
+                yield from ((name, line, record) for line, record in records)
 
     def _stream_from_hub(self) -> Any:
         import datasets

@@ -18,6 +18,7 @@ else:
     from backports import zstd
 
 STDIN = Path("-")
+_SAMPLE = 1 << 18  # bytes that the encoding is told from
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -32,16 +33,16 @@ codecs.register_error("logitsurgery", lambda error: (UNDECODABLE, getattr(error,
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """`encoding` applies to files with no byte-order mark."""
+    """`encoding` applies to files that do not prove to be Unicode."""
     try:
         with ExitStack() as stack:
             stream: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
-            stream = io.BufferedReader(_Whole(stream))
+            stream = io.BufferedReader(_Whole(stream), _SAMPLE)
             if stream.peek(4).startswith(b"\x1f\x8b"):
-                stream = io.BufferedReader(_Whole(gzip.GzipFile(fileobj=stream)))
+                stream = io.BufferedReader(_Whole(gzip.GzipFile(fileobj=stream)), _SAMPLE)
             elif stream.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
-                stream = io.BufferedReader(_Whole(zstd.ZstdFile(stream)))
-            yield io.TextIOWrapper(stream, _encoding(stream.peek(1024), encoding), errors="logitsurgery")
+                stream = io.BufferedReader(_Whole(zstd.ZstdFile(stream)), _SAMPLE)
+            yield io.TextIOWrapper(stream, _encoding(stream.peek(_SAMPLE), encoding), errors="logitsurgery")
     except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
         raise SurgeryError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -64,12 +65,14 @@ def looks_binary(start: str) -> bool:
 def _encoding(start: bytes, stated: str | None) -> str:
     if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
         return marked
-    if stated:
-        return stated
     even, odd = start[0::2].count(0), start[1::2].count(0)  # UTF-16 gives ASCII a zero byte, always on one side
     if max(even, odd) > len(start) / 8 and min(even, odd) < max(even, odd) / 8:
         return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    try:
+        proven = not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
+    except UnicodeDecodeError:
+        proven = False
+    return "utf-8" if proven else stated or "utf-8"
 
 
 class _Whole(io.RawIOBase):

@@ -86,8 +86,9 @@ def count(corpus: Corpus, holdout: float, max_tokens: int | None = None, shard: 
             for name in {document.source for document in batch}:
                 mine = [document for document in batch if document.source == name]
                 sources[name] = _with_documents(sources[name], mine, holdout, advance)
+    corpus.check_fields()
     if shard[1] == 1:  # a shard may well be empty
-        corpus.check_read({name for name, one in sources.items() if one.tokens.any()}, not corpus.truncated)
+        corpus.check_read({name for name, one in sources.items() if one.tokens.any()})
     for source, (name, one) in zip(corpus.sources, sources.items(), strict=True):
         digest = hashlib.sha256(one.tokens.tobytes() + bytes(str(shard), "ascii")).hexdigest()[:16]
         part = {"shard": list(shard), "digest": digest if one.tokens.any() else None}

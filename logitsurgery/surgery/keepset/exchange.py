@@ -140,6 +140,8 @@ def export(
     vocabulary = load_vocabulary(open_source(model, trust_remote_code)) if model is not None else None
     kept = read_keepset(keepset, vocabulary.size if vocabulary else None, vocabulary)
     ids, files = list(kept.keep_ids), [target]
+    if format in ("sglang", "fr-spec", "pck04") and target.is_dir():
+        raise SurgeryError(f"The output {target} is a folder. Name a file.")
     if format in ("sglang", "fr-spec"):
         with staged_file(target) as partial, partial.open("wb") as file:
             torch.save(ids, file)

@@ -100,6 +100,7 @@ def _for_api(prompt: Sample) -> list[dict[str, Any]]:
 def generate_answers(answerer: Answerer, folder: Path, max_tokens: int | None) -> Corpus:
     """A corpus of the model's answers, with a source for each source of prompts."""
     prompts = answerer.corpus
+    prompts.by_line = True
     sources = []
     with progress("Generating", "tokens", max_tokens) as advance:
         for source in prompts.sources:
@@ -112,6 +113,7 @@ def generate_answers(answerer: Answerer, folder: Path, max_tokens: int | None) -
             except OSError as error:
                 raise SurgeryError(f"Can't write {path}: {error.strerror}.") from error
             sources.append((source.name, path))
+    prompts.check_fields()
     answers = Corpus([path for _, path in sources], prompts.vocabulary)
     answers.rename([name for name, _ in sources])
     return answers

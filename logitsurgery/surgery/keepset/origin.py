@@ -3,14 +3,19 @@
 import base64
 import zlib
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.keepset.counts import SKETCH, is_held_out
 from logitsurgery.surgery.keepset.keepset import Keepset
+from logitsurgery.surgery.vocabulary import Vocabulary
+
+_REREAD = 250_000  # documents
 
 
 def pack(values: np.ndarray, dtype: str) -> str:
@@ -37,14 +42,41 @@ def sources_of(keepset: Keepset) -> list[dict[str, Any]]:
     return list(keepset.origin.get("sources", ()))
 
 
-def seen_sources(keepset: Keepset, documents: Sequence[Document], locations: set[str]) -> list[str]:
-    """The keepset's sources that counted some of these documents, or that are read from one of these `locations`."""
+def reopen(source: dict[str, Any], vocabulary: Vocabulary) -> Corpus:
+    """One of the keepset's sources, to be read as it was then."""
+    if source["location"] == "-":
+        raise SurgeryError("It came from standard input.")
+    corpus = Corpus(source["location"], vocabulary, source["fields"], source["all_roles"], True, source["encoding"])
+    corpus.rename([source["name"]])
+    return corpus
+
+
+def seen_sources(
+    keepset: Keepset, documents: Sequence[Document], locations: set[str], vocabulary: Vocabulary, warnings: list[str]
+) -> list[str]:
+    """The keepset's sources that counted some of these documents, which were read from `locations`."""
     seen = []
     for source in sources_of(keepset):
         sketch = _unpack(source["document_hashes"], "<i8")
         used = {one.key for one in documents if not is_held_out(one.key, source["holdout"])}
-        # The sketch holds every hash up to its largest, so it decides for those. The file's name has to for the rest.
-        undecided = len(sketch) == SKETCH and bool(used) and min(used) > sketch[-1]
-        if used.intersection(sketch.tolist()) or (undecided and source["location"] in locations):
+        found: bool | None = not used.isdisjoint(sketch.tolist())
+        # The sketch holds every hash up to its largest. Where that settles few documents, look at the source itself.
+        if not found and used and len(sketch) == SKETCH and sum(key <= sketch[-1] for key in used) < min(20, len(used)):
+            found = source["location"] in locations - {"-"} or _holds_any(source, used, vocabulary)
+        if found:
             seen.append(source["name"])
+        elif found is None:
+            warnings.append(f"Can't tell whether this text was among what the keepset counted in {source['name']}.")
     return seen
+
+
+def _holds_any(source: dict[str, Any], keys: set[int], vocabulary: Vocabulary) -> bool | None:
+    """None if the source is gone, remote, or too long to read through."""
+    try:
+        corpus = reopen(source, vocabulary)
+        if not corpus.paths:
+            return None
+        found = not keys.isdisjoint(islice(corpus.each(corpus.sources[0], lambda sample: sample.key), _REREAD))
+    except SurgeryError:
+        return None
+    return found or (False if corpus.accounts[source["name"]].finished else None)

@@ -56,8 +56,11 @@ def compare_files(source: Source, head: StoredHead, original: Source | Reference
         original, original_head = own_source, open_head(own_source)
     elif difference:
         findings.problems.append(Problem("changed body", f"{difference} Surgery changes only the head."))
-    if isinstance(original, Reference):
-        return False
+    if isinstance(original, Reference):  # it holds no rows, but the source may still be at hand
+        if (own_source := _own_source(source)) is None or difference:
+            return False
+        original, original_head, difference = own_source, open_head(own_source), "recorded"
+    findings.problems += structure.check_side_files(source, original, findings.warnings)
     if len(original_head) == source.vocab_size:
         findings.problems += check_rows(source, head, original_head)
     if settings := structure.changed_settings(source, original):
@@ -117,12 +120,15 @@ def from_server(
     reachable: tuple[int, ...] | range | None = keepset.keep_ids if keepset else None
     kept = set(reachable or ())
     if keepset and not reach.dropped and reach.scored - kept:
-        # A rescued head does this, and would answer prompt_logprobs from its dense product: perfect by construction.
-        reachable, decode_steps = range(vocabulary.size), True
-        findings.warnings.append(
-            "The server scores tokens outside the keepset, so its head is rescued or not pruned. It was asked one "
-            "decode step at a time."
-        )
+        # A rescued head does this too. It must be asked a step at a time, since it answers prompt_logprobs from its
+        # dense product, which is perfect by construction.
+        reachable = range(vocabulary.size)
+        if not decode_steps:
+            message = (
+                "The server scores tokens that the keepset drops. Is it still serving the original model? If its head "
+                "is rescued, give --keepset the checkpoint's folder, or pass --decode-steps."
+            )
+            findings.problems.append(Problem("served keepset", message))
     elif keepset and (wrong := sorted((reach.scored - kept) | (reach.dropped & kept))):
         findings.problems.append(_other_keepset(wrong))
     elif not keepset and not reach.dropped and not decode_steps:

@@ -18,11 +18,12 @@ from logitsurgery.surgery.verify import served
 from logitsurgery.surgery.verify.reference import Reference, from_model, from_server, write_reference
 from logitsurgery.surgery.verify.scores import Computed, Listed, chunks
 from logitsurgery.surgery.verify.structure import body_digest
-from logitsurgery.surgery.verify.texts import TextOptions, choose_text
+from logitsurgery.surgery.verify.texts import Text, TextOptions, choose_text
 from logitsurgery.surgery.vocabulary import load_vocabulary
 
 # A listed or drawn token takes 8 bytes. 96 of them leave a quarter of the 1 KB for the text and its prompts.
 TOP, DRAWS, MOST = 64, 32, 88
+_BUDGET, _LEAST = 1000, 16
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,26 @@ def record(
                 f"{error}\nServe it with vLLM, and run: logitsurgery record http://localhost:8000 ..."
             ) from error
         reference = replace(
-            reference, scores=_listed(reference, top or TOP), body_digest=body_digest(source, find_layout(source))
+            reference,
+            scores=_listed(reference, top or _affordable_top(text)),
+            body_digest=body_digest(source, find_layout(source)),
         )
     if pruned:
         warnings = [*warnings, "This model's head is already pruned. A reference should come from the original."]
     write_reference(reference, Path(output))
     assert isinstance(reference.scores, Listed)
     positions, listed = reference.scores.top_ids.shape
-    return RecordResult(str(output), source.name, positions, listed, Path(output).stat().st_size / positions, warnings)
+    size = Path(output).stat().st_size / positions
+    if size > _BUDGET:
+        warnings = [*warnings, f"The text is mostly prompts, or very short, so a position takes {size:,.0f} bytes."]
+    return RecordResult(str(output), source.name, positions, listed, size, warnings)
+
+
+def _affordable_top(text: Text) -> int:
+    """Long prompts take room from the list."""
+    tokens = sum(len(window.ids) + 5 for window in text.windows) + sum(map(len, text.prompts)) + 400
+    text_bytes = 6 * tokens / sum(len(window.positions) for window in text.windows)
+    return max(_LEAST, min(TOP, int(_BUDGET - text_bytes) // 8 - DRAWS - 1))
 
 
 def _listed(reference: Reference, top: int) -> Listed:

@@ -31,7 +31,7 @@ def check_rows(source: Source, head: StoredHead, original: StoredHead) -> list[P
 
 
 def _compare(head: StoredHead, ids: Sequence[int], original: StoredHead) -> list[Problem]:
-    exact = head.label == original.label and head.scheme == original.scheme
+    exact = head.method == original.method == "dense"
     wrong: list[int] = []
     slopes = []
     for batch in batches(range(len(ids)), 8 * head.layout.hidden_size):

@@ -8,6 +8,7 @@ from typing import Any
 
 from logitsurgery.runtime_patch.errors import NewerFormat, SurgeryError, refuse_any
 from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.stored_head import open_head
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Specs, as_list
 from logitsurgery.surgery.keepset.exchange import read_keepset
 from logitsurgery.surgery.keepset.keepset import Keepset
@@ -62,15 +63,17 @@ def verify(
         (not is_url(candidate) and (keepset or decode_steps or served_model), _ONLY_FOR_SERVERS),
         (top < 1, f"--top {top} must be 1 or more."),
     )
-    for output, other in ((report, save_missed), (save_missed, None)):
-        for model in (candidate, reference):
-            check_output_file(output, [*as_list(corpus), reference, keepset, other], model)
+    outputs = [report, save_missed]
+    check_output_file(report, [save_missed])
+    for output in outputs:
+        check_output_file(output, [*as_list(corpus), reference, keepset], candidate)
     job = _Job(
         TextOptions(corpus, max_tokens, fields, all_roles, skip_bad_records, encoding, prompts, new_tokens),
         Limits(min_agreement, max_lost_mass, max_kl, listed_only),
         Placement.choose(device, dtype),
         trust_remote_code,
         Findings(),
+        outputs,
     )
     try:
         if is_url(candidate):
@@ -109,6 +112,7 @@ class _Job:
     placement: Placement
     trust_remote_code: bool
     findings: Findings
+    outputs: list[PathLike | None]
 
     def of_checkpoint(self, source: Source, reference: PathLike | None) -> VerifyResult:
         source, findings = source.with_weights(), self.findings
@@ -124,7 +128,8 @@ class _Job:
         names["reference"] = original.name if isinstance(original, Source) else str(reference)
         vocabulary = load_vocabulary(source)
         _check_same_tokenizer(original, vocabulary, source.name)
-        stop_ids = sorted(stop_tokens(source, vocabulary))
+        models = [source, original] if isinstance(original, Source) else [source]
+        stop_ids = sorted(set().union(*(stop_tokens(model, vocabulary) for model in models)))
 
         keepset, problems = structure.check_keepset(source, vocabulary)
         findings.problems += problems
@@ -168,7 +173,10 @@ class _Job:
         served.check_tokenizer(server, vocabulary, model.name)
         stop_ids = sorted(stop_tokens(model, vocabulary))
         keepset = read_keepset(keepset_path, vocabulary.size, vocabulary) if keepset_path is not None else None
-        decode_steps = decode_steps or bool(checkpoint and checkpoint.marker and checkpoint.marker.rescue)
+        if checkpoint and checkpoint.marker:
+            if decode_steps and checkpoint.marker.drops_tokens:
+                raise SurgeryError(f"--decode-steps is for a rescued head, and {checkpoint.name} has a pruned one.")
+            decode_steps = decode_steps or bool(checkpoint.marker.rescue)
 
         scored = self._score_reference(
             original, vocabulary, keepset, stop_ids, min(CONTEXT, (server.context or 2 * CONTEXT) - 1)
@@ -189,6 +197,14 @@ class _Job:
             if self.text.corpus:
                 raise SurgeryError(f"{reference} holds its own text, so --corpus does not apply. Record that corpus.")
             return read_reference(Path(reference))
+        model = self._open_model(reference, checkpoint)
+        for output in self.outputs:
+            check_output_file(output, (), model.folder)
+        if model.marker is None and len(open_head(model)) < model.vocab_size:
+            raise SurgeryError(f"{model.name} was itself pruned by PCK-04. Name the original model with --reference.")
+        return model
+
+    def _open_model(self, reference: PathLike | None, checkpoint: Source | None) -> Source:
         if reference is not None:
             return open_source(reference, self.trust_remote_code).with_weights()
         recorded: Any = checkpoint.marker.source if checkpoint and checkpoint.marker else {}

@@ -14,6 +14,7 @@ from logitsurgery.surgery.keepset.exchange import read_keepset
 from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.vocabulary import Vocabulary
 
+_STEERING = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _OUR_KEYS = ("logitsurgery", "tie_word_embeddings", "quantization_config", "transformers_version")
 
 
@@ -43,9 +44,13 @@ def open_sound_head(source: Source) -> StoredHead:
     if source.index and (unlisted := source.tensors.keys() - source.index["weight_map"].keys()):
         raise SurgeryError(f"The index does not list {min(unlisted)}.")
     if marker.rescue:
-        screen = read_header(ModelFiles(str(source.folder)).need(marker.rescue.file)).get("screen.codes")
-        if screen is None or screen.shape[0] != marker.full_vocab - marker.kept:
-            raise SurgeryError(f"{marker.rescue.file} does not hold one row for each dropped token.")
+        screen = read_header(ModelFiles(str(source.folder)).need(marker.rescue.file))
+        rows = {
+            screen[name].shape[:1] if name in screen else ()
+            for name in ("screen.codes", "screen.scales", "screen.zeros")
+        }
+        if rows != {(marker.full_vocab - marker.kept,)} or "screen.mean" not in screen:
+            raise SurgeryError(f"{marker.rescue.file} does not hold a whole screen row for each dropped token.")
     return head
 
 
@@ -74,6 +79,17 @@ def check_stop_tokens(dropped: Sequence[int], vocabulary: Vocabulary) -> list[Pr
         )
         for token in dropped
     ]
+
+
+def check_side_files(candidate: Source, original: Source, warnings: list[str]) -> list[Problem]:
+    """The files that steer generation. One that is missing is a problem; one that was edited may be meant."""
+    problems = []
+    for name in filter(original.files.__contains__, _STEERING):
+        if name not in candidate.files:
+            problems.append(Problem("side file", f"{name} is missing. Copy it from {original.name}."))
+        elif (candidate.folder / name).read_bytes() != (original.folder / name).read_bytes():
+            warnings.append(f"{name} differs from the source's.")
+    return problems
 
 
 def _body(source: Source, layout: Layout) -> dict[str, Stored]:

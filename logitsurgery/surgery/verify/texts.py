@@ -12,7 +12,7 @@ from logitsurgery.surgery.corpus.corpus import Corpus, Specs, share_windows
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.keepset.counts import is_held_out
 from logitsurgery.surgery.keepset.keepset import Keepset
-from logitsurgery.surgery.keepset.origin import sources_of
+from logitsurgery.surgery.keepset.origin import reopen, sources_of
 from logitsurgery.surgery.vocabulary import Vocabulary
 
 BUILT_IN = "built-in "  # starts the source name of each built-in prompt
@@ -88,13 +88,8 @@ def _held_out(
         if not source["holdout"] or not source["weight"]:
             continue
         try:
-            if source["location"] == "-":
-                raise SurgeryError("It came from standard input.")
-            corpus = Corpus(
-                source["location"], vocabulary, source["fields"], source["all_roles"], True, source["encoding"]
-            )
+            corpus = reopen(source, vocabulary)
             corpus.wanted = partial(is_held_out, share=source["holdout"])
-            corpus.rename([source["name"]])
             found.append(corpus.windows(limit, context))
         except SurgeryError as error:
             warnings.append(f"The held-out documents of {source['name']} can't be read again. {error}")

@@ -62,6 +62,8 @@ def reach_verdict(
     damage = None
     if keepset and isinstance(candidate.reachable, tuple) and not _head_is_wrong(findings):
         damage = assess(at[gated], token_mass, ranking_of(keepset, vocab), len(keepset.keep_ids), limits, vocabulary)
+    if damage and (figures.bounds["kl_kept"][0] or 0) > limits.max_kl:
+        damage = replace(damage, passing_size=None)  # no K mends the kept logits
     reachable = set(candidate.reachable) if candidate.reachable is not None else None
     answers = zip(text.prompts, reference.answers, candidate.answers, strict=True)
     result = VerifyResult(
@@ -82,7 +84,8 @@ def reach_verdict(
         advice=[] if _head_is_wrong(findings) else advise(figures, gates, candidate, damage),
     )
     return replace(
-        result, warnings=[*text.warnings, *findings.warnings, *_cautions(result, reference, keepset, limits)]
+        result,
+        warnings=[*text.warnings, *findings.warnings, *_cautions(result, reference, keepset, limits, vocabulary)],
     )
 
 
@@ -108,9 +111,13 @@ def _unavailable(figures: Figures, reference: Reference, candidate: Candidate) -
     return unavailable
 
 
-def _cautions(result: VerifyResult, reference: Reference, keepset: Keepset | None, limits: Limits) -> list[str]:
-    cautions = []
-    if keepset and (seen := seen_sources(keepset, reference.text.windows, set(reference.text.locations))):
+def _cautions(
+    result: VerifyResult, reference: Reference, keepset: Keepset | None, limits: Limits, vocabulary: Vocabulary
+) -> list[str]:
+    cautions: list[str] = []
+    if keepset and (
+        seen := seen_sources(keepset, reference.text.windows, set(reference.text.locations), vocabulary, cautions)
+    ):
         cautions.append(
             f"This text was used to build the keepset ({', '.join(seen)}), so the figures are too good. Verify on "
             "unseen text, or omit --corpus to use the held-out documents."
