@@ -26,7 +26,7 @@ def use_recipe(context: typer.Context, path: str | None) -> None:
     if not isinstance(section, dict):
         raise typer.BadParameter(f"{context.command.name} in {path} must map flags to their values.")
 
-    parameters: list[Any] = context.command.params
+    parameters = context.command.params
     by_flag = {flag.lstrip("-").lower(): one for one in parameters for flag in (*one.opts, *one.secondary_opts)}
     defaults: dict[Any, Any] = {"model": recipe["model"]} if "model" in recipe else {}
     for key, value in section.items():
@@ -37,7 +37,9 @@ def use_recipe(context: typer.Context, path: str | None) -> None:
         if any(isinstance(one, dict | list) for one in values) or (isinstance(value, list) and not option.multiple):
             raise typer.BadParameter(f"{key} in {path} takes {'a list of values' if option.multiple else 'one value'}.")
         if f"--{key}".replace("_", "-") in option.secondary_opts:  # `asymmetric: true` is `symmetric: false`
-            values = [str(not option.type.convert(value, option, context))]
+            if value.lower() not in yaml.SafeLoader.bool_values:
+                raise typer.BadParameter(f"{key} in {path} takes true or false.")
+            values = [str(not yaml.SafeLoader.bool_values[value.lower()])]
         values = [os.path.expanduser(one) if one.startswith("~/") else one for one in values]
         if value not in ("", "null", "~"):
             defaults[option.name] = values if option.multiple else values[0]

@@ -7,8 +7,6 @@ LogitsProcessor     K logits -> V logits, for next tokens, input logprobs and sc
 
 import functools
 import inspect
-import pkgutil
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch import Tensor
 from logitsurgery.runtime_patch import sglang_limits
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.runtime_patch.files import ModelFiles
+from logitsurgery.runtime_patch.hooks import Hook, Original, has, wrap
 from logitsurgery.runtime_patch.loading import BUILDING, Build
 from logitsurgery.runtime_patch.marker import Marker
 from logitsurgery.runtime_patch.pck04 import find_marker
@@ -35,13 +34,11 @@ _CALLED = [
     ("sglang.srt.model_executor.model_runner_components.weight_updater", "_unsupported_derived_weight_cache_error", ()),
 ]
 
-Original = Callable[..., Any]
-
 
 def register() -> None:
     """The `sglang.srt.plugins` entry point. SGLang only logs what a plugin raises, so every refusal lies in a hook."""
     logits_parameters = ("hidden_states", "lm_head", "logits_metadata", "embedding_bias", "use_logits_buffer")
-    hooks: list[tuple[str, str, Callable[..., Any], tuple[str, ...]]] = [
+    hooks: list[Hook] = [
         (f"{_LOADERS}:DefaultModelLoader", "load_model", _load_model, ("model_config",)),
         (f"{_LOADERS}:DummyModelLoader", "load_model", _load_model, ("model_config",)),
         (_LOADERS, "_initialize_model", _initialize_model, ("model_config", "load_config", "quant_config")),
@@ -49,35 +46,10 @@ def register() -> None:
         (_PROCESSOR, "_get_logits", _get_logits, logits_parameters),
     ]
     needed = [(owner, name, parameters) for owner, name, _, parameters in hooks] + _CALLED
-    if moved := [f"{owner}.{name}" for owner, name, parameters in needed if not _has(owner, name, parameters)]:
+    if moved := [f"{owner}.{name}" for owner, name, parameters in needed if not has(owner, name, parameters)]:
         hooks = [("sglang.srt.configs.model_config:ModelConfig", "__init__", functools.partial(_refuse, moved), ())]
     for owner, name, hook, _ in hooks:
-        _wrap(pkgutil.resolve_name(owner), name, hook)
-
-
-def _has(owner: str, name: str, parameters: tuple[str, ...]) -> bool:
-    """Whether a function exists, with these parameters in this order."""
-    try:
-        found = inspect.signature(getattr(pkgutil.resolve_name(owner), name)).parameters
-    except (ImportError, AttributeError):
-        return False
-    return tuple(parameter for parameter in found if parameter in parameters) == parameters
-
-
-def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-    if getattr(original, "logitsurgery_hook", False):
-        return
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    vars(wrapper)["logitsurgery_hook"] = True
-    setattr(owner, name, wrapper)
-    for path, module in list(sys.modules.items()):  # the copies made by `from owner import name`
-        if path.startswith("sglang.") and getattr(module, "__dict__", {}).get(name) is original:
-            setattr(module, name, wrapper)
+        wrap(owner, name, hook)
 
 
 def _version_error(model: str, moved: str) -> SurgeryError:

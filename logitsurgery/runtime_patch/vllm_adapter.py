@@ -8,8 +8,6 @@ SamplingParams.verify        reject requests that allow only dropped tokens
 
 import functools
 import inspect
-import pkgutil
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ import torch
 from logitsurgery.runtime_patch import vllm_limits
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.runtime_patch.files import ModelFiles
+from logitsurgery.runtime_patch.hooks import Hook, Original, has, wrap
 from logitsurgery.runtime_patch.loading import BUILDING, Build
 from logitsurgery.runtime_patch.marker import Marker, read_marker
 from logitsurgery.runtime_patch.pck04 import find_marker
@@ -29,12 +28,10 @@ _LOADER = "vllm.model_executor.model_loader.base_loader:BaseModelLoader"
 _HEAD = "vllm.model_executor.layers.vocab_parallel_embedding:ParallelLMHead"
 _PROCESSOR = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
 
-Original = Callable[..., Any]
-
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM may call it more than once in a process."""
-    hooks: list[tuple[str, str, Callable[..., Any], tuple[str, ...]]] = [
+    hooks: list[Hook] = [
         (_LOADER, "load_model", _load_model, ("vllm_config", "model_config")),
         (_LOADER, "create_model", _create_model, ("vllm_config", "model_config")),
         (_HEAD, "__init__", _build_head, ("num_embeddings", "org_num_embeddings", "quant_config", "prefix")),
@@ -45,33 +42,11 @@ def register() -> None:
         (_PROCESSOR, "get_top_k_tokens", _top_k_tokens, ("lm_head", "hidden_states", "k", "embedding_bias")),
         ("vllm.sampling_params:SamplingParams", "verify", _verify_request, ("model_config",)),
     ]
-    moved = [f"{owner}.{name}" for owner, name, _, parameters in hooks if not _has(owner, name, parameters)]
+    moved = [f"{owner}.{name}" for owner, name, _, parameters in hooks if not has(owner, name, parameters)]
     if moved:
         hooks = [("vllm.config:ModelConfig", "__post_init__", functools.partial(_refuse_version, moved), ())]
     for owner, name, hook, _ in hooks:
-        _wrap(pkgutil.resolve_name(owner), name, hook)
-
-
-def _has(owner: str, name: str, parameters: tuple[str, ...]) -> bool:
-    """Whether a method exists, with these parameters in this order."""
-    try:
-        found = inspect.signature(getattr(pkgutil.resolve_name(owner), name)).parameters
-    except (ImportError, AttributeError):
-        return False
-    return tuple(parameter for parameter in found if parameter in parameters) == parameters
-
-
-def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-    if getattr(original, "logitsurgery_hook", False):
-        return
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    vars(wrapper)["logitsurgery_hook"] = True
-    setattr(owner, name, wrapper)
+        wrap(owner, name, hook)
 
 
 def _refuse_version(moved: list[str], original: Original, model_config: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,40 +1,33 @@
 """File formats -> records. Each reader streams, and yields a line number with a record or with what is wrong there."""
 
-import csv
 import json
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
 from logitsurgery.surgery.corpus.messages import is_conversation
+from logitsurgery.surgery.corpus.records import (
+    MAX_DEPTH,
+    MAX_RECORD,
+    NOT_UNICODE,
+    PIECE,
+    TOO_DEEP,
+    TOO_LARGE,
+    Bad,
+    IsField,
+    Records,
+)
+from logitsurgery.surgery.corpus.tables import read_table
 from logitsurgery.surgery.corpus.text import UNDECODABLE, looks_binary, open_text
 
-MAX_RECORD = 16 << 20  # characters
-MAX_DEPTH = 64
-PIECE = 4000  # characters of plain text that make one document
-_TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD:,} characters"
-_TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
-_NOT_UNICODE = "this is not UTF-8 or UTF-16 text; name its encoding with --encoding (cp1252, say)"
 # Where to cut plain text, best first. A cut after a lone newline changes no token.
 _CUTS = [re.compile(rf"(?s).{{{PIECE // 4},{PIECE}}}{end}") for end in (r"\S\n(?=\S)", r"\n(?=\S)", r"\S(?=\s)")]
 _WRAPPERS = ("data", "records", "rows", "items", "examples", "results", "train")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-
-
-@dataclass(frozen=True)
-class Bad:
-    reason: str
-
-
-Records = Iterator[tuple[int, Any]]
-
-
-IsField = Callable[[str], bool]  # whether a name is that of a field that would be read
 
 
 def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder: bool = False) -> Records:
@@ -50,7 +43,7 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
         if looks_binary(start):
             raise SurgeryError(f"{path} is a binary file. A corpus is text, JSON, JSONL, CSV, TSV or Parquet.")
         if suffix in (".csv", ".tsv"):
-            yield from _table(_lines(start, stream), suffix, is_field)
+            yield from read_table(_lines(start, stream), suffix, is_field)
         elif (values := _json_reader(start, stream, suffix, is_field, in_folder)) is None:
             yield from _plain(start, stream)
         else:
@@ -100,25 +93,25 @@ def _lines(start: str, stream: TextIO) -> Iterator[str]:
 
 def _parse(text: str) -> Any:
     if len(text) > MAX_RECORD:
-        return Bad(_TOO_LARGE)
+        return Bad(TOO_LARGE)
     try:
         return _checked(json.loads(text, strict=False), text)
     except RecursionError:
-        return Bad(_TOO_DEEP)
+        return Bad(TOO_DEEP)
     except ValueError as error:
         return Bad(f"this is not valid JSON ({getattr(error, 'msg', error)})")
 
 
 def _checked(value: Any, text: str) -> Any:
     if UNDECODABLE in text:
-        return Bad(_NOT_UNICODE)
+        return Bad(NOT_UNICODE)
     if text.count("{") + text.count("[") <= MAX_DEPTH:
         return value
     level = [value]
     for _ in range(MAX_DEPTH):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         level = [item for item in inner if isinstance(item, dict | list)] if isinstance(value, dict | list) else []
-    return Bad(_TOO_DEEP) if level else value
+    return Bad(TOO_DEEP) if level else value
 
 
 def _unwrapped(value: Any, is_field: IsField) -> list[Any]:
@@ -154,17 +147,17 @@ def _json_values(text: str, stream: TextIO) -> Records:
             value, end = decoder.raw_decode(text, at)
             problem = None if end < len(text) or isinstance(value, dict | list | str) else "Unterminated number"
         except RecursionError:
-            yield line, Bad(_TOO_DEEP)
+            yield line, Bad(TOO_DEEP)
             return
         except ValueError as error:
             problem, end = getattr(error, "msg", str(error)), getattr(error, "pos", at)
         if problem is None:
-            yield line, Bad(_TOO_LARGE) if end - at > MAX_RECORD else _checked(value, text[at:end])
+            yield line, Bad(TOO_LARGE) if end - at > MAX_RECORD else _checked(value, text[at:end])
             at = end
             continue
         unfinished = problem.startswith("Unterminated") or end > len(text) - 16
         if unfinished and len(text) - at > MAX_RECORD:
-            yield line, Bad(_TOO_LARGE)
+            yield line, Bad(TOO_LARGE)
             return
         if unfinished and (more := stream.read(max(1 << 16, len(text) - at))):
             text, at, counted = text[at:] + more, 0, 0
@@ -184,68 +177,10 @@ def _plain(text: str, stream: TextIO) -> Records:
             end = next((match.end() for cut in _CUTS if (match := cut.match(text, at))), at + PIECE)
         piece, at = text[at:end], end
         if UNDECODABLE in piece:
-            yield line + piece.count("\n", 0, piece.index(UNDECODABLE)), Bad(_NOT_UNICODE)
+            yield line + piece.count("\n", 0, piece.index(UNDECODABLE)), Bad(NOT_UNICODE)
         else:
             yield line, piece
         line += piece.count("\n")
-
-
-def _table(lines: Iterator[str], suffix: str, is_field: IsField) -> Records:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    top = list(islice(lines, 30))
-    delimiters = "\t,;|" if suffix == ".tsv" else ",;\t|"
-
-    def header(line: str, delimiter: str) -> list[str]:
-        return [
-            cell.strip() for cell in next(csv.reader([line[:PIECE]], delimiter=delimiter, skipinitialspace=True), [])
-        ]
-
-    def score(choice: tuple[int, str]) -> tuple[bool, int]:
-        index, delimiter = choice
-        cells = header(top[index], delimiter)
-        above = [sum(map(bool, header(line, delimiter))) for line in top[:index]]
-        # A title is narrower than the header, or set apart from it. Rows as wide as this one are the table itself.
-        titled = all(width < len(cells) for width in above) or not above[-1] or (len(cells) == 1 and index == 1)
-        return titled and any(map(is_field, cells)), -index if any(cells) else -len(top)
-
-    if not top:
-        return
-    # The first line that names a known column, with the delimiter that parts it most; or else the first line.
-    skip = max(((index, delimiter) for index in range(len(top)) for delimiter in delimiters), key=score)[0]
-    delimiter = max(delimiters, key=lambda delimiter: (score((skip, delimiter)), len(header(top[skip], delimiter))))
-    names = header(top[skip], delimiter)
-    known = [name.lower() for name in names if is_field(name)]
-    if len(set(known)) < len(known):
-        yield skip + 1, Bad(f"the header names a column twice ({', '.join(names)})")
-        return
-    # A TSV's quotes are often just text. Only whole quoted cells, as spreadsheets write them, count as quoting.
-    literal = delimiter == "\t" and any(re.search(r'(^|\t)"([^"]|"")*"[^"\t\n]', line) for line in top)
-    spaced = f"{delimiter} " in top[skip]
-    rows = csv.reader(
-        chain(top[skip + 1 :], lines),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        skipinitialspace=spaced,
-        strict=True,
-    )
-    while True:
-        line = skip + rows.line_num + 2
-        try:
-            cells = next(rows)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            yield line, Bad(_TOO_LARGE if "limit" in str(error) else f"a quoted cell is not closed properly ({error})")
-            continue
-        if any(cell.strip() for cell in cells[len(names) :]):
-            yield (
-                line,
-                Bad(f"this row has {len(cells)} cells for {len(names)} columns; quote cells that hold {delimiter!r}"),
-            )
-        elif any(UNDECODABLE in cell for cell in cells):
-            yield line, Bad(_NOT_UNICODE)
-        elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != names:
-            yield line, {name: cell for name, cell in zip(names, chain(cells, [""] * len(names)), strict=False) if name}
 
 
 def _parquet(path: Path) -> Records:

@@ -10,7 +10,8 @@ from typing import Any
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
-from logitsurgery.surgery.corpus.files import IsField, read_records
+from logitsurgery.surgery.corpus.files import read_records
+from logitsurgery.surgery.corpus.records import IsField
 from logitsurgery.surgery.corpus.text import STDIN, looks_binary, open_text
 
 _HUB = re.compile(r"(?:hf:(?://datasets/)?)?(?P<id>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
