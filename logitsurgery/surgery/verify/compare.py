@@ -42,17 +42,17 @@ def compare(
     `kept` ([V] bool, on the device to work on) is what the candidate can emit; None if that is unknown.
     """
     device = targets.device
-    columns: dict[str, list[Tensor]] = {field.name: [] for field in fields(Positions)}
+    # Made beforehand: small results kept between the chunks' large buffers fragment the heap by gigabytes.
+    arrays = {field.name: np.zeros(len(targets)) for field in fields(Positions)}
     token_mass = torch.zeros(vocab, dtype=torch.float64, device=device)
     with progress("Comparing", "positions", len(targets)) as advance:
         for rows in chunks(len(targets), vocab):
             ours, theirs = reference[rows].to(device), candidate[rows].to(device)
             found, mass = _compare_chunk(ours, theirs, targets[rows], gated[rows].float(), kept, vocab)
             token_mass += mass
-            for name, column in columns.items():
-                column.append(found.get(name, torch.zeros(rows.stop - rows.start)).double().cpu())
+            for name, values in found.items():
+                arrays[name][rows] = values.double().cpu().numpy()
             advance(rows.stop - rows.start)
-    arrays = {name: torch.cat(column).numpy() for name, column in columns.items()}
     arrays.update({name: arrays[name].astype(np.int64) for name in ("reference_best", "candidate_best")})
     return Positions(**arrays), token_mass.cpu().numpy()
 

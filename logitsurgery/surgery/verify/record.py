@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from logitsurgery.runtime_patch.errors import refuse_any
 from logitsurgery.surgery.checkpoint.layout import find_layout
@@ -117,5 +118,10 @@ def _listed(reference: Reference, top: int) -> Listed:
         [token for window in reference.text.windows for token in window.targets], device=scores.device
     )
     random = torch.Generator().manual_seed(0)
-    rows = chunks(len(targets), reference.full_vocab)
-    return Listed.join([Listed.of_logits(scores[some], targets[some], top, DRAWS, random) for some in rows])
+    whole: dict[str, Tensor] = {}  # filled in place, since a list of parts would fragment the heap
+    for rows in chunks(len(targets), reference.full_vocab):
+        for name, part in Listed.of_logits(scores[rows], targets[rows], top, DRAWS, random).tensors().items():
+            if name not in whole:
+                whole[name] = part.new_empty((len(targets), *part.shape[1:]))
+            whole[name][rows] = part
+    return Listed(**whole)
