@@ -93,9 +93,8 @@ class Streamed:
     blocks: Callable[[], Iterable[Tensor]]
 
     @classmethod
-    def of(cls, *blocks: Tensor) -> "Streamed":
-        shape = (sum(map(len, blocks)), *blocks[0].shape[1:]) if blocks[0].ndim else ()
-        return cls(DTYPE_NAMES[blocks[0].dtype], shape, lambda: blocks)
+    def of(cls, tensor: Tensor) -> "Streamed":
+        return cls(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), lambda: [tensor])
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,5 @@
 """Quantizes a head's rows a block at a time: into a compressed-tensors scheme, or into rescue's screen."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.runtime_patch.int4 import Int4Rows
+from logitsurgery.surgery.blocks import Joined
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.tensors import Streamed, batches
 from logitsurgery.surgery.checkpoint.writer import Tensors
@@ -29,42 +29,41 @@ def quantize_head(
         largest = max(block.abs().max() for block in _blocks(head, rows, "Scanning"))
         global_scale = generate_gparam(-largest, largest).to(device)
 
-    parts: defaultdict[str, list[Tensor]] = defaultdict(list)
-    done = 0
+    joined, shared = Joined(len(rows)), {}
     for weight in _blocks(head, rows, "Quantizing"):
         weight = weight.to(device)
         grid = fit_grid(weight, scheme, dtype, global_scale, calibration.importance if calibration else None)
         if calibration:
-            weight = compensate(weight, grid, calibration, calibration.token_states[done : done + len(weight)])
-        done += len(weight)
+            states = calibration.token_states[joined.done : joined.done + len(weight)]
+            weight = compensate(weight, grid, calibration, states)
         state = {"weight": weight, "weight_scale": grid.scale}
         if not scheme.symmetric:
             state["weight_zero_point"] = grid.zero.to(torch.int8)
         if global_scale is not None:
             state["weight_global_scale"] = global_scale
-        for suffix, tensor in compress(
-            {name: value.cpu() for name, value in state.items()}, scheme.to_library()
-        ).items():
-            parts[suffix].append(tensor.to(dtype) if suffix == "weight_scale" and global_scale is None else tensor)
+        parts = dict(compress({name: value.cpu() for name, value in state.items()}, scheme.to_library()))
+        if parts.pop("weight_shape", None) is not None:
+            shared["weight_shape"] = torch.tensor([len(rows), head.layout.hidden_size])
+        if global_scale is None:
+            parts["weight_scale"] = parts["weight_scale"].to(dtype)
+        else:
+            parts.pop("weight_global_scale", None)
+            shared["weight_global_scale"] = global_scale
+        joined.add(len(weight), parts)
 
-    if "weight_shape" in parts:
-        parts["weight_shape"] = [torch.tensor([len(rows), head.layout.hidden_size])]
-    if global_scale is not None:
-        parts["weight_global_scale"] = [global_scale]
     bias = {suffix: tensor for suffix, tensor in head.select(rows).items() if suffix == "bias"}
-    return {**{suffix: Streamed.of(*blocks) for suffix, blocks in parts.items()}, **bias}
+    return {**{suffix: Streamed.of(tensor) for suffix, tensor in (joined.tensors | shared).items()}, **bias}
 
 
 def build_screen(head: StoredHead, dropped: Sequence[int]) -> Tensors:
     """Rescue's int4 copy of the dropped rows. Rows share much, and taking out their mean frees the 4 bits."""
-    mean = torch.stack([block.sum(0) for block in _blocks(head, dropped, "Scanning")]).sum(0) / len(dropped)
-    blocks = [Int4Rows.quantize(block - mean) for block in _blocks(head, dropped, "Building the screen")]
-    return {
-        "screen.codes": Streamed.of(*(block.codes for block in blocks)),
-        "screen.scales": Streamed.of(*(block.scales for block in blocks)),
-        "screen.zeros": Streamed.of(*(block.zeros for block in blocks)),
-        "screen.mean": Streamed.of(mean),
-    }
+    mean = torch.zeros(head.layout.hidden_size)
+    for block in _blocks(head, dropped, "Scanning"):
+        mean += block.sum(0) / len(dropped)
+    screen = Joined(len(dropped))
+    for block in _blocks(head, dropped, "Building the screen"):
+        screen.add(len(block), vars(Int4Rows.quantize(block - mean)))
+    return {f"screen.{name}": Streamed.of(tensor) for name, tensor in {**screen.tensors, "mean": mean}.items()}
 
 
 def _blocks(head: StoredHead, rows: Sequence[int], label: str) -> Iterator[Tensor]:

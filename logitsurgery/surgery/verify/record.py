@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from logitsurgery.runtime_patch.errors import refuse_any
+from logitsurgery.surgery.blocks import Joined
 from logitsurgery.surgery.checkpoint.layout import find_layout
 from logitsurgery.surgery.checkpoint.source import open_source
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Specs, as_list
@@ -118,10 +118,7 @@ def _listed(reference: Reference, top: int) -> Listed:
         [token for window in reference.text.windows for token in window.targets], device=scores.device
     )
     random = torch.Generator().manual_seed(0)
-    whole: dict[str, Tensor] = {}  # filled in place, since a list of parts would fragment the heap
+    whole = Joined(len(targets))
     for rows in chunks(len(targets), reference.full_vocab):
-        for name, part in Listed.of_logits(scores[rows], targets[rows], top, DRAWS, random).tensors().items():
-            if name not in whole:
-                whole[name] = part.new_empty((len(targets), *part.shape[1:]))
-            whole[name][rows] = part
-    return Listed(**whole)
+        whole.add(rows.stop - rows.start, Listed.of_logits(scores[rows], targets[rows], top, DRAWS, random).tensors())
+    return Listed(**whole.tensors)
