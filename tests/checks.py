@@ -65,7 +65,8 @@ def check_checkpoint(source, output, keep_ids):
         assert ours["tie_word_embeddings"] is False
         assert ours["logitsurgery"] == config["logitsurgery"]
         changed = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
-        assert changed <= {"logitsurgery", "tie_word_embeddings", "text_config", "quantization_config"}
+        changed -= {"transformers_weights", "quantization_config"} if "quantization_config" in config else set()
+        assert changed <= {"logitsurgery", "tie_word_embeddings", "text_config"}
     assert read(output / "keepset.json")["keep_ids"] == list(keep_ids)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
         assert (output / name).read_bytes() == (source / name).read_bytes()

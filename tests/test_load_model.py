@@ -45,7 +45,7 @@ def test_the_hint_in_that_error_is_refused(prune):
 @pytest.mark.parametrize("options", [{}, {"rescue": True}, {"quantize": "w4a16"}], ids=["pruned", "rescued", "int4"])
 def test_dtype_device_map_and_a_wide_lm_head(prune, options):
     model = logitsurgery.load_model(prune("qwen3", **options), dtype=torch.bfloat16, device_map="auto")
-    logits = model.lm_head(torch.ones(2, 3, tiny.HIDDEN, dtype=torch.bfloat16))
+    logits = model.lm_head(torch.ones(2, 3, tiny.HIDDEN, dtype=torch.bfloat16, device=model.device))
     assert logits.shape == (2, 3, tiny.VOCAB) and logits.dtype == torch.bfloat16
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams
@@ -91,8 +92,10 @@ def test_keep_all_needs_no_patch_and_a_pruned_head_fails_without_it(saved, keeps
     torch.testing.assert_close(logits_of(stock(tmp_path / "all")), logits_of(stock(saved("qwen3"))), rtol=0, atol=0.05)
     for name in ("w8a8", "w4a16"):
         logitsurgery.prune(saved("qwen3"), keepset=keepset, output=tmp_path / name, quantize=name)
-        with pytest.raises(RuntimeError, match="mismatch"):
+        with pytest.raises(OSError, match="needs-logitsurgery"):
             stock(tmp_path / name)
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "w4a16")
+    assert logits_of(logitsurgery.load_model(tmp_path / "w4a16", config=config)).shape[1] == tiny.VOCAB
 
 
 @pytest.mark.parametrize("ignore", ["lm_head", "re:.*(lm_head|o_proj)$"])

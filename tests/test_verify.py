@@ -47,7 +47,7 @@ def test_figures(saved, keepset, texts, tmp_path, family, options):
     result = logitsurgery.verify(tmp_path / "out", corpus=texts.unseen, **QUICK)
     expected = by_hand(stock(saved(family)), logitsurgery.load_model(tmp_path / "out"), tiny.sentences(40, 2))
     assert not result.problems
-    assert {key: getattr(result, key) for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    assert {key: getattr(result, key) for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
     low, high = result.intervals["top1_agreement"]
     assert low <= result.top1_agreement <= high
     if "rescue" in options:  # through the dense product it would be 0

@@ -10,6 +10,9 @@ from typing import Any
 from logitsurgery.runtime_patch.errors import NewerFormat, SurgeryError, check_format_version
 
 KEY = "logitsurgery"
+# Some releases of transformers check no shapes in a quantized checkpoint, and would take row numbers for token ids.
+# So such a checkpoint's `transformers_weights` names this file, which does not exist.
+NO_STOCK_LOAD = "pruned-head-needs-logitsurgery.load_model.safetensors"
 FORMAT_VERSION = 1
 KINDS = ("pruned", "rescue")
 # The finite fill is exact in fp16 and bf16, and lies below the -9999 at which servers clamp logprobs.

@@ -1,5 +1,6 @@
 """Loads a pruned checkpoint in transformers, with a head whose output is V wide."""
 
+import copy
 import functools
 import os
 import shutil
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.runtime_patch.files import ModelFiles
-from logitsurgery.runtime_patch.marker import KEY, Marker
+from logitsurgery.runtime_patch.marker import KEY, NO_STOCK_LOAD, Marker
 from logitsurgery.runtime_patch.pck04 import find_marker
 from logitsurgery.runtime_patch.rescue import Rescue, load_rescue
 from logitsurgery.runtime_patch.scatter import Scatter
@@ -35,6 +36,12 @@ def load_model(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     if marker and (kwargs.get("ignore_mismatched_sizes") or kwargs.get("tie_word_embeddings")):
         raise SurgeryError("ignore_mismatched_sizes and tie_word_embeddings would replace the pruned head. Omit them.")
 
+    if isinstance(given := kwargs.get("config"), transformers.PreTrainedConfig):
+        if getattr(given, "transformers_weights", None) == NO_STOCK_LOAD:
+            kwargs["config"] = copy.deepcopy(given)
+            del kwargs["config"].transformers_weights
+    elif getattr(config, "transformers_weights", None) == NO_STOCK_LOAD:
+        kwargs["transformers_weights"] = None
     wants_info = kwargs.pop("output_loading_info", False)
     build = _with_short_head(base, marker, files) if marker else base
     model, info = build.from_pretrained(files.model, output_loading_info=True, **kwargs)
@@ -142,9 +149,9 @@ def _with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
                 )
             keepset = files.find("keepset.json")
             super().save_pretrained(save_directory, *args, **kwargs)
-            copy = Path(save_directory, "keepset.json")
-            if keepset and not (copy.exists() and copy.samefile(keepset)):
-                shutil.copyfile(keepset, copy)
+            target = Path(save_directory, "keepset.json")
+            if keepset and not (target.exists() and target.samefile(keepset)):
+                shutil.copyfile(keepset, target)
 
     # transformers finds weight renames, losses and the saved `architectures` by these.
     Pruned.__name__, Pruned.__qualname__, Pruned.__module__ = base.__name__, base.__qualname__, base.__module__

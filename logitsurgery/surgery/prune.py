@@ -119,7 +119,7 @@ def prune(
     if dry_run:
         return result
 
-    config = writer.patched_config(source.config, marker)
+    config = source.config
     if scheme:
         statistics = None
         if corpus:
@@ -131,6 +131,7 @@ def prune(
         config = with_quantized_head(config, scheme, head.layout.head)
     else:
         tensors = head.select(rows)
+    config = writer.patched_config(config, marker)
     extra = {RESCUE_FILE: _rescue_tensors(head, marker)} if marker.rescue else {}
     writer.write_checkpoint(source, head.layout, writer.Surgery(tensors, config, kept.to_json(), extra), target)
     return replace(result, dry_run=False)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from logitsurgery.runtime_patch.files import INDEX, SINGLE
-from logitsurgery.runtime_patch.marker import KEY, Marker
+from logitsurgery.runtime_patch.marker import KEY, NO_STOCK_LOAD, Marker
 from logitsurgery.surgery.checkpoint.layout import Layout
 from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.tensors import Stored, Streamed, copy_file, read_metadata, write_tensors
@@ -35,6 +35,8 @@ def patched_config(config: dict[str, Any], marker: Marker) -> dict[str, Any]:
     for level in (config, config.get("text_config")):
         if isinstance(level, dict):
             level.update({"tie_word_embeddings": False, KEY: marker.to_block()})
+            if level.get("quantization_config") and marker.kept < marker.full_vocab:
+                config["transformers_weights"] = NO_STOCK_LOAD
     return config
 
 

@@ -15,7 +15,13 @@ from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.vocabulary import Vocabulary
 
 _STEERING = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
-_OUR_KEYS = ("logitsurgery", "tie_word_embeddings", "quantization_config", "transformers_version")
+_OUR_KEYS = (
+    "logitsurgery",
+    "tie_word_embeddings",
+    "quantization_config",
+    "transformers_version",
+    "transformers_weights",
+)
 
 
 @dataclass(frozen=True)
