@@ -56,16 +56,24 @@ def main():
             shutil.rmtree(output)
             os.sync()
 
-        os.sync()
-        copies, prunes = [], []
-        for _ in range(5):
+        def timed(job):
             start = time.perf_counter()
-            subprocess.run(["cp", "-r", model, output], check=True)
-            copies.append(time.perf_counter() - start)
+            job()
+            seconds = time.perf_counter() - start
             clean()
-            prunes.append(measure(model))
+            return seconds
+
+        # Turn by turn in this process. A virtual machine gives idle memory back to its host, so a job that follows a
+        # process's start-up pays more for the page cache than one that follows a deletion.
+        os.sync()
+        jobs = (
+            partial(subprocess.run, ["cp", "-r", model, output], check=True),
+            partial(logitsurgery.prune, model, keepset=keepset, output=output),
+        )
+        rounds = [[timed(job) for job in jobs] for _ in range(10)]
+        copies, prunes = zip(*rounds[1:], strict=True)  # the first pays for the imports
         runs = {
-            "prune": (statistics.median(seconds for seconds, _ in prunes), max(peak for _, peak in prunes)),
+            "prune": (statistics.median(prunes), measure(model)[1]),
             "prune, one-layer body": measure(write_model(Path(folder, "small"), 1)),
             "prune --quantize w4a16": measure(model, quantize="w4a16"),
             "prune --rescue": measure(model, rescue=True),
@@ -73,7 +81,8 @@ def main():
         print(f"checkpoint: {(model / 'model.safetensors').stat().st_size / 1e9:.2f} GB")
     rows = [[name, f"{seconds:.1f}", f"{peak / 1e6:.0f}"] for name, (seconds, peak) in runs.items()]
     table(["", "seconds", "peak MB"], [["cp -r", f"{statistics.median(copies):.1f}", ""], *rows])
-    target("prune over cp -r", median_ratio([seconds for seconds, _ in prunes], copies), 1.5, at_least=False)
+    print("prune over cp -r, by round:", *(f"{a / b:.2f}" for a, b in zip(prunes, copies, strict=True)))
+    target("prune over cp -r", median_ratio(prunes, copies), 1.5, at_least=False)
     target("peak memory, GB", max(peak for _, peak in runs.values()) / 1e9, 1.5, at_least=False)
 
 

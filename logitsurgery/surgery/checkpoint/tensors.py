@@ -7,6 +7,7 @@ import errno
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch import Tensor
 from logitsurgery.runtime_patch.errors import SurgeryError
 
 CHUNK_BYTES = 32 << 20
+_PAGE_RUN = 1 << 16
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -138,12 +140,17 @@ def write_tensors(
     # Widest elements first, as the library writes them, so that every tensor stays aligned.
     ordered = sorted(tensors.items(), key=lambda item: -(item[1].nbytes // max(1, math.prod(item[1].shape))))
     header: dict[str, object] = {"__metadata__": metadata}
-    end = 0
+    end, shifts = 0, Counter[int]()
     for name, tensor in ordered:
+        if isinstance(tensor, Stored) and (tensor.offset - end) % 8 == 0:
+            shifts[tensor.offset - end] += tensor.nbytes
         header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
         end += tensor.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
+    for shift, size in shifts.most_common(1):
+        if size > CHUNK_BYTES:  # the kernel copies faster when bytes keep their place within a page
+            encoded += b" " * ((shift - 8 - len(encoded)) % _PAGE_RUN)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out:
         out.write(len(encoded).to_bytes(8, "little") + encoded)
