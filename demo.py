@@ -48,7 +48,7 @@ def main() -> None:
         for side in ("seen", "unseen")
     )
     run("inspect", MODEL)
-    run("build-keepset", MODEL, *seen, "--coverage", "0.995", "-o", keepset)
+    run("build-keepset", MODEL, *seen, "--coverage", "0.998", "-o", keepset)
     run("prune", MODEL, "--keepset", keepset, "-o", pruned)
     passed = run("verify", pruned, *unseen, "--max-tokens", "8000", "--report", f"{FOLDER}/report.html")
 
