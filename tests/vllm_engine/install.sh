@@ -21,8 +21,12 @@ install "$TORCH"
 install --no-deps "$CPU_BUILD" "$VISION"
 # vLLM's multimodal classes import torchvision's transforms, which are plain Python. Beside a CPU torch its CUDA wheel
 # can't load its detection operators, and the module that declares their shapes would then fail the whole import.
-"$venv/bin/python" -c "import torchvision" 2>/dev/null ||
-    : >"$("$venv/bin/python" -c "import sysconfig; print(sysconfig.get_path('platlib'))")/torchvision/_meta_registrations.py"
+site=$("$venv/bin/python" -c "import sysconfig; print(sysconfig.get_path('platlib'))")
+"$venv/bin/python" -c "import torchvision" 2>/dev/null || : >"$site/torchvision/_meta_registrations.py"
+# The `vllm` command asks for the version of a distribution named vllm, which this build is not.
+version=${CPU_BUILD#*==}+cpu
+mkdir -p "$site/vllm-$version.dist-info"
+printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s\n' "$version" >"$site/vllm-$version.dist-info/METADATA"
 # The wheel asks for a `+cpu` torch that not every index has, and for media libraries built against it.
 "$venv/bin/python" - >"$venv/requirements.txt" <<'PYTHON'
 import re
