@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -85,6 +86,28 @@ def time_in_rounds(
     return times
 
 
+def time_as_graphs(jobs: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
+    """The same for CUDA graphs, which is how engines run a step. Eager calls this short would time Python."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in jobs}
+    for name, graph in graphs.items():
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            jobs[name]()
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    order, end = list(jobs), time.perf_counter() + seconds
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+    while len(times[order[0]]) < 3 or (time.perf_counter() < end and len(times[order[0]]) < 500):
+        graphs[order[-1]].replay()  # keeps the GPU busy while the round is queued
+        marks[0].record()
+        for name, mark in zip(order, marks[1:], strict=True):
+            graphs[name].replay()
+            mark.record()
+        marks[-1].synchronize()
+        for name, (before, after) in zip(order, pairwise(marks), strict=True):
+            times[name].append(before.elapsed_time(after) / 1e3)
+        order = order[1:] + order[:1]
+    return times
+
+
 def quartiles(values: Sequence[float]) -> tuple[float, float]:
     low, _, high = statistics.quantiles(values, n=4, method="inclusive")
     return low, high
@@ -123,7 +146,12 @@ def time_heads(
         }
         for head in heads.values():
             head(hidden if device.type == "cuda" else hidden[:16])  # warm up
-        times = time_in_rounds({kind: partial(head, hidden) for kind, head in heads.items()}, device, seconds)
+        jobs = {kind: partial(head, hidden) for kind, head in heads.items()}
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                times = time_as_graphs(jobs, seconds)
+        else:
+            times = time_in_rounds(jobs, device, seconds)
         for kind, rounds in times.items():
             size, median = read.get(kind, kept * dense_row), statistics.median(rounds)
             spread = quartiles([1e3 * one for one in rounds])
