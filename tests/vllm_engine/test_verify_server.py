@@ -1,6 +1,7 @@
 """`verify`, `record` and `build-keepset --generate` against a real server, held to the local figures."""
 
 import json
+import os
 import shutil
 from functools import partial
 
@@ -8,6 +9,7 @@ import pytest
 
 import logitsurgery
 from tests import tiny
+from tests.vllm_engine.elsewhere import without_vllm
 from tests.vllm_engine.server import serve
 from tests.vllm_engine.zoo import KEPT
 
@@ -32,6 +34,12 @@ def url(zoo):
         yield url
 
 
+@without_vllm
+def verify_apart(candidate, key="secret", **options):
+    os.environ["LOGITSURGERY_API_KEY"] = key
+    return logitsurgery.verify(candidate, **options)
+
+
 def assert_agrees(served, local):
     """The tolerances that docs/verify.md states."""
     assert not served.problems
@@ -42,8 +50,8 @@ def assert_agrees(served, local):
 
 
 def test_served_figures_agree_with_local_ones(zoo, url, corpus):
-    local = logitsurgery.verify(zoo.get("pruned"), corpus=corpus, **OPTIONS)
-    verify = partial(logitsurgery.verify, url, corpus=corpus, keepset=zoo.get("pruned"), **OPTIONS)
+    local = verify_apart(zoo.get("pruned"), corpus=corpus, **OPTIONS)
+    verify = partial(verify_apart, url, corpus=corpus, keepset=zoo.get("pruned"), **OPTIONS)
     served = verify(min_agreement=0, max_lost_mass=1)
     assert_agrees(served, local)
     assert served.target_miss_rate == local.target_miss_rate > 0
@@ -59,12 +67,12 @@ def test_recording_from_a_server(zoo, url, corpus, tmp_path):
     stored = logitsurgery.record(url, corpus=corpus, output=tmp_path / "ref", **OPTIONS)
     assert stored.bytes_per_position < 1000 and "already pruned" in stored.warnings[0]
     for candidate, extra in ((zoo.get("pruned"), {}), (url, {"keepset": zoo.get("pruned")})):
-        result = logitsurgery.verify(candidate, reference=stored.output, listed_only=True, **extra)
+        result = verify_apart(candidate, reference=stored.output, listed_only=True, **extra)
         assert result.passed and result.top1_agreement == 1 and result.bounds["kl_kept"][0] < 1e-4
 
 
-def test_a_wrong_keepset_tokenizer_or_key_is_named(zoo, url, corpus, tmp_path, monkeypatch):
-    verify = partial(logitsurgery.verify, url, corpus=corpus, reference=zoo.source(), **OPTIONS)
+def test_a_wrong_keepset_tokenizer_or_key_is_named(zoo, url, corpus, tmp_path):
+    verify = partial(verify_apart, url, corpus=corpus, reference=zoo.source(), **OPTIONS)
     other = tiny.write_keepset(tmp_path / "other.json", tiny.keep_ids(len(KEPT), seed=9))
     assert verify(keepset=other).problems[0].cause == "served keepset"
     stranger = shutil.copytree(zoo.source(), tmp_path / "stranger")
@@ -73,9 +81,8 @@ def test_a_wrong_keepset_tokenizer_or_key_is_named(zoo, url, corpus, tmp_path, m
         verify(reference=stranger)
     with pytest.raises(logitsurgery.SurgeryError, match="--max-logprobs"):
         verify(top=50)
-    monkeypatch.setenv("LOGITSURGERY_API_KEY", "wrong")
     with pytest.raises(logitsurgery.SurgeryError, match="401"):
-        verify()
+        verify(key="wrong")
 
 
 def test_generating_answers(zoo, url, corpus, tmp_path):
@@ -92,9 +99,9 @@ def test_a_rescued_server_is_scored_through_its_screen(zoo, corpus, tmp_path):
     rescued = logitsurgery.prune(
         zoo.source(), keepset=keepset, rescue=True, candidates=1, output=tmp_path / "out"
     ).output
-    local = logitsurgery.verify(rescued, corpus=corpus, **OPTIONS)
+    local = verify_apart(rescued, corpus=corpus, **OPTIONS)
     with serve(rescued, *FLAGS) as url:
-        verify = partial(logitsurgery.verify, url, reference=zoo.source(), corpus=corpus, **OPTIONS)
+        verify = partial(verify_apart, url, reference=zoo.source(), corpus=corpus, **OPTIONS)
         for unpruned in (keepset, zoo.get("pruned")):  # as an original model that was left on the port would look
             assert verify(keepset=unpruned).problems[0].cause == "served keepset"
         for given in ({"keepset": rescued}, {"keepset": keepset, "decode_steps": True}):
