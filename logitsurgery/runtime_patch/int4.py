@@ -1,4 +1,4 @@
-"""Int4 rows: their device-neutral stored form, and their product on torch's kernels."""
+"""Int4 rows: their device-neutral stored form, and their product on each device's kernel."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from logitsurgery.runtime_patch.errors import SurgeryError
 
 GROUP = 64  # columns that share a scale and a zero
 ROW_TILE = 64  # the kernels work on whole tiles of rows
+CUDA_TILES = (8, 16, 32)  # of positions; each is a kernel of its own
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -71,7 +72,7 @@ class Int4Product(nn.Module):
     def __init__(self, rows: Int4Rows, device: torch.device, width: int | None = None) -> None:
         super().__init__()
         if device.type not in ("cpu", "cuda"):
-            raise SurgeryError(f"torch has int4 products for cpu and cuda, not {device.type}. Prune without --rescue.")
+            raise SurgeryError(f"Rescue runs on cpu and cuda, not {device.type}. Prune without --rescue.")
         self.device_type, self.columns = device.type, 2 * rows.codes.shape[1]
         extra = (0, 0, 0, (width or round_up(len(rows), ROW_TILE)) - len(rows))
         padded = Int4Rows(F.pad(rows.codes, extra), F.pad(rows.scales, extra), F.pad(rows.zeros, extra))
@@ -80,33 +81,40 @@ class Int4Product(nn.Module):
         try:
             self.register_buffer("packed", self._pack(padded, device), persistent=False)
             self._check(padded)
-        except RuntimeError as error:
+        except Exception as error:  # Triton raises many kinds
             raise SurgeryError(
-                f"torch's int4 product does not run on {device} ({error}). CUDA needs compute capability 8.0 or "
-                "higher. Prune without --rescue."
+                f"The int4 product does not run on {device} ({error}). CUDA needs Triton, and an NVIDIA card of "
+                "compute capability 8.0 or higher. Prune without --rescue."
             ) from error
 
     def _pack(self, rows: Int4Rows, device: torch.device) -> Tensor:
+        step = 64 * ROW_TILE  # unpacked codes are large, and tiles are packed independently
+        blocks = (rows[start : start + step].unpacked() for start in range(0, len(rows), step))
         if device.type == "cuda":
-            inner_tiles = 8 if self.columns % 128 == 0 else 4
-            return torch.ops.aten._convert_weight_to_int4pack(rows.codes.to(device), inner_tiles)
-        step = 64 * ROW_TILE  # the packer wants int32, eight times the size; tiles are packed independently
-        blocks = (rows[start : start + step].unpacked().int() for start in range(0, len(rows), step))
-        return torch.cat([torch.ops.aten._convert_weight_to_int4pack_for_cpu(block, 1) for block in blocks])
+            from logitsurgery.runtime_patch import cuda_screen
+
+            return torch.cat([cuda_screen.pack(block) for block in blocks], 1).contiguous().to(device)
+        return torch.cat([torch.ops.aten._convert_weight_to_int4pack_for_cpu(block.int(), 1) for block in blocks])
 
     def _check(self, rows: Int4Rows) -> None:
-        """The packed layouts are torch's private business, so prove on this device that we met them."""
+        """torch's layout is private and Triton compiles anew on each machine, so prove each kernel on this device."""
         sample = torch.linspace(0, len(rows) - 1, 256, device="cpu").long()
-        probe = torch.arange(self.columns, device="cpu", dtype=torch.float32).square().sin()[None].bfloat16()
-        expected = probe.float() @ rows[sample].dequantize().T
-        found = self(probe.to(self.packed.device)).float().cpu()[:, sample]
-        if not (found - expected).norm() <= 0.02 * expected.norm():
-            raise RuntimeError(f"torch {torch.__version__} gave a wrong product")
+        for batch in CUDA_TILES if self.device_type == "cuda" else (1,):
+            steps = torch.arange(batch * self.columns, device="cpu", dtype=torch.float32)
+            probe = steps.square().sin().view(batch, -1).bfloat16()
+            expected = probe.float() @ rows[sample].dequantize().T
+            found = self(probe.to(self.packed.device)).float().cpu()[:, sample]
+            if not (found - expected).norm() <= 0.02 * expected.norm():
+                raise RuntimeError(f"it gave a wrong product under torch {torch.__version__}")
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(torch.bfloat16)  # the CPU kernel is ten times slower in any other dtype
         if hidden.shape[1] < self.columns:
             hidden = F.pad(hidden, (0, self.columns - hidden.shape[1]))
-        aten = torch.ops.aten
-        product = aten._weight_int4pack_mm if self.device_type == "cuda" else aten._weight_int4pack_mm_for_cpu
-        return product(hidden.contiguous(), self.packed, GROUP, self.grid.view(torch.bfloat16))
+        if self.device_type == "cuda":
+            from logitsurgery.runtime_patch import cuda_screen
+
+            tile = next((tile for tile in CUDA_TILES if len(hidden) <= tile), CUDA_TILES[-1])
+            return cuda_screen.product(hidden.contiguous(), self.packed, self.grid, tile)
+        grid = self.grid.view(torch.bfloat16)
+        return torch.ops.aten._weight_int4pack_mm_for_cpu(hidden.contiguous(), self.packed, GROUP, grid)

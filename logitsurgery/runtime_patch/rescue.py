@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.runtime_patch.files import ModelFiles
-from logitsurgery.runtime_patch.int4 import ROW_TILE, Int4Product, Int4Rows, round_up
+from logitsurgery.runtime_patch.int4 import CUDA_TILES, ROW_TILE, Int4Product, Int4Rows, round_up
 from logitsurgery.runtime_patch.marker import Marker
 
 _SCREEN_BATCH = 256  # bounds the [M, C, H] rows gathered for rescoring
@@ -47,7 +47,7 @@ class Screen:
 def dense_from(device: torch.device, dtype: torch.dtype) -> int | None:
     """The batch size from which one dense product beats the screen, or None if it never does."""
     if device.type == "cuda":
-        return 16
+        return CUDA_TILES[-1] + 1  # while one pass over the screen is enough
     if dtype == torch.float32:
         return 48
     mkldnn = torch.ops.mkldnn
@@ -60,6 +60,7 @@ def dense_from(device: torch.device, dtype: torch.dtype) -> int | None:
 class Rescue(nn.Module):
     keep_ids: Tensor  # [K]
     dropped_ids: Tensor  # [T]
+    columns: Tensor  # [V] a token's place among the dropped, or the complement of its place among the kept
     mean: Tensor  # [H]
     bias: Tensor | None  # [V]
     own_rows: Tensor | None
@@ -85,9 +86,13 @@ class Rescue(nn.Module):
         # In a tuple, so that the embedding does not become a submodule and get saved or moved twice.
         self._borrowed = (rows,) if isinstance(rows, nn.Module) else ()
         own_rows = rows if isinstance(rows, Tensor) else None
-        held = {"keep_ids": keep_ids, "dropped_ids": dropped_ids, "mean": screen.mean, "bias": screen.bias}
-        for name, tensor in {**held, "own_rows": own_rows}.items():
+        columns = torch.cat([dropped_ids, keep_ids]).argsort().int()
+        columns[keep_ids] = ~torch.arange(len(keep_ids), dtype=torch.int32, device="cpu")
+        held = {"keep_ids": keep_ids, "dropped_ids": dropped_ids, "columns": columns, "own_rows": own_rows}
+        for name, tensor in {**held, "mean": screen.mean, "bias": screen.bias}.items():
             self.register_buffer(name, None if tensor is None else tensor.to(device), persistent=False)
+        if device.type == "cuda":
+            self._check_selection()
 
     @property
     def rows(self) -> Tensor:
@@ -104,23 +109,66 @@ class Rescue(nn.Module):
         else:
             kept = score_kept(flat)[:, : len(self.keep_ids)]
             logits = kept.new_empty((len(flat), self.full_vocab))
-            logits.scatter_(1, self.keep_ids.expand(kept.shape), kept)
             for start in range(0, len(flat), _SCREEN_BATCH):
-                self._fill_dropped(flat[start : start + _SCREEN_BATCH], logits[start : start + _SCREEN_BATCH])
+                some = slice(start, start + _SCREEN_BATCH)
+                self._fill(logits[some], flat[some], kept[some])
         return logits.reshape(*hidden.shape[:-1], self.full_vocab)
 
     def _dense(self, hidden: Tensor) -> Tensor:
         logits = self.shard.all_gather(F.linear(hidden.to(self.rows.dtype), self.rows))[:, : self.full_vocab]
         return logits if self.bias is None else logits + self.bias.to(logits.dtype)
 
-    def _fill_dropped(self, hidden: Tensor, logits: Tensor) -> None:
-        estimates = self.shard.all_gather(self.screen(hidden.detach()))[:, : len(self.dropped_ids)].float()
+    def _fill(self, logits: Tensor, hidden: Tensor, kept: Tensor) -> None:
+        estimates = self.shard.all_gather(self.screen(hidden.detach()))
+        if hidden.is_cuda and not kept.requires_grad:
+            from logitsurgery.runtime_patch import cuda_select
+
+            best = self._assemble_on_cuda(logits, hidden, kept, estimates)
+            if self.shard.size == 1:
+                cuda_select.rescore(logits, hidden, best, self.rows, self.bias)
+                return
+        else:
+            best = self._assemble(logits, hidden, kept, estimates)
+        logits.scatter_(1, best, self._rescore(hidden, best).to(logits.dtype))
+
+    def _assemble(self, logits: Tensor, hidden: Tensor, kept: Tensor, estimates: Tensor) -> Tensor:
+        """Write the kept logits and the estimates. Returns the [M, C] dropped tokens that deserve rescoring."""
+        estimates = estimates[:, : len(self.dropped_ids)].float()
         estimates += (hidden.detach().float() @ self.mean.float())[:, None]
         if self.bias is not None:
             estimates += self.bias[self.dropped_ids]
-        best = self.dropped_ids[estimates.topk(self.candidates, sorted=False).indices]  # [M, C] token ids
+        logits.scatter_(1, self.keep_ids.expand(kept.shape), kept)
         logits.scatter_(1, self.dropped_ids.expand(estimates.shape), estimates.to(logits.dtype))
-        logits.scatter_(1, best, self._rescore(hidden, best).to(logits.dtype))
+        return self.dropped_ids[estimates.topk(self.candidates, sorted=False).indices]
+
+    def _assemble_on_cuda(self, logits: Tensor, hidden: Tensor, kept: Tensor, estimates: Tensor) -> Tensor:
+        from logitsurgery.runtime_patch import cuda_select
+
+        return cuda_select.assemble(
+            logits, hidden, kept, estimates, self.columns, self.mean, self.bias, self.candidates
+        )
+
+    @torch.no_grad()
+    def _check_selection(self) -> None:
+        """Triton compiles anew on each machine, so hold its kernels to torch's operators on this one."""
+        from logitsurgery.runtime_patch import cuda_select
+
+        probe = torch.arange(2 * self.full_vocab, device=self.mean.device).float().square().sin().view(2, -1) * 8
+        hidden = self.rows.new_zeros((2, len(self.mean)))
+        kept = probe[:, : len(self.keep_ids)].to(hidden.dtype)
+        estimates = probe[:, : len(self.dropped_ids)].bfloat16()
+        results = []
+        for assemble in (self._assemble, self._assemble_on_cuda):
+            logits = kept.new_full(probe.shape, torch.nan)
+            best = assemble(logits, hidden, kept, estimates)
+            distinct = best.sort().values.diff().count_nonzero()
+            results.append((logits, logits.gather(1, best).sort().values, distinct))
+        hidden.normal_(generator=torch.Generator(hidden.device).manual_seed(0))
+        ids, rescored = best % len(self.rows), torch.zeros_like(logits)
+        cuda_select.rescore(rescored, hidden, ids, self.rows, self.bias)
+        exact = (self.rows[ids].float() * hidden.float()[:, None]).sum(2) + (0 if self.bias is None else self.bias[ids])
+        if not all(map(torch.equal, *results)) or (rescored.gather(1, ids) - exact).norm() > 0.01 * exact.norm():
+            raise SurgeryError(f"Rescue's CUDA kernels are wrong under torch {torch.__version__}. Prune without it.")
 
     def _rescore(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """Each rank scores the candidates whose rows it holds."""

@@ -1,5 +1,7 @@
 """The runtime's arithmetic on each device. `make test` runs the cpu cases, and `make test-gpu` the cuda ones."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -9,7 +11,7 @@ import torch.nn.functional as F
 from logitsurgery import load_model
 from logitsurgery.runtime_patch.int4 import Int4Product, Int4Rows
 from logitsurgery.runtime_patch.marker import Marker, RescueSpec
-from logitsurgery.runtime_patch.rescue import Rescue, Screen
+from logitsurgery.runtime_patch.rescue import Rescue, Screen, Shard
 from logitsurgery.runtime_patch.scatter import Scatter
 from tests import tiny
 from tests.checks import IDS, edit_json, edit_tensors, logits_of, stock
@@ -42,10 +44,10 @@ def test_scatter_ignores_padding_and_cannot_be_poisoned(device, dtype):
 
 
 @each_device
-@pytest.mark.parametrize("hidden_size", [64, 100, 576, 2560])
-def test_int4_product(device, hidden_size):
+@pytest.mark.parametrize(("hidden_size", "batch"), [(64, 1), (100, 5), (576, 13), (2560, 70)])
+def test_int4_product(device, hidden_size, batch):
     torch.manual_seed(0)
-    rows, hidden = Int4Rows.quantize(torch.randn(200, hidden_size)), torch.randn(5, hidden_size).bfloat16()
+    rows, hidden = Int4Rows.quantize(torch.randn(200, hidden_size)), torch.randn(batch, hidden_size).bfloat16()
     expected = hidden.float() @ rows.dequantize()[:, :hidden_size].T
     found = Int4Product(rows, device)(hidden.to(device))[:, :200].float().cpu()
     assert (found - expected).norm() < 0.01 * expected.norm()
@@ -53,7 +55,7 @@ def test_int4_product(device, hidden_size):
 
 @each_device
 @each_dtype
-@pytest.mark.parametrize("batch", [0, 1, 8, 300])
+@pytest.mark.parametrize("batch", [0, 1, 8, 30, 300])
 def test_rescue(device, dtype, batch):
     weight, kinds = heads(device, dtype)
     hidden = torch.randn(batch, 192, device=device).to(dtype)
@@ -63,6 +65,80 @@ def test_rescue(device, dtype, batch):
         found.gather(1, best), expected.gather(1, best), rtol=4 * torch.finfo(dtype).eps, atol=1e-4
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=0.7)
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("vocab", "candidates", "lie"),
+    [
+        (1000, 32, "anywhere"),
+        (20011, 1, "anywhere"),
+        (20011, 20, "anywhere"),
+        (20011, 100, "anywhere"),
+        (20011, 32, "side by side"),
+        (20011, 32, "all tied"),
+        (40, 64, "anywhere"),
+    ],
+)
+def test_exactly_the_best_estimates_are_rescored(device, vocab, candidates, lie):
+    """The screen is all zero, so the bias is the estimate, and a rescored logit stands out by its row's 1000."""
+    torch.manual_seed(0)
+    kept = tuple(range(3, vocab, 7))
+    dropped = sorted(set(range(vocab)) - set(kept))
+    bias = {"anywhere": torch.randn(vocab) - 3, "side by side": torch.arange(vocab) / vocab}.get(
+        lie, torch.zeros(vocab)
+    )
+    screen = Screen(Int4Rows.quantize(torch.zeros(len(dropped), 64)), torch.zeros(64), bias)
+    marker = Marker(kept, vocab, rescue=RescueSpec(candidates, "", "", ""))
+    rescue = Rescue(marker, screen, torch.full((vocab, 64), 1000 / 64), device)
+
+    def logits(value):
+        hidden = torch.full((3, 64), value, device=device)
+        return rescue(hidden, lambda hidden: hidden.new_full((3, len(kept) + 5), 99)).cpu()
+
+    expected = bias[dropped].topk(min(candidates, len(dropped))).values
+    for row in logits(1.0):
+        rescored = row > 500
+        assert bias[rescored].sort(descending=True).values.equal(expected)
+        torch.testing.assert_close(row[dropped], (bias + 1000 * rescored)[dropped])
+        assert row[list(kept)].eq(99).all()
+    assert logits(torch.nan)[:, kept].eq(99).all()  # engines warm up on uninitialised states
+
+
+@each_device
+def test_two_shards_equal_one(device):
+    """The ranks are threads, so that one device is enough."""
+    torch.manual_seed(0)
+    weight, hidden = torch.randn(1024, 64), torch.randn(3, 64, device=device)
+    screen = Screen(Int4Rows.quantize(weight[DROPPED]), torch.zeros(64), torch.randn(VOCAB))
+    marker, short = (
+        Marker(KEPT, VOCAB, rescue=RescueSpec(32, "", "", "")),
+        partial(F.linear, weight=weight[list(KEPT)].to(device)),
+    )
+    parts, barrier = {}, threading.Barrier(2, timeout=60)
+
+    def exchange(rank, join, tensor):
+        parts[rank] = tensor
+        barrier.wait()
+        joined = join([parts[0], parts[1]])
+        barrier.wait()
+        return joined
+
+    ranks = []
+    for rank, rows in enumerate(weight.chunk(2)):
+        shard = Shard(rank, 2, partial(exchange, rank, torch.hstack), partial(exchange, rank, sum))
+        ranks.append(Rescue(marker, screen, rows, device, shard))
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(lambda rescue: rescue(hidden, short), ranks):
+            torch.testing.assert_close(found, Rescue(marker, screen, weight, device)(hidden, short))
+
+
+@each_device
+def test_gradients_reach_the_hidden_state_through_a_rescored_token(device):
+    weight, kinds = heads(device, torch.float32)
+    hidden = weight[DROPPED[:1]].clone().requires_grad_()
+    kinds["rescue"](hidden)[0, DROPPED[0]].backward()
+    torch.testing.assert_close(hidden.grad, weight[DROPPED[:1]])
 
 
 @each_device
@@ -85,7 +161,7 @@ def test_no_value_is_read_on_the_host(kind):
 
 
 @pytest.mark.parametrize("kind", ["pruned", "rescue"])
-@pytest.mark.parametrize("batch", [1, 8, 64])
+@pytest.mark.parametrize("batch", [1, 8, 30, 64])
 def test_cuda_graph_capture(kind, batch):
     head = heads(torch.device("cuda", 0), torch.bfloat16)[1][kind]
     hidden, graph, side = torch.randn(batch, 192, device="cuda").bfloat16(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
