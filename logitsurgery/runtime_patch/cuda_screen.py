@@ -53,7 +53,7 @@ def _product(
 ) -> None:
     rows = tl.program_id(0) * 64 + tl.arange(0, 64)
     positions = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    states = tl.minimum(positions, batch - 1) * (GROUPS * 64) + tl.arange(0, 64)[:, None]
+    states = positions * (GROUPS * 64) + tl.arange(0, 64)[:, None]
     total = tl.zeros((64, TILE), tl.float32)
     for group in range(GROUPS):
         words = tl.load(packed + (group * WIDTH + rows[:, None]) * 16 + tl.arange(0, 16)[None, :])
@@ -62,5 +62,5 @@ def _product(
             _DEQUANTIZE, "=r,=r,=r,=r,r,r,r", [words, scale_and_zero], (tl.bfloat16,) * 4, is_pure=True, pack=2
         )
         weights = tl.join(tl.join(a, c), tl.join(b, d)).permute(0, 2, 3, 1).reshape(64, 64)
-        total = tl.dot(weights, tl.load(hidden + states + group * 64), total)
+        total = tl.dot(weights, tl.load(hidden + states + group * 64, positions < batch, 0), total)
     tl.store(out + positions.to(tl.int64) * WIDTH + rows[:, None], total.to(tl.bfloat16), positions < batch)

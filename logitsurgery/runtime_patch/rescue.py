@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.runtime_patch.files import ModelFiles
-from logitsurgery.runtime_patch.int4 import CUDA_TILES, ROW_TILE, Int4Product, Int4Rows, round_up
+from logitsurgery.runtime_patch.int4 import ROW_TILE, Int4Product, Int4Rows, round_up
 from logitsurgery.runtime_patch.marker import Marker
 
 _SCREEN_BATCH = 256  # bounds the [M, C, H] rows gathered for rescoring
@@ -47,7 +47,7 @@ class Screen:
 def dense_from(device: torch.device, dtype: torch.dtype) -> int | None:
     """The batch size from which one dense product beats the screen, or None if it never does."""
     if device.type == "cuda":
-        return CUDA_TILES[-1] + 1  # while one pass over the screen is enough
+        return 17
     if dtype == torch.float32:
         return 48
     mkldnn = torch.ops.mkldnn

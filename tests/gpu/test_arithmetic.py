@@ -55,7 +55,7 @@ def test_int4_product(device, hidden_size, batch):
 
 @each_device
 @each_dtype
-@pytest.mark.parametrize("batch", [0, 1, 8, 30, 300])
+@pytest.mark.parametrize("batch", [0, 1, 8, 16, 300])
 def test_rescue(device, dtype, batch):
     weight, kinds = heads(device, dtype)
     hidden = torch.randn(batch, 192, device=device).to(dtype)
@@ -161,7 +161,7 @@ def test_no_value_is_read_on_the_host(kind):
 
 
 @pytest.mark.parametrize("kind", ["pruned", "rescue"])
-@pytest.mark.parametrize("batch", [1, 8, 30, 64])
+@pytest.mark.parametrize("batch", [1, 8, 16, 64])
 def test_cuda_graph_capture(kind, batch):
     head = heads(torch.device("cuda", 0), torch.bfloat16)[1][kind]
     hidden, graph, side = torch.randn(batch, 192, device="cuda").bfloat16(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
