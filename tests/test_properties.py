@@ -24,12 +24,17 @@ def test_a_marker_survives_json(marker):
     assert read_marker(json.loads(json.dumps({"text_config": {"logitsurgery": marker.to_block()}}))) == marker
 
 
-@given(markers, st.integers(0, 70))
-def test_scatter_undoes_selection(marker, padding):
-    full, ids, scatter = torch.randn(2, marker.full_vocab), list(marker.keep_ids), Scatter(marker)
-    scattered = scatter(torch.nn.functional.pad(full[:, ids], (0, padding)))
+@given(
+    markers,
+    st.integers(0, 70),
+    st.lists(st.integers(0, 3), max_size=2),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_scatter_undoes_selection(marker, padding, batch, dtype):
+    full, ids, scatter = torch.randn(*batch, marker.full_vocab).to(dtype), list(marker.keep_ids), Scatter(marker)
+    scattered = scatter(torch.nn.functional.pad(full[..., ids], (0, padding)))
     assert scattered.equal(full.where(torch.isin(torch.arange(marker.full_vocab), torch.tensor(ids)), -torch.inf))
-    assert scatter.token_ids(full[:, ids].argmax(1)).equal(scattered.argmax(1))
+    assert scatter.token_ids(full[..., ids].argmax(-1)).equal(scattered.argmax(-1))
     assert scatter.remask(scattered.tanh()).isneginf().equal(scattered.isneginf())
 
 

@@ -14,6 +14,7 @@ from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.runtime_patch.files import ModelFiles
 from logitsurgery.runtime_patch.int4 import ROW_TILE, Int4Product, Int4Rows, round_up
 from logitsurgery.runtime_patch.marker import Marker
+from logitsurgery.runtime_patch.scatter import write_columns
 
 _SCREEN_BATCH = 256  # bounds the [M, C, H] rows gathered for rescoring
 
@@ -137,8 +138,8 @@ class Rescue(nn.Module):
         estimates += (hidden.detach().float() @ self.mean.float())[:, None]
         if self.bias is not None:
             estimates += self.bias[self.dropped_ids]
-        logits.scatter_(1, self.keep_ids.expand(kept.shape), kept)
-        logits.scatter_(1, self.dropped_ids.expand(estimates.shape), estimates.to(logits.dtype))
+        write_columns(logits, self.keep_ids, kept)
+        write_columns(logits, self.dropped_ids, estimates)
         return self.dropped_ids[estimates.topk(self.candidates, sorted=False).indices]
 
     def _assemble_on_cuda(self, logits: Tensor, hidden: Tensor, kept: Tensor, estimates: Tensor) -> Tensor:

@@ -7,6 +7,12 @@ from logitsurgery.runtime_patch.errors import SurgeryError
 from logitsurgery.runtime_patch.marker import FILLS, Marker
 
 
+def write_columns(out: Tensor, ids: Tensor, values: Tensor) -> Tensor:
+    """`out[..., ids] = values`, for distinct ids. On the CPU, `scatter_` is several times slower in 16-bit types."""
+    values = values.to(out.dtype)
+    return out.index_copy_(-1, ids, values) if out.is_cpu else out.scatter_(-1, ids.expand(values.shape), values)
+
+
 class Scatter(nn.Module):
     keep_ids: Tensor  # [K]
     dropped: Tensor  # [V] bool
@@ -29,8 +35,7 @@ class Scatter(nn.Module):
             if self.kept == self.full_vocab:
                 return logits
             out = logits.new_empty((*logits.shape[:-1], self.full_vocab))
-        index = self.keep_ids.to(out.device).expand(logits.shape)
-        return out.fill_(self.fill).scatter_(-1, index, logits.to(out.dtype))
+        return write_columns(out.fill_(self.fill), self.keep_ids.to(out.device), logits)
 
     def remask(self, logits: Tensor) -> Tensor:
         """Drop the dropped tokens again, for models that go on to transform their head's output."""
