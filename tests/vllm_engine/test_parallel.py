@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from vllm.distributed import get_tp_group
 
 from tests.vllm_engine import oracle
 from tests.vllm_engine.engine import TRACED, check_generation, generate, rows, start
@@ -14,6 +15,8 @@ def local_argmax(worker, hidden):
     head, processor, hidden = model.lm_head, model.logits_processor, torch.tensor(hidden)
     with torch.inference_mode():
         best = processor.get_top_tokens(head, hidden, head.bias)
+        # vLLM's top-k gathers int64 ids, which its shared-memory gather on AVX-512 can't do, for any model.
+        get_tp_group().device_communicator.dist_module = torch.distributed
         return best.tolist(), processor.get_top_k_tokens(head, hidden, 4, head.bias)[0].tolist()
 
 
