@@ -68,21 +68,27 @@ def build_heads(weight: Tensor, keep_ids: tuple[int, ...], int4: Int4Rows) -> di
     }
 
 
+def _turns(order: list[str], seconds: float, least: int = 3) -> Iterator[list[str]]:
+    """The order of each round: `least` rounds, then more until `seconds` have passed, up to 500."""
+    done, end = 0, time.perf_counter() + seconds
+    while done < least or (time.perf_counter() < end and done < 500):
+        yield order
+        done, order = done + 1, order[1:] + order[:1]
+
+
 def time_in_rounds(
     jobs: Mapping[str, Callable[[], object]], device: torch.device, seconds: float, least: int = 3
 ) -> dict[str, list[float]]:
     """Seconds for each job in each round. Taking turns spreads a machine's drift over all, and evicts their caches."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
     times: dict[str, list[float]] = {name: [] for name in jobs}
-    order, end = list(jobs), time.perf_counter() + seconds
-    while len(times[order[0]]) < least or (time.perf_counter() < end and len(times[order[0]]) < 500):
+    for order in _turns(list(jobs), seconds, least):
         for name in order:
             wait(device)
             start = time.perf_counter()
             jobs[name]()
             wait(device)
             times[name].append(time.perf_counter() - start)
-        order = order[1:] + order[:1]
     return times
 
 
@@ -93,9 +99,8 @@ def time_as_graphs(jobs: Mapping[str, Callable[[], object]], seconds: float) -> 
         with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
             jobs[name]()
     times: dict[str, list[float]] = {name: [] for name in jobs}
-    order, end = list(jobs), time.perf_counter() + seconds
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
-    while len(times[order[0]]) < 3 or (time.perf_counter() < end and len(times[order[0]]) < 500):
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(jobs) + 1)]
+    for order in _turns(list(jobs), seconds):
         graphs[order[-1]].replay()  # keeps the GPU busy while the round is queued
         marks[0].record()
         for name, mark in zip(order, marks[1:], strict=True):
@@ -104,7 +109,6 @@ def time_as_graphs(jobs: Mapping[str, Callable[[], object]], seconds: float) -> 
         marks[-1].synchronize()
         for name, (before, after) in zip(order, pairwise(marks), strict=True):
             times[name].append(before.elapsed_time(after) / 1e3)
-        order = order[1:] + order[:1]
     return times
 
 
