@@ -13,10 +13,10 @@ from benchmarks.common import parser, scratch, table, target
 from benchmarks.memory import in_fresh_process
 from logitsurgery.surgery.bench.head import median_ratio, time_in_rounds
 from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.files import read_records
 from logitsurgery.surgery.keepset.counts import count
-from logitsurgery.surgery.vocabulary import load_vocabulary
 
 
 def main():

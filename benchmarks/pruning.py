@@ -16,7 +16,7 @@ from benchmarks.common import parser, scratch, table, target
 from benchmarks.memory import in_fresh_process
 from logitsurgery.surgery.bench.head import median_ratio, spaced_ids
 from logitsurgery.surgery.checkpoint.tensors import Streamed, write_tensors
-from logitsurgery.surgery.storage import write_json
+from logitsurgery.surgery.io.storage import write_json
 
 VOCAB, KEPT = 262144, 32768
 

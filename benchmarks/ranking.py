@@ -9,11 +9,11 @@ import numpy as np
 
 from benchmarks.common import parser, table, target
 from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.keepset.counts import HELD_OUT, USED, count
 from logitsurgery.surgery.keepset.pins import required_tokens
 from logitsurgery.surgery.keepset.ranking import Evidence, Smoothing, rank, scores, tokenizer_prior
-from logitsurgery.surgery.vocabulary import load_vocabulary
 
 DOMAINS = ("chat", "code", "math", "prose", "tools")
 SIZE = 16384

@@ -1,15 +1,15 @@
 """`verify`'s figures for several heads on one body, which runs once."""
 
 from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
+from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.keepset.pins import stop_tokens
-from logitsurgery.surgery.runner import Placement
-from logitsurgery.surgery.verify.candidates import Findings, from_checkpoint
-from logitsurgery.surgery.verify.gates import Limits
-from logitsurgery.surgery.verify.reference import from_model
-from logitsurgery.surgery.verify.texts import TextOptions, choose_text
-from logitsurgery.surgery.verify.verdict import reach_verdict
-from logitsurgery.surgery.vocabulary import load_vocabulary
+from logitsurgery.surgery.verify.scoring.candidates import Findings, from_checkpoint
+from logitsurgery.surgery.verify.scoring.reference import from_model
+from logitsurgery.surgery.verify.scoring.texts import TextOptions, choose_text
+from logitsurgery.surgery.verify.verdict.gates import Limits
+from logitsurgery.surgery.verify.verdict.judge import reach_verdict
 
 
 class Scorer:

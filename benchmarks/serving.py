@@ -15,7 +15,7 @@ import transformers
 import logitsurgery
 from benchmarks.common import parser, scratch, table, target
 from logitsurgery.surgery.bench.head import median_ratio, quartiles, spaced_ids, time_in_rounds
-from logitsurgery.surgery.storage import write_json
+from logitsurgery.surgery.io.storage import write_json
 
 TOKENS = 32
 

@@ -11,10 +11,10 @@ import logitsurgery
 from benchmarks.common import parser, scratch, split_corpora, target
 from benchmarks.memory import in_fresh_process
 from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
-from logitsurgery.surgery.runner import Placement, Runner
-from logitsurgery.surgery.verify.texts import TextOptions, choose_text
-from logitsurgery.surgery.vocabulary import load_vocabulary
+from logitsurgery.surgery.inference.runner import Placement, Runner
+from logitsurgery.surgery.verify.scoring.texts import TextOptions, choose_text
 
 
 def main():

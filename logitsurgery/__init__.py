@@ -10,28 +10,28 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from logitsurgery.runtime_patch.errors import SurgeryError
+    from logitsurgery.errors import SurgeryError
     from logitsurgery.runtime_patch.transformers_adapter import load_model
-    from logitsurgery.surgery.bench.run import bench
-    from logitsurgery.surgery.checkpoint.inspection import inspect
     from logitsurgery.surgery.checkpoint.stored_head import head_rows
-    from logitsurgery.surgery.keepset.build import build_keepset
+    from logitsurgery.surgery.commands.bench import bench
+    from logitsurgery.surgery.commands.build_keepset import build_keepset
+    from logitsurgery.surgery.commands.inspect import inspect
+    from logitsurgery.surgery.commands.prune import prune
+    from logitsurgery.surgery.commands.record import record
+    from logitsurgery.surgery.commands.verify import verify
     from logitsurgery.surgery.keepset.exchange import export
-    from logitsurgery.surgery.prune import prune
-    from logitsurgery.surgery.verify.record import record
-    from logitsurgery.surgery.verify.run import verify
 
 _HOMES = {
-    "SurgeryError": "runtime_patch.errors",
-    "bench": "surgery.bench.run",
-    "build_keepset": "surgery.keepset.build",
+    "SurgeryError": "errors",
+    "bench": "surgery.commands.bench",
+    "build_keepset": "surgery.commands.build_keepset",
     "export": "surgery.keepset.exchange",
     "head_rows": "surgery.checkpoint.stored_head",
-    "inspect": "surgery.checkpoint.inspection",
+    "inspect": "surgery.commands.inspect",
     "load_model": "runtime_patch.transformers_adapter",
-    "prune": "surgery.prune",
-    "record": "surgery.verify.record",
-    "verify": "surgery.verify.run",
+    "prune": "surgery.commands.prune",
+    "record": "surgery.commands.record",
+    "verify": "surgery.commands.verify",
 }
 __all__ = [
     "SurgeryError",

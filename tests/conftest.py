@@ -49,7 +49,7 @@ def keepset(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vocabulary(saved):
     from logitsurgery.surgery.checkpoint.source import open_source
-    from logitsurgery.surgery.vocabulary import load_vocabulary
+    from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 
     return load_vocabulary(open_source(saved()))
 

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitsurgery.surgery.verify.compare import compare
-from logitsurgery.surgery.verify.scores import Listed
+from logitsurgery.surgery.verify.scoring.compare import compare
+from logitsurgery.surgery.verify.scoring.scores import Listed
 
 VOCAB, POSITIONS = 40, 12
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import logitsurgery
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.documents import Document
-from logitsurgery.surgery.vocabulary import Vocabulary
 from tests import tiny
 
 END = "<|im_end|>"

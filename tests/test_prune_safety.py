@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import logitsurgery
-from logitsurgery.surgery.storage import staged_folder
+from logitsurgery.surgery.io.storage import staged_folder
 from tests import tiny
 from tests.checks import copy_of, edit_json, edit_tensors, read
 

@@ -9,7 +9,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 
 import logitsurgery
 from logitsurgery.surgery.checkpoint import tensors as tensor_files
-from logitsurgery.surgery.quantize.schemes import choose_scheme
+from logitsurgery.surgery.checkpoint.schemes import choose_scheme
 from tests import tiny
 from tests.checks import (
     check_checkpoint,

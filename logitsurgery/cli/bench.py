@@ -6,7 +6,7 @@ from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say, table
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.bench.run import BenchResult
+    from logitsurgery.surgery.commands.bench import BenchResult
 
 
 def bench(

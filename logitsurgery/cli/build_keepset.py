@@ -9,7 +9,7 @@ from logitsurgery.cli.output import run, say, table
 from logitsurgery.cli.recipes import yield_to_flags
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.keepset.build import KeepsetResult
+    from logitsurgery.surgery.commands.build_keepset import KeepsetResult
 
 
 def build_keepset(

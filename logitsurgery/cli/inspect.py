@@ -4,7 +4,7 @@ from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say, size, table
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.checkpoint.inspection import InspectResult
+    from logitsurgery.surgery.commands.inspect import InspectResult
 
 
 def inspect(

@@ -10,8 +10,8 @@ from typing import Any
 import typer
 
 import logitsurgery
-from logitsurgery.runtime_patch.errors import SurgeryError
-from logitsurgery.surgery.printable import printable
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.io.printable import printable
 
 _NOT_ARGUMENTS = ("context", "config", "as_json")
 

@@ -9,7 +9,7 @@ from logitsurgery.cli.output import run, say, size
 from logitsurgery.cli.recipes import yield_to_flags
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.prune import PruneResult
+    from logitsurgery.surgery.commands.prune import PruneResult
 
 
 def prune(

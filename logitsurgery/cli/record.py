@@ -6,7 +6,7 @@ from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.verify.record import RecordResult
+    from logitsurgery.surgery.commands.record import RecordResult
 
 
 def record(

@@ -7,7 +7,7 @@ from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say, table
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.verify.result import VerifyResult
+    from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 
 def verify(
@@ -50,7 +50,7 @@ def verify(
 
 
 def _show(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.verify.display import COLUMNS, figure, number
+    from logitsurgery.surgery.verify.report.display import COLUMNS, figure, number
 
     say(f"{result.candidate} against {result.reference or 'its source'}\n")
     if result.positions:
@@ -74,7 +74,7 @@ def _show(result: "VerifyResult") -> None:
 
 
 def _show_figures(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.verify.display import COLUMNS, figure, interval, number
+    from logitsurgery.surgery.verify.report.display import COLUMNS, figure, interval, number
 
     sources = result.by_source if len(result.by_source) > 1 else {}
     named = [*sources.items(), ("all", result), *((f"built-in {name}", one) for name, one in result.built_in.items())]

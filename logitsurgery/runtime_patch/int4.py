@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
 
 GROUP = 64  # columns that share a scale and a zero
 ROW_TILE = 64  # the kernels work on whole tiles of rows

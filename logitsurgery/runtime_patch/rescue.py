@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from logitsurgery.runtime_patch.errors import SurgeryError
-from logitsurgery.runtime_patch.files import ModelFiles
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.files import ModelFiles
+from logitsurgery.runtime_patch.format.marker import Marker
+from logitsurgery.runtime_patch.heads.pruned import write_columns
 from logitsurgery.runtime_patch.int4 import ROW_TILE, Int4Product, Int4Rows, round_up
-from logitsurgery.runtime_patch.marker import Marker
-from logitsurgery.runtime_patch.scatter import write_columns
 
 _SCREEN_BATCH = 256  # bounds the [M, C, H] rows gathered for rescoring
 

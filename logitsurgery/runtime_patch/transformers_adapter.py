@@ -11,12 +11,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from logitsurgery.runtime_patch.errors import SurgeryError
-from logitsurgery.runtime_patch.files import ModelFiles
-from logitsurgery.runtime_patch.marker import KEY, NO_STOCK_LOAD, Marker
-from logitsurgery.runtime_patch.pck04 import find_marker
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.files import ModelFiles
+from logitsurgery.runtime_patch.format.marker import KEY, NO_STOCK_LOAD, Marker
+from logitsurgery.runtime_patch.format.pck04 import find_marker
+from logitsurgery.runtime_patch.heads.pruned import Scatter
 from logitsurgery.runtime_patch.rescue import Rescue, load_rescue
-from logitsurgery.runtime_patch.scatter import Scatter
 
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "subfolder")
 

@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from logitsurgery.runtime_patch import vllm_limits
-from logitsurgery.runtime_patch.errors import SurgeryError
-from logitsurgery.runtime_patch.files import ModelFiles
-from logitsurgery.runtime_patch.hooks import Hook, Original, has, wrap
-from logitsurgery.runtime_patch.loading import BUILDING, Build
-from logitsurgery.runtime_patch.marker import Marker, read_marker
-from logitsurgery.runtime_patch.pck04 import find_marker
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.engine import vllm_limits
+from logitsurgery.runtime_patch.engine.hooks import Hook, Original, has, wrap
+from logitsurgery.runtime_patch.engine.loading import BUILDING, Build
+from logitsurgery.runtime_patch.format.files import ModelFiles
+from logitsurgery.runtime_patch.format.marker import Marker, read_marker
+from logitsurgery.runtime_patch.format.pck04 import find_marker
+from logitsurgery.runtime_patch.heads.pruned import Scatter
 from logitsurgery.runtime_patch.rescue import ALONE, Shard, load_rescue
-from logitsurgery.runtime_patch.scatter import Scatter
 
 TESTED = "0.32 to 0.35"
 _OTHER_BACKEND = "Serve it with --model-impl transformers."

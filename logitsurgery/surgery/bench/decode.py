@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from logitsurgery.runtime_patch.int4 import Int4Rows
 from logitsurgery.surgery.bench.head import HeadFunction, build_heads, median_ratio, quartiles, time_in_rounds
-from logitsurgery.surgery.runner import Runner
+from logitsurgery.surgery.inference.runner import Runner
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitsurgery.runtime_patch.format.marker import Marker, RescueSpec
+from logitsurgery.runtime_patch.heads.pruned import Scatter
 from logitsurgery.runtime_patch.int4 import GROUP, Int4Product, Int4Rows, round_up, screen_row_bytes
-from logitsurgery.runtime_patch.marker import Marker, RescueSpec
 from logitsurgery.runtime_patch.rescue import Rescue, Screen, dense_from
-from logitsurgery.runtime_patch.scatter import Scatter
 
 BATCHES = (1, 8, 64, 512)
 CANDIDATES = 32

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored
 

@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from logitsurgery.runtime_patch.errors import SurgeryError
-from logitsurgery.runtime_patch.files import INDEX, SINGLE, stays_inside
-from logitsurgery.runtime_patch.marker import Marker, read_marker
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.files import INDEX, SINGLE, stays_inside
+from logitsurgery.runtime_patch.format.marker import Marker, read_marker
 from logitsurgery.surgery.checkpoint.tensors import Stored, read_header
-from logitsurgery.surgery.storage import PathLike, read_json_object
+from logitsurgery.surgery.io.storage import PathLike, read_json_object
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", *_PICKLES)

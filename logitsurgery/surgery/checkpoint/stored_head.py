@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.errors import SurgeryError
-from logitsurgery.runtime_patch.files import ModelFiles
-from logitsurgery.runtime_patch.pck04 import find_marker
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.files import ModelFiles
+from logitsurgery.runtime_patch.format.pck04 import find_marker
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
+from logitsurgery.surgery.checkpoint.quantization import body_method, head_scheme
+from logitsurgery.surgery.checkpoint.schemes import decompress
 from logitsurgery.surgery.checkpoint.source import Source, open_source
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed, batches, read_header
-from logitsurgery.surgery.quantize.config import body_method, head_scheme
-from logitsurgery.surgery.quantize.schemes import decompress
-from logitsurgery.surgery.storage import PathLike
+from logitsurgery.surgery.io.storage import PathLike
 
 _ACTIVATION_SCALES = {"input_scale", "input_zero_point", "input_global_scale"}
 _KNOWN = {

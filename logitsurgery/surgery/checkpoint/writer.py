@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from logitsurgery.runtime_patch.files import INDEX, SINGLE
-from logitsurgery.runtime_patch.marker import KEY, NO_STOCK_LOAD, Marker
+from logitsurgery.runtime_patch.format.files import INDEX, SINGLE
+from logitsurgery.runtime_patch.format.marker import KEY, NO_STOCK_LOAD, Marker
 from logitsurgery.surgery.checkpoint.layout import Layout
 from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.tensors import Stored, Streamed, copy_file, read_metadata, write_tensors
-from logitsurgery.surgery.progress import progress
-from logitsurgery.surgery.storage import staged_folder, write_json
+from logitsurgery.surgery.io.progress import progress
+from logitsurgery.surgery.io.storage import staged_folder, write_json
 
 _HEAD_SHARD = "model-lm-head.safetensors"
 _REPLACED = ("config.json", "keepset.json")

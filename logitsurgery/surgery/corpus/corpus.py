@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.chat import ChatTemplate, Rendered
 from logitsurgery.surgery.corpus.documents import Document, Pending, tokenize
 from logitsurgery.surgery.corpus.messages import BadRecord
 from logitsurgery.surgery.corpus.records import Bad
 from logitsurgery.surgery.corpus.shapes import KNOWN_FIELDS, Sample, read_fields, read_record
 from logitsurgery.surgery.corpus.sources import CorpusSource, find_source
-from logitsurgery.surgery.storage import PathLike
-from logitsurgery.surgery.vocabulary import Vocabulary
+from logitsurgery.surgery.io.storage import PathLike
 
 Specs = PathLike | Sequence[PathLike]
 CONTEXT = 1024  # the most tokens that a model is run on at once

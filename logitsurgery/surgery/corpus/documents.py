@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.chat import Rendered
-from logitsurgery.surgery.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
 from logitsurgery.surgery.corpus.messages import is_conversation
 from logitsurgery.surgery.corpus.records import (

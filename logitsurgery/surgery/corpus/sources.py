@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
 from logitsurgery.surgery.corpus.files import read_records
 from logitsurgery.surgery.corpus.records import IsField

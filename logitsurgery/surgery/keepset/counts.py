@@ -12,12 +12,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from logitsurgery.runtime_patch.errors import SurgeryError, check_format_version
+from logitsurgery.errors import SurgeryError, check_format_version
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.documents import Document
-from logitsurgery.surgery.progress import progress
-from logitsurgery.surgery.storage import staged_file
-from logitsurgery.surgery.vocabulary import Vocabulary
+from logitsurgery.surgery.io.progress import progress
+from logitsurgery.surgery.io.storage import staged_file
 
 FORMAT_VERSION = 1
 SKETCH = 2048  # document hashes remembered for each source

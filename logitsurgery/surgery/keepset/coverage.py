@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logitsurgery.surgery.vocabulary import Vocabulary
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 
 STEP = 128  # sizes are multiples of this, which suits the engines' kernels
 ANSWER = 256  # tokens

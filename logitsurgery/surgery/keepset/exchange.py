@@ -10,18 +10,18 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line, open_source
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.text import read_text
-from logitsurgery.surgery.keepset.keepset import Keepset, whole_number
-from logitsurgery.surgery.storage import (
+from logitsurgery.surgery.io.storage import (
     PathLike,
     check_output,
     read_json,
     staged_file,
     write_json,
 )
-from logitsurgery.surgery.vocabulary import Vocabulary, load_vocabulary
+from logitsurgery.surgery.keepset.keepset import Keepset, whole_number
 
 FORMATS = ("sglang", "fr-spec", "eagle3", "speculators", "rtp-llm", "pck04")
 TENSOR_SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")

@@ -10,16 +10,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.corpus.messages import BadRecord
 from logitsurgery.surgery.corpus.shapes import Sample
 from logitsurgery.surgery.corpus.sources import CorpusSource
+from logitsurgery.surgery.inference.runner import Placement, Runner
+from logitsurgery.surgery.inference.server import Server
+from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.keepset.pins import stop_tokens
-from logitsurgery.surgery.progress import progress
-from logitsurgery.surgery.runner import Placement, Runner
-from logitsurgery.surgery.server import Server
 
 _BATCH = 8
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from logitsurgery.runtime_patch.errors import SurgeryError, check_format_version
+from logitsurgery.errors import SurgeryError, check_format_version
 
 FORMAT_VERSION = 1
 

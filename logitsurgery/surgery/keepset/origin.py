@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.keepset.counts import SKETCH, is_held_out
 from logitsurgery.surgery.keepset.keepset import Keepset
-from logitsurgery.surgery.vocabulary import Vocabulary
 
 _REREAD = 250_000  # documents
 

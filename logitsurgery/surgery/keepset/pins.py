@@ -8,12 +8,12 @@ from typing import Any
 
 import regex
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.chat import ChatTemplate
 from logitsurgery.surgery.corpus.text import read_text
 from logitsurgery.surgery.keepset.exchange import TENSOR_SUFFIXES, read_keepset
-from logitsurgery.surgery.vocabulary import Vocabulary
 
 _STOP_KEY = regex.compile(r"(.*_)?(eos|eot|eod|stop)(_token)?_ids?")
 _TOKEN_KEY = regex.compile(r".*_token_(ids?|index)")

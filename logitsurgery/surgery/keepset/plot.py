@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from logitsurgery.surgery.io.storage import staged_file
 from logitsurgery.surgery.keepset.coverage import Curves
-from logitsurgery.surgery.storage import staged_file
 
 
 def plot_coverage(curves: Curves, chosen: int, least: int, path: Path) -> None:

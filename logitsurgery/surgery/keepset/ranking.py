@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logitsurgery.surgery.vocabulary import Vocabulary
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 
 _ZIPF_POWER, _ZIPF_OFFSET = 1.6, 1000.0
 _LEAST_LEFT = 0.05  # of a token's share, however much longer tokens absorb

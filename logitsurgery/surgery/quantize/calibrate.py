@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from logitsurgery.surgery.corpus.documents import Document
-from logitsurgery.surgery.progress import progress
+from logitsurgery.surgery.inference.runner import Runner
+from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.quantize.gptq import Calibration
-from logitsurgery.surgery.runner import Runner
 
 _POSITIONS = 256  # at a time: [_POSITIONS, V] logits are the largest temporary
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitsurgery.surgery.quantize.schemes import Scheme
+from logitsurgery.surgery.checkpoint.schemes import Scheme
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SHRINKS = (0.95, 0.9, 0.85, 0.8, 0.75, 0.7)

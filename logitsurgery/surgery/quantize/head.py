@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.errors import SurgeryError
+from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.int4 import Int4Rows
-from logitsurgery.surgery.blocks import Joined
+from logitsurgery.surgery.checkpoint.schemes import Scheme, compress
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.tensors import Streamed, batches
 from logitsurgery.surgery.checkpoint.writer import Tensors
-from logitsurgery.surgery.progress import progress
+from logitsurgery.surgery.io.blocks import Joined
+from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.quantize.gptq import Calibration, compensate
 from logitsurgery.surgery.quantize.grid import fit_grid
-from logitsurgery.surgery.quantize.schemes import Scheme, compress
 
 
 def quantize_head(

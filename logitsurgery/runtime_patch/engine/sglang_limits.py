@@ -1,0 +1,143 @@
+"""The SGLang settings and model classes that a changed head can't serve correctly, each refused with its way out."""
+
+from typing import Any
+
+import torch
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.engine.loading import Build
+from logitsurgery.runtime_patch.format.marker import Marker
+
+OTHER_ENGINE = "Serve it with vLLM or transformers."
+# The formats that pass every tensor to the head's own weight loader, with its shape check.
+_LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "dummy")
+# Their drafts never touch the target's head, and they verify on gathered logits.
+_SPECULATION = (None, "NGRAM", "STANDALONE")
+
+
+class NoUpdates(torch.nn.Module):
+    """Makes SGLang decline online weight updates, which would meet the old token ids and a rescued head's old screen.
+
+    It is a module of its own because some model classes reset this attribute on themselves.
+    """
+
+    def __init__(self, marker: Marker) -> None:
+        super().__init__()
+        self._derived_weight_cache_error = (
+            f"A {marker.kind} head can't take online weight updates: its token ids belong to the checkpoint that "
+            "was loaded. Restart the server on the new checkpoint."
+        )
+
+
+def _refuse_any(marker: Marker, model_config: Any, *faults: tuple[object, str, str]) -> None:
+    for holds, what, way_out in faults:
+        if holds:
+            raise SurgeryError(
+                f"{model_config.model_path} has a {marker.kind} head, which can't be used with {what}. {way_out}"
+            )
+
+
+def check_settings(marker: Marker, model_config: Any, load_config: Any, standard_loader: bool) -> None:
+    from sglang.srt.beam_search.trie_config import TRIE_OUTPUT_HEAD_CONFIG_KEY
+    from sglang.srt.environ import envs
+    from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_spec
+
+    parallel, kernel, lora = get_parallel(), get_exec().kernel, get_lora()
+    algorithm = get_spec().speculative_algorithm
+    load_format = getattr(load_config.load_format, "value", load_config.load_format)
+    lora_targets = lora.lora_target_modules or ("all",)  # without a list, any adapter may name the head
+    _refuse_any(
+        marker,
+        model_config,
+        (
+            get_model().is_startup_weight_load_overlap,
+            "overlapped weight loading: graphs are captured before the head is read",
+            "Pass --startup-weight-load-mode serial.",
+        ),
+        (
+            load_format not in _LOAD_FORMATS or not standard_loader,
+            f"this loader (--load-format {load_format}): it bypasses the check of the head's rows",
+            "Use the default load format, without the weight cache.",
+        ),
+        (
+            (algorithm and algorithm.upper()) not in _SPECULATION,
+            f"--speculative-algorithm {algorithm}: it reads the head's rows as token ids",
+            "Use NGRAM or STANDALONE, or serve the source model with --speculative-token-map "
+            "and the file from `logitsurgery export --format sglang`.",
+        ),
+        (
+            envs.SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION.get(),
+            "SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION: its sharded verify reads row numbers as token ids",
+            "Unset it.",
+        ),
+        (
+            kernel.enable_nvidia_megakernel or kernel.enable_amd_monokernel,
+            "a fused model kernel: it may compute the head itself",
+            "Drop --enable-nvidia-megakernel and --enable-amd-monokernel.",
+        ),
+        (
+            lora.enable_lora and any(target == "all" or marker.names_head(target) for target in lora_targets),
+            "LoRA that may wrap the head",
+            "Name the body's modules, for example: --lora-target-modules qkv_proj o_proj gate_up_proj down_proj",
+        ),
+        (
+            parallel.attn_dp_size > 1 or parallel.enable_dp_lm_head,
+            "data-parallel attention: its gathers are sized for the full vocabulary",
+            "Drop --attn-dp-size and --enable-dp-lm-head. Use --tp-size and --dp-size.",
+        ),
+        (
+            parallel.lm_head_vp_size > 1,
+            "a vocab-parallel head group: its gather is sized for the full vocabulary",
+            "Drop --lm-head-vp-size.",
+        ),
+        (get_exec().dllm.dllm_algorithm, "--dllm-algorithm", "Serve the source model."),
+        (
+            getattr(model_config.hf_config, TRIE_OUTPUT_HEAD_CONFIG_KEY, False),
+            "a beam trie: it reads head rows by token id",
+            "Serve the source model.",
+        ),
+    )
+
+
+def processors(marker: Marker, model: Any) -> list[Any]:
+    """The model's logits processors for its text vocabulary."""
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+
+    found = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
+    return [processor for processor in found if processor.vocab_size == marker.full_vocab]
+
+
+def check_model(marker: Marker, model_config: Any, model: Any, build: Build) -> None:
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+    from sglang.srt.runtime_context import get_parallel
+
+    name, found = f"SGLang's {type(model).__name__}", processors(marker, model)
+    if not get_parallel().pp_group.is_last_rank:
+        build.heads.clear()  # an earlier stage may build a head that it neither loads nor uses
+        return
+    if not model_config.is_generation and not build.heads:
+        return
+    own_arithmetic = any(type(each)._compute_lm_head is not LogitsProcessor._compute_lm_head for each in found)
+    recast = any(each.use_fp32_lm_head or each.use_fp32_lm_head_output or each.rl_on_policy_target for each in found)
+    _refuse_any(
+        marker,
+        model_config,
+        (not build.heads, f"{name}: it builds no separate head", OTHER_ENGINE),
+        (
+            any(type(module).__name__ == "JointSchemaPooler" for module in model.modules()),
+            "a joint schema head: it reads head rows by token id",
+            "Serve the source model.",
+        ),
+        (
+            (model_config.is_generation and not found) or any(each.valid_vocab_size is not None for each in found),
+            f"{name}: it pads its vocabulary, or computes its logits its own way",
+            OTHER_ENGINE,
+        ),
+        (any(head.bias is not None for head in build.heads), f"{name}: SGLang leaves out a head's bias", OTHER_ENGINE),
+        (marker.rescue and own_arithmetic, f"{name}: it transforms the head's product", "Prune without --rescue."),
+        (
+            marker.rescue and recast and model_config.dtype != torch.float32,
+            "a head computed in another dtype than the model",
+            "Drop --enable-fp32-lm-head and --rl-on-policy-target, or prune without --rescue.",
+        ),
+    )

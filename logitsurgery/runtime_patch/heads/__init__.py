@@ -1,0 +1,1 @@
+"""The kinds of head, and the one function that picks between them."""

@@ -1,0 +1,54 @@
+"""A pruned head's arithmetic: K logits in, V logits out. Fixed shapes and no host sync, so CUDA graphs can hold it."""
+
+import torch
+from torch import Tensor, nn
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.marker import FILLS, Marker
+
+
+def write_columns(out: Tensor, ids: Tensor, values: Tensor) -> Tensor:
+    """`out[..., ids] = values`, for distinct ids. On the CPU, `scatter_` is several times slower in 16-bit types."""
+    values = values.to(out.dtype)
+    return out.index_copy_(-1, ids, values) if out.is_cpu else out.scatter_(-1, ids.expand(values.shape), values)
+
+
+class Scatter(nn.Module):
+    keep_ids: Tensor  # [K]
+    dropped: Tensor  # [V] bool
+
+    def __init__(self, marker: Marker, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.kept, self.full_vocab, self.fill = marker.kept, marker.full_vocab, FILLS[marker.fill]
+        keep_ids = torch.tensor(marker.keep_ids, dtype=torch.int64, device=device)
+        dropped = torch.ones(marker.full_vocab, dtype=torch.bool, device=device).index_fill_(0, keep_ids, False)
+        self.register_buffer("keep_ids", keep_ids, persistent=False)
+        self.register_buffer("dropped", dropped, persistent=False)
+
+    def forward(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
+        """[..., K or more] -> [..., V]. Call it after any soft cap or scale, which would undo the fill.
+
+        Every column is written on every call, because samplers write into what they are given.
+        """
+        logits = logits[..., : self.kept]  # engines pad the head with zero rows
+        if out is None:
+            if self.kept == self.full_vocab:
+                return logits
+            out = logits.new_empty((*logits.shape[:-1], self.full_vocab))
+        return write_columns(out.fill_(self.fill), self.keep_ids.to(out.device), logits)
+
+    def remask(self, logits: Tensor) -> Tensor:
+        """Drop the dropped tokens again, for models that go on to transform their head's output."""
+        if logits.shape[-1] != self.full_vocab:
+            raise SurgeryError(
+                f"This model returned {logits.shape[-1]} logits for a vocabulary of {self.full_vocab}: its class "
+                "reads the head in a way that logitsurgery can't follow. Serve the original checkpoint."
+            )
+        if self.kept == self.full_vocab:
+            return logits
+        fill = logits.masked_fill if logits.requires_grad else logits.masked_fill_
+        return fill(self.dropped.to(logits.device), self.fill)
+
+    def token_ids(self, rows: Tensor) -> Tensor:
+        """Row numbers of the stored head -> token ids."""
+        return self.keep_ids[rows.clamp(max=self.kept - 1)]

@@ -1,0 +1,1 @@
+"""One module for each verb. Nothing else in `surgery` imports these."""

@@ -1,0 +1,1 @@
+"""Safe outputs, progress, and text that is safe to print."""

@@ -1,0 +1,1 @@
+"""The checks of files and servers that come before any scoring."""

@@ -1,0 +1,100 @@
+"""Compares a head's stored rows with the source's, and says in what way they are wrong."""
+
+from collections.abc import Sequence
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from logitsurgery.runtime_patch.int4 import Int4Rows
+from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.stored_head import StoredHead, original_head
+from logitsurgery.surgery.checkpoint.tensors import batches
+from logitsurgery.surgery.verify.checks.structure import Problem
+
+_FAR = 0.6  # of a row's length. Four-bit rounding moves a row by 0.1 to 0.3, and another token's row lies at about 1.
+_EXAMPLES = 64
+
+
+def check_rows(source: Source, head: StoredHead, original: StoredHead) -> list[Problem]:
+    """`original` has all V rows."""
+    marker = source.marker
+    assert marker is not None
+    if head.layout.hidden_size != original.layout.hidden_size:
+        return [Problem("head rows", "The head's width differs from the source's.")]
+    problems = _compare(head, marker.keep_ids, original)
+    if marker.rescue:
+        if not (whole := original_head(source, head)).layout.tied:
+            problems += _compare(whole, range(marker.full_vocab), original)
+        problems += _check_screen(source, original)
+    return problems
+
+
+def _compare(head: StoredHead, ids: Sequence[int], original: StoredHead) -> list[Problem]:
+    exact = head.method == original.method == "dense"
+    wrong: list[int] = []
+    slopes = []
+    for batch in batches(range(len(ids)), 8 * head.layout.hidden_size):
+        ours, theirs = head.floats(batch).float(), original.floats([ids[row] for row in batch]).float()
+        lengths = theirs.norm(dim=1)
+        close = (ours - theirs).norm(dim=1) <= (0 if exact else _FAR * lengths.clamp(min=0.2 * lengths.mean()))
+        wrong += (batch[0] + (~close).nonzero()[:, 0]).tolist()
+        slopes.append((ours * theirs).sum(1) / lengths.square())
+    if wrong:
+        return [_diagnose(head, ids, wrong, original)]
+    if abs((slope := float(torch.cat(slopes).nanmedian())) - 1) > 0.1:
+        return [Problem("wrong scales", f"The head's scales are wrong: its rows are {slope:.2f} times the source's.")]
+    bias, original_bias = head.layout.tensors.get("bias"), original.layout.tensors.get("bias")
+    if bool(bias) != bool(original_bias) or (bias and original_bias and not bias.read().equal(original_bias.rows(ids))):
+        return [Problem("head bias", "The head's bias differs from the source's. Prune the source model again.")]
+    return []
+
+
+def _diagnose(head: StoredHead, ids: Sequence[int], wrong: list[int], original: StoredHead) -> Problem:
+    rows = wrong[:: max(1, len(wrong) // _EXAMPLES)]
+    ours, own = head.floats(rows).float(), torch.tensor([ids[row] for row in rows])
+    found, distance = _nearest(ours, original)
+    elsewhere = (found != own) & (distance < _FAR / 2 * ours.norm(dim=1))
+    example = f"{len(wrong):,} of {len(ids):,} rows are wrong"
+    fix = "Prune the source model again."
+    if elsewhere.float().mean() > 0.5:
+        first = int(elsewhere.nonzero()[0])
+        example += f"; the row for token {own[first]} is the source's row for {found[first]}"
+        row_of = {token: row for row, token in enumerate(ids)}
+        by_row = torch.tensor([row_of.get(token, -len(ids)) for token in found.tolist()]) - torch.tensor(rows)
+        for offsets in ((found - own)[elsewhere], by_row[elsewhere]):
+            shift = int(offsets.mode().values)
+            if len(offsets) > 2 and (offsets == shift).float().mean() > 0.9:
+                amount = "one" if abs(shift) == 1 else abs(shift)
+                return Problem("ids off", f"The head's ids are off by {amount}: {example}. {fix}")
+        return Problem("shuffled rows", f"The head's rows are shuffled: {example}. {fix}")
+    aligned = torch.cosine_similarity(ours, original.floats(own.tolist()).float()).median() > 0.7
+    if aligned and (
+        head.method != "dense" or not torch.isclose(ours.norm(), original.floats(own.tolist()).float().norm(), 0.02)
+    ):
+        return Problem(
+            "wrong scales", f"The head's scales are wrong: {example}, though they point the right way. {fix}"
+        )
+    return Problem("head rows", f"The head's values differ from the source's: {example} (first: token {own[0]}). {fix}")
+
+
+def _nearest(rows: Tensor, original: StoredHead) -> tuple[Tensor, Tensor]:
+    blocks = batches(range(len(original)), 8 * original.layout.hidden_size)
+    distance, found = torch.cat([torch.cdist(rows, original.floats(block).float()) for block in blocks], 1).min(1)
+    return found, distance
+
+
+def _check_screen(source: Source, original: StoredHead) -> list[Problem]:
+    assert source.marker is not None and source.marker.rescue is not None
+    dropped = sorted(set(range(source.marker.full_vocab)) - source.marker.keep_set)
+    with safe_open(source.folder / source.marker.rescue.file, "pt") as file:
+        screen = Int4Rows(*(file.get_tensor(f"screen.{name}") for name in ("codes", "scales", "zeros")))
+        mean = file.get_tensor("screen.mean")
+    for batch in batches(range(len(dropped)), 8 * len(mean)):
+        expected = original.floats([dropped[row] for row in batch]).float() - mean
+        found = screen[batch[0] : batch[-1] + 1].dequantize()[:, : len(mean)]
+        if not ((found - expected).norm(dim=1) <= _FAR / 2 * expected.norm(dim=1) + 1e-6).all():
+            return [
+                Problem("rescue screen", "The int4 screen does not match the source's rows. Prune the source again.")
+            ]
+    return []

@@ -1,0 +1,54 @@
+"""Finds out what a server serves before it is trusted: whose tokenizer, and which tokens it can emit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.inference.server import DROPPED, Server
+from logitsurgery.surgery.keepset.keepset import Keepset
+
+TOP = 20  # the most logprobs that vLLM gives by default
+_PROBE = 48  # tokens of each kind
+
+
+def tokenizer_source(server: Server, trust_remote_code: bool) -> Source:
+    try:
+        return open_source(server.root, trust_remote_code)
+    except SurgeryError as error:
+        raise SurgeryError(
+            f"The tokenizer of {server.url} is not at hand. Name it with --tokenizer MODEL. {error}"
+        ) from error
+
+
+def check_tokenizer(server: Server, vocabulary: Vocabulary, name: str) -> None:
+    spread = list(vocabulary.pieces)[:: max(1, len(vocabulary.pieces) // 64)]
+    text = "The naïve parser read 1,024 tokens:\n\tПривет, 世界! " + " ".join(map(vocabulary.text, spread))
+    if server.tokenize(text) != vocabulary.encode(text):
+        raise SurgeryError(
+            f"{server.url} serves {server.model} with another tokenizer than that of {name}, so token ids would mean "
+            "other text. Check the URL and the reference."
+        )
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a server says of a sample of tokens."""
+
+    scored: set[int]
+    dropped: set[int]
+
+
+def probe_reach(server: Server, vocabulary: Vocabulary, keepset: Keepset | None, stop_ids: list[int]) -> Reach:
+    # No added token but the stop tokens: some stand for pictures or sounds, and can't be sent alone.
+    ordinary = np.setdiff1d(list(vocabulary.pieces), list(vocabulary.tokenizer.added_tokens_decoder))
+    kept = np.isin(ordinary, keepset.keep_ids if keepset else ())
+    count = min(_PROBE, (server.context or 1024) // 4)
+    random = np.random.default_rng(0)
+    ids = [token for part in (ordinary[kept], ordinary[~kept]) for token in random.permutation(part)[:count].tolist()]
+    ids += stop_ids
+    replies = server.prompt_logprobs([ids[0], *ids], 1)
+    dropped = {token for token, reply in zip(ids, replies, strict=True) if reply.get(token, DROPPED) <= DROPPED}
+    return Reach(set(ids) - dropped, dropped)

@@ -1,0 +1,1 @@
+"""Turns the comparison into figures, gates and advice."""

@@ -1,0 +1,100 @@
+"""Per-position values -> the figures that `verify` reports, with their bounds and confidence intervals."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from logitsurgery.surgery.verify.scoring.compare import Positions
+
+_SIGMAS = 5  # of room around a figure estimated from tail draws
+_PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
+
+Range = tuple[float | None, float | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """None means unknown or infinite. `lost_mass` and `kl_kept` are the worse ends of their bounds."""
+
+    positions: int = 0
+    documents: int = 0
+    top1_agreement: float | None = None
+    lost_mass: float | None = None
+    target_miss_rate: float | None = None
+    kl_kept: float | None = None
+    max_logit_error: float | None = None
+    bounds: dict[str, Range] = field(default_factory=dict)  # what the stored or served lists leave open
+    intervals: dict[str, Range] = field(default_factory=dict)  # 95%, treating documents as the independent unit
+    kl_percentiles: dict[str, float | None] = field(default_factory=dict)
+    # Over the positions whose target both models can emit:
+    reference_perplexity: float | None = None
+    perplexity: float | None = None
+    mean_delta_p: float | None = None
+    rms_delta_p: float | None = None
+
+
+def summarise(at: Positions, documents: np.ndarray) -> Figures:
+    """`documents` gives each position's document."""
+    agrees = (at.reference_best == at.candidate_best).astype(float)
+    missed = np.where(np.isnan(at.candidate_logprob), np.nan, np.isneginf(at.candidate_logprob))
+    lost = _bounds(at.lost_low, at.lost_high, at.lost_variance)
+    kl = _bounds(at.kl_low, at.kl_high, at.kl_variance)
+    series = {"top1_agreement": agrees, "lost_mass": at.lost_high, "kl_kept": at.kl_high, "target_miss_rate": missed}
+    intervals = {
+        name: _interval(values, documents, 0, math.inf if name == "kl_kept" else 1) for name, values in series.items()
+    }
+
+    both = np.isfinite(at.reference_logprob) & np.isfinite(at.candidate_logprob)
+    ours, theirs = at.reference_logprob[both], at.candidate_logprob[both]
+    text = {}
+    if both.any() and not np.isnan(missed).any():
+        change = np.exp(theirs) - np.exp(ours)
+        text = {
+            "reference_perplexity": _exp(-ours.mean()),
+            "perplexity": _exp(-theirs.mean()),
+            "mean_delta_p": float(change.mean()),
+            "rms_delta_p": float(np.sqrt(np.square(change).mean())),
+        }
+        for name, values in (("perplexity", -theirs), ("perplexity_ratio", ours - theirs)):
+            low, high = _interval(values, documents[both], -math.inf, math.inf)
+            intervals[name] = (_exp(low), _exp(high))
+    percentiles = np.percentile(at.kl_high, list(_PERCENTILES.values())) if kl[1] is not None else ()
+    return Figures(
+        positions=len(agrees),
+        documents=len(np.unique(documents)),
+        top1_agreement=float(agrees.mean()),
+        lost_mass=lost[1],
+        target_miss_rate=_finite(missed.mean()),
+        kl_kept=kl[1],
+        max_logit_error=_finite(at.logit_error.max()),
+        bounds={"lost_mass": lost, "kl_kept": kl},
+        intervals=intervals,
+        kl_percentiles=dict(zip(_PERCENTILES, map(_finite, percentiles), strict=False)),
+        **text,
+    )
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _exp(value: float | None) -> float | None:
+    return math.exp(value) if value is not None and value < 700 else None
+
+
+def _bounds(low: np.ndarray, high: np.ndarray, variance: np.ndarray) -> Range:
+    margin = _SIGMAS * math.sqrt(variance.sum()) / len(variance)
+    return _finite(np.maximum(low.mean() - margin, 0)), _finite(high.mean() + margin)
+
+
+def _interval(values: np.ndarray, documents: np.ndarray, least: float, most: float) -> Range:
+    """Positions of one document are alike, so the spread is taken between documents."""
+    _, index, sizes = np.unique(documents, return_inverse=True, return_counts=True)
+    if len(sizes) < 2 or not np.isfinite(values).all():
+        return None, None
+    mean, freedom = float(values.mean()), len(sizes) - 1
+    residuals = np.bincount(index, values) - mean * sizes
+    student = 1.96 + 2.4 / freedom + 3 / freedom**2 + 5.4 / freedom**4  # t at 97.5%, to within 3%
+    margin = student * math.sqrt(np.square(residuals).sum() * len(sizes) / freedom) / len(values)
+    return max(least, mean - margin), min(most, mean + margin)

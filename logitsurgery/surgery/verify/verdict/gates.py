@@ -1,0 +1,46 @@
+"""The gates. One that can't be computed does not pass, and where there are only bounds it takes the worse."""
+
+import math
+from dataclasses import dataclass
+
+from logitsurgery.errors import refuse_any
+from logitsurgery.surgery.verify.verdict.figures import Figures
+
+
+@dataclass(frozen=True)
+class Gate:
+    figure: str
+    limit: float | None  # None: there is no limit
+    value: float | None
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Limits:
+    min_agreement: float
+    max_lost_mass: float
+    max_kl: float
+    listed_only: bool = False  # judge by what the listed tokens show, which is the better bound
+
+    def __post_init__(self) -> None:
+        refuse_any(
+            (not 0 <= self.min_agreement <= 1, f"--min-agreement {self.min_agreement} must be a fraction, like 0.99."),
+            (not 0 <= self.max_lost_mass <= 1, f"--max-lost-mass {self.max_lost_mass} must be a fraction, like 0.01."),
+            (not self.max_kl >= 0, f"--max-kl {self.max_kl} must be 0 or more."),
+        )
+
+    def judge(self, figures: Figures) -> list[Gate]:
+        agreement = figures.top1_agreement
+        gates = [
+            Gate(
+                "top1_agreement",
+                self.min_agreement,
+                agreement,
+                agreement is not None and agreement >= self.min_agreement,
+            )
+        ]
+        for name, limit in (("lost_mass", self.max_lost_mass), ("kl_kept", self.max_kl)):
+            value = figures.bounds.get(name, (None, None))[0 if self.listed_only else 1]
+            waived = math.isinf(limit)
+            gates.append(Gate(name, None if waived else limit, value, waived or (value is not None and value <= limit)))
+        return gates
