@@ -5,11 +5,11 @@ import json
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from logitsurgery.runtime_patch.int4 import GROUP, Int4Rows
 from safetensors.torch import load_file, save_file
 
 from logitsurgery.runtime_patch.format.marker import Marker, read_marker
 from logitsurgery.runtime_patch.heads.pruned import Scatter
-from logitsurgery.runtime_patch.int4 import GROUP, Int4Rows
 from logitsurgery.surgery.checkpoint import tensors as tensor_files
 from logitsurgery.surgery.checkpoint.tensors import DTYPES, Streamed, read_header, write_tensors
 from tests.checks import same_bytes

@@ -1,26 +1,25 @@
-"""The vLLM plugin. It wraps four places, and each wrapper steps aside unless the checkpoint carries a marker.
+"""The vLLM plugin. Each hook steps aside unless the model is pruned, or something asks to rescue it.
 
-BaseModelLoader              read the marker, refuse what can't work, attach the arithmetic
-ParallelLMHead               build K rows, never tie
-LogitsProcessor              K logits -> V logits, row numbers -> token ids
-SamplingParams.verify        reject requests that allow only dropped tokens
+This file decides what to do with a model as it loads. `engine/vllm_pruned.py` serves a pruned head,
+`engine/vllm_rescue.py` and `engine/vllm_steps.py` a rescued one, and `engine/vllm_drafters.py` a drafter.
 """
 
 import functools
 import inspect
+import logging
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.engine import vllm_limits
-from logitsurgery.runtime_patch.engine.hooks import Hook, Original, has, wrap
+from logitsurgery.runtime_patch.engine import vllm_drafters, vllm_limits, vllm_pruned, vllm_rescue, vllm_steps
+from logitsurgery.runtime_patch.engine.hooks import Hook, Original, install, missing, setting, wrap
 from logitsurgery.runtime_patch.engine.loading import BUILDING, Build
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import Marker, read_marker
 from logitsurgery.runtime_patch.format.pck04 import find_marker
-from logitsurgery.runtime_patch.heads.pruned import Scatter
-from logitsurgery.runtime_patch.rescue import ALONE, Shard, load_rescue
+from logitsurgery.runtime_patch.heads.choose import decline, plan_head
+from logitsurgery.runtime_patch.heads.dense import NoGain
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
 
 TESTED = "0.32 to 0.35"
 _OTHER_BACKEND = "Serve it with --model-impl transformers."
@@ -31,33 +30,51 @@ _PROCESSOR = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM may call it more than once in a process."""
+    logging.getLogger("logitsurgery").parent = logging.getLogger("vllm")  # Our lines then follow vLLM's settings.
+    head_and_states = ("lm_head", "hidden_states", "embedding_bias")
     hooks: list[Hook] = [
         (_LOADER, "load_model", _load_model, ("vllm_config", "model_config")),
         (_LOADER, "create_model", _create_model, ("vllm_config", "model_config")),
         (_HEAD, "__init__", _build_head, ("num_embeddings", "org_num_embeddings", "quant_config", "prefix")),
         (_HEAD, "tie_weights", _tie_weights, ()),
-        (_PROCESSOR, "forward", _forward, ("lm_head", "hidden_states", "embedding_bias", "skip_gather")),
-        (_PROCESSOR, "_get_logits", _get_logits, ("hidden_states", "lm_head", "embedding_bias", "skip_gather")),
-        (_PROCESSOR, "get_top_tokens", _top_tokens, ("lm_head", "hidden_states", "embedding_bias")),
-        (_PROCESSOR, "get_top_k_tokens", _top_k_tokens, ("lm_head", "hidden_states", "k", "embedding_bias")),
+        (_PROCESSOR, "_apply_head", vllm_rescue.apply_head, head_and_states),
+        (_PROCESSOR, "forward", vllm_pruned.widen_logits, (*head_and_states, "skip_gather")),
+        (_PROCESSOR, "_get_logits", vllm_pruned.refuse_ungathered, ("hidden_states", "lm_head", "skip_gather")),
+        (_PROCESSOR, "get_top_tokens", vllm_pruned.top_tokens, head_and_states),
+        (_PROCESSOR, "get_top_k_tokens", vllm_rescue.top_k_tokens, ("lm_head", "hidden_states", "k")),
         ("vllm.sampling_params:SamplingParams", "verify", _verify_request, ("model_config",)),
     ]
-    moved = [f"{owner}.{name}" for owner, name, _, parameters in hooks if not has(owner, name, parameters)]
+    moved = missing(hooks)
     if moved:
-        hooks = [("vllm.config:ModelConfig", "__post_init__", functools.partial(_refuse_version, moved), ())]
-    for owner, name, hook, _ in hooks:
-        wrap(owner, name, hook)
+        wrap("vllm.config:ModelConfig", "__post_init__", functools.partial(_refuse_version, moved))
+        return
+    install(hooks)
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    for loader in _subclasses(BaseModelLoader):
+        if "load_model" in vars(loader):
+            wrap(f"{loader.__module__}:{loader.__qualname__}", "load_model", _load_model)
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    for subclass in base.__subclasses__():
+        if subclass.__module__.startswith("vllm."):
+            yield subclass
+            yield from _subclasses(subclass)
 
 
 def _refuse_version(moved: list[str], original: Original, model_config: Any, *args: Any, **kwargs: Any) -> None:
-    original(model_config, *args, **kwargs)
-    if _marker(model_config):
-        from vllm import __version__
+    from vllm import __version__
 
+    original(model_config, *args, **kwargs)
+    marker = _marker(model_config)
+    cause = f"vLLM {__version__} has changed {', '.join(moved)}. This logitsurgery is tested with vLLM {TESTED}"
+    if marker and marker.replaces_head:
         raise SurgeryError(
-            f"{model_config.model} has a pruned head, and vLLM {__version__} has changed {', '.join(moved)}. "
-            f"This logitsurgery is tested with vLLM {TESTED}. Install one of those, or upgrade logitsurgery."
+            f"{model_config.model} has a pruned head, and {cause}. Install one of those, or upgrade logitsurgery."
         )
+    if plan_head(model_config.model, model_config.hf_config, marker).rescue:
+        decline(model_config.model, cause)
 
 
 def _files(model_config: Any, cache_dir: str | None = None) -> ModelFiles:
@@ -70,25 +87,52 @@ def _marker(model_config: Any) -> Marker | None:
 
 def _load_model(original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
     # `model_config` is the model being built. For a drafter, `vllm_config` is still the target's.
-    files = _files(model_config, loader.load_config.download_dir)
+    files, outer = _files(model_config, loader.load_config.download_dir), BUILDING.get()
+    if outer is not None and outer.files.model == files.model:  # One loader has handed over to another.
+        return original(loader, vllm_config, model_config, *args, **kwargs)
     marker = find_marker(model_config.hf_config, files)
-    build = Build(marker, files, vllm_config.quant_config)
-    if marker:
-        vllm_limits.check_settings(marker, vllm_config, model_config)
-    token = BUILDING.set(build)
-    try:
+    settings = plan_head(model_config.model, model_config.hf_config, marker).rescue
+    build = Build(marker if marker and marker.replaces_head else None, files, vllm_config.quant_config)
+    if build.marker:
+        vllm_limits.check_settings(build.marker, vllm_config, model_config)
+    with setting(BUILDING, build):
         model = original(loader, vllm_config, model_config, *args, **kwargs)
-    finally:
-        BUILDING.reset(token)
-    if marker:
+    build.is_loading = False
+
+    is_drafter = model_config.runner_type == "draft"
+    if build.marker:
         # An MTP drafter is read from its target's checkpoint, and is handed the target's head afterwards.
-        borrows = model_config.runner_type == "draft" and model_config.model == vllm_config.model_config.model
-        if model_config.runner_type == "pooling" or borrows:
+        if model_config.runner_type == "pooling" or (
+            is_drafter and model_config.model == vllm_config.model_config.model
+        ):
             build.heads = [head for head in build.heads if id(head) in build.loaded]
         elif loader.load_config.load_format != "dummy":
             build.confirm_loaded(model, _OTHER_BACKEND)
-        _attach(marker, build, model, model_config)
+        vllm_pruned.attach(build.marker, build, model, model_config)
+    if is_drafter:
+        vllm_limits.check_drafter(_marker(vllm_config.model_config), vllm_config, model)
+        vllm_drafters.attach(model, vllm_config)
+    if settings and _has_head_to_rescue(vllm_config, model_config):
+        _rescue(model, vllm_config, model_config, settings)
     return model
+
+
+def _has_head_to_rescue(vllm_config: Any, model_config: Any) -> bool:
+    """Of the drafters only a separate model keeps the head that it loads. The others use the target's screen."""
+    from vllm.distributed import get_pp_group
+
+    if model_config.runner_type == "draft":
+        return vllm_config.speculative_config.method == "draft_model"
+    return model_config.runner_type == "generate" and get_pp_group().is_last_rank
+
+
+def _rescue(model: Any, vllm_config: Any, model_config: Any, settings: RescueSettings) -> None:
+    try:
+        vllm_limits.check_rescue(vllm_config)
+        vllm_steps.watch_steps(vllm_config)
+        vllm_rescue.attach(model, model_config, settings)
+    except NoGain as reason:
+        decline(model_config.model, reason)
 
 
 def _create_model(
@@ -100,48 +144,23 @@ def _create_model(
     model = original(loader, vllm_config, model_config, *args, **kwargs)
     build = BUILDING.get()
     if build and build.marker and model_config.runner_type == "generate":
-        vllm_limits.check_lora(build.marker, vllm_config.lora_config, model)
+        vllm_limits.check_model(build.marker, vllm_config.lora_config, model)
         if not build.heads and get_pp_group().is_last_rank:
             raise SurgeryError(f"vLLM's {type(model).__name__} builds no separate head to prune. {_OTHER_BACKEND}")
     return model
 
 
-def _attach(marker: Marker, build: Build, model: Any, model_config: Any) -> None:
-    from vllm.distributed import tensor_model_parallel_all_gather as gather
-    from vllm.distributed import tensor_model_parallel_all_reduce as reduce
-
-    for head in build.heads:
-        device = next(head.parameters()).device
-        head.scatter = Scatter(marker, device)
-        if marker.rescue:
-            shard = Shard(head.tp_rank, head.tp_size, gather, reduce) if head.tp_size > 1 else ALONE
-            head.rescue = load_rescue(marker, build.files, model, device, model_config.dtype, shard)
-    if build.heads and marker.kept < marker.full_vocab and model_config.runner_type == "generate":
-        model.compute_logits = _guarded(model.compute_logits, marker, build.heads[0].scatter)
-
-
-def _guarded(compute_logits: Original, marker: Marker, scatter: Scatter) -> Original:
-    """Some classes cap their logits after the processor, which revives dropped tokens. Some go round it."""
-
-    @functools.wraps(compute_logits)
-    def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor | None:
-        logits = compute_logits(*args, **kwargs)
-        if logits is None or (marker.rescue and logits.shape[-1] == marker.full_vocab):
-            return logits
-        return scatter.remask(logits)  # raises on a wrong width
-
-    return wrapper
-
-
 def _build_head(original: Original, head: Any, *args: Any, **kwargs: Any) -> None:
-    call = inspect.signature(original).bind(head, *args, **kwargs)
-    if build := BUILDING.get():
-        build.claim(head, call)
-    else:
-        from vllm.config import get_current_vllm_config_or_none
+    from vllm.config import get_current_vllm_config_or_none
 
-        model_config = getattr(get_current_vllm_config_or_none(), "model_config", None)
-        if model_config and read_marker(model_config.hf_config, model_config.model):
+    call = inspect.signature(original).bind(head, *args, **kwargs)
+    build = BUILDING.get()
+    model_config = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    if build:
+        build.claim(head, call)
+    elif model_config:
+        marker = read_marker(model_config.hf_config, model_config.model)
+        if marker and marker.replaces_head:
             raise SurgeryError(
                 f"The head of {model_config.model} is being built outside vLLM's standard loader, so it can't be "
                 "given its token ids. Use the default --load-format, and load a second model with vLLM's get_model."
@@ -151,64 +170,7 @@ def _build_head(original: Original, head: Any, *args: Any, **kwargs: Any) -> Non
 
 def _tie_weights(original: Original, head: Any, *args: Any, **kwargs: Any) -> Any:
     # Some classes tie whatever the config says, which would score the first K tokens of the embedding.
-    return head if hasattr(head, "logitsurgery_marker") else original(head, *args, **kwargs)
-
-
-def _forward(original: Original, processor: Any, lm_head: Any, *args: Any, **kwargs: Any) -> Any:
-    logits = original(processor, lm_head, *args, **kwargs)  # capped and scaled
-    marker = getattr(lm_head, "logitsurgery_marker", None)
-    if marker is None or logits is None or processor.logits_as_input:
-        return logits
-    # A drafter that shares the head may have a smaller vocabulary.
-    return (logits if marker.rescue else lm_head.scatter(logits))[..., : processor.org_vocab_size]
-
-
-def _get_logits(
-    original: Original,
-    processor: Any,
-    hidden_states: torch.Tensor,
-    lm_head: Any,
-    embedding_bias: torch.Tensor | None,
-    skip_gather: bool = False,
-    **kwargs: Any,
-) -> Any:
-    marker = getattr(lm_head, "logitsurgery_marker", None)
-    if marker and skip_gather and marker.kept < marker.full_vocab:
-        raise SurgeryError("This model reads ungathered logits, whose columns are not token ids on a pruned head.")
-    if not (marker and marker.rescue):
-        return original(processor, hidden_states, lm_head, embedding_bias, skip_gather, **kwargs)
-
-    def score_kept(hidden: torch.Tensor) -> torch.Tensor:
-        local = original(processor, hidden, lm_head, embedding_bias, True, **kwargs)
-        return lm_head.rescue.shard.all_gather(local)
-
-    return lm_head.rescue(hidden_states, score_kept)
-
-
-def _top_tokens(original: Original, processor: Any, lm_head: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    marker = getattr(lm_head, "logitsurgery_marker", None)
-    if marker and marker.rescue:  # the best token may be a dropped row
-        return processor(lm_head, *args, **kwargs).argmax(-1)
-    rows = original(processor, lm_head, *args, **kwargs)
-    return lm_head.scatter.token_ids(rows) if marker else rows
-
-
-def _top_k_tokens(
-    original: Original,
-    processor: Any,
-    lm_head: Any,
-    hidden_states: torch.Tensor,
-    k: int,
-    embedding_bias: torch.Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    marker = getattr(lm_head, "logitsurgery_marker", None)
-    if marker and marker.rescue:
-        logits = processor(lm_head, hidden_states, embedding_bias).float()
-        values, ids = (logits.log_softmax(-1) if kwargs.get("return_log_probs") else logits).topk(k)
-        return ids, values
-    rows, values = original(processor, lm_head, hidden_states, k, embedding_bias, **kwargs)
-    return (lm_head.scatter.token_ids(rows) if marker else rows), values
+    return head if hasattr(head, "logitsurgery_is_stored") else original(head, *args, **kwargs)
 
 
 def _verify_request(original: Original, params: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -222,6 +184,6 @@ def _verify_request(original: Original, params: Any, model_config: Any, *args: A
 
         raise VLLMValidationError(
             "Every id in allowed_token_ids was pruned from this model's head. "
-            "Pin them with `logitsurgery build-keepset --keep`, or prune with --rescue.",
+            "Pin them with `logitsurgery build-keepset --keep`, or serve the source model with LOGITSURGERY_RESCUE=1.",
             parameter="allowed_token_ids",
         )

@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from logitsurgery.runtime_patch.int4 import Int4Product, Int4Rows
+from logitsurgery.runtime_patch.rescue import Rescue, Screen, Shard
 
 from logitsurgery import load_model
 from logitsurgery.runtime_patch.format.marker import Marker, RescueSpec
 from logitsurgery.runtime_patch.heads.pruned import Scatter
-from logitsurgery.runtime_patch.int4 import Int4Product, Int4Rows
-from logitsurgery.runtime_patch.rescue import Rescue, Screen, Shard
 from tests import tiny
 from tests.checks import IDS, edit_json, edit_tensors, logits_of, stock
 

@@ -4,11 +4,34 @@ import functools
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 Original = Callable[..., Any]
-Hook = tuple[str, str, Callable[..., Any], tuple[str, ...]]  # owner, name, our function, the parameters that it needs
+# The module or class that owns a function, its name, our function, and the parameters that ours relies on.
+Hook = tuple[str, str, Callable[..., Any], tuple[str, ...]]
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Tell the hooks that run inside this block, in this thread, what is going on."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def missing(hooks: Iterable[Hook]) -> list[str]:
+    """The names of the functions that are not where these hooks expect them."""
+    return [f"{owner}.{name}" for owner, name, _, parameters in hooks if not has(owner, name, parameters)]
+
+
+def install(hooks: Iterable[Hook]) -> None:
+    for owner, name, hook, _ in hooks:
+        wrap(owner, name, hook)
 
 
 def has(owner: str, name: str, parameters: tuple[str, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""The SGLang settings and model classes that a changed head can't serve correctly, each refused with its way out."""
+"""The SGLang settings and model classes that a stored head of K rows can't serve correctly, each refused with its way out."""
 
 from typing import Any
 
@@ -6,9 +6,12 @@ import torch
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engine.loading import Build
+from logitsurgery.runtime_patch.engine.sources import reads_attribute
 from logitsurgery.runtime_patch.format.marker import Marker
+from logitsurgery.runtime_patch.heads.dense import NoGain
 
 OTHER_ENGINE = "Serve it with vLLM or transformers."
+_PRUNE_AGAIN = "Serve the source model with LOGITSURGERY_RESCUE=1."
 # The formats that pass every tensor to the head's own weight loader, with its shape check.
 _LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "dummy")
 # Their drafts never touch the target's head, and they verify on gathered logits.
@@ -16,7 +19,7 @@ _SPECULATION = (None, "NGRAM", "STANDALONE")
 
 
 class NoUpdates(torch.nn.Module):
-    """Makes SGLang decline online weight updates, which would meet the old token ids and a rescued head's old screen.
+    """Makes SGLang decline online weight updates, which would meet the old token ids.
 
     It is a module of its own because some model classes reset this attribute on themselves.
     """
@@ -38,14 +41,9 @@ def _refuse_any(marker: Marker, model_config: Any, *faults: tuple[object, str, s
 
 
 def check_settings(marker: Marker, model_config: Any, load_config: Any, standard_loader: bool) -> None:
-    from sglang.srt.beam_search.trie_config import TRIE_OUTPUT_HEAD_CONFIG_KEY
-    from sglang.srt.environ import envs
-    from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_spec
+    from sglang.srt.runtime_context import get_model
 
-    parallel, kernel, lora = get_parallel(), get_exec().kernel, get_lora()
-    algorithm = get_spec().speculative_algorithm
     load_format = getattr(load_config.load_format, "value", load_config.load_format)
-    lora_targets = lora.lora_target_modules or ("all",)  # without a list, any adapter may name the head
     _refuse_any(
         marker,
         model_config,
@@ -59,11 +57,26 @@ def check_settings(marker: Marker, model_config: Any, load_config: Any, standard
             f"this loader (--load-format {load_format}): it bypasses the check of the head's rows",
             "Use the default load format, without the weight cache.",
         ),
+    )
+    if marker.rescue is None:  # Once it is loaded, a rescued checkpoint of format 1 has an ordinary head.
+        _check_row_readers(marker, model_config)
+        _check_parallelism(marker, model_config)
+
+
+def _check_row_readers(marker: Marker, model_config: Any) -> None:
+    from sglang.srt.beam_search.trie_config import TRIE_OUTPUT_HEAD_CONFIG_KEY
+    from sglang.srt.environ import envs
+    from sglang.srt.runtime_context import get_exec, get_lora, get_spec
+
+    lora, algorithm = get_lora(), get_spec().speculative_algorithm
+    lora_targets = lora.lora_target_modules or ("all",)  # Without a list, any adapter may name the head.
+    _refuse_any(
+        marker,
+        model_config,
         (
             (algorithm and algorithm.upper()) not in _SPECULATION,
             f"--speculative-algorithm {algorithm}: it reads the head's rows as token ids",
-            "Use NGRAM or STANDALONE, or serve the source model with --speculative-token-map "
-            "and the file from `logitsurgery export --format sglang`.",
+            "Use NGRAM or STANDALONE, or serve the source model with LOGITSURGERY_DRAFT_KEEPSET set to the keepset.",
         ),
         (
             envs.SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION.get(),
@@ -71,7 +84,7 @@ def check_settings(marker: Marker, model_config: Any, load_config: Any, standard
             "Unset it.",
         ),
         (
-            kernel.enable_nvidia_megakernel or kernel.enable_amd_monokernel,
+            _uses_fused_kernel(),
             "a fused model kernel: it may compute the head itself",
             "Drop --enable-nvidia-megakernel and --enable-amd-monokernel.",
         ),
@@ -80,6 +93,22 @@ def check_settings(marker: Marker, model_config: Any, load_config: Any, standard
             "LoRA that may wrap the head",
             "Name the body's modules, for example: --lora-target-modules qkv_proj o_proj gate_up_proj down_proj",
         ),
+        (get_exec().dllm.dllm_algorithm, "--dllm-algorithm", "Serve the source model."),
+        (
+            getattr(model_config.hf_config, TRIE_OUTPUT_HEAD_CONFIG_KEY, False),
+            "a beam trie: it reads head rows by token id",
+            "Serve the source model.",
+        ),
+    )
+
+
+def _check_parallelism(marker: Marker, model_config: Any) -> None:
+    from sglang.srt.runtime_context import get_parallel
+
+    parallel = get_parallel()
+    _refuse_any(
+        marker,
+        model_config,
         (
             parallel.attn_dp_size > 1 or parallel.enable_dp_lm_head,
             "data-parallel attention: its gathers are sized for the full vocabulary",
@@ -90,13 +119,37 @@ def check_settings(marker: Marker, model_config: Any, load_config: Any, standard
             "a vocab-parallel head group: its gather is sized for the full vocabulary",
             "Drop --lm-head-vp-size.",
         ),
-        (get_exec().dllm.dllm_algorithm, "--dllm-algorithm", "Serve the source model."),
-        (
-            getattr(model_config.hf_config, TRIE_OUTPUT_HEAD_CONFIG_KEY, False),
-            "a beam trie: it reads head rows by token id",
-            "Serve the source model.",
-        ),
     )
+
+
+def _uses_fused_kernel() -> bool:
+    from sglang.srt.runtime_context import get_exec
+
+    return bool(get_exec().kernel.enable_nvidia_megakernel or get_exec().kernel.enable_amd_monokernel)
+
+
+def check_rescue(model: Any, model_config: Any) -> None:
+    """Raises NoGain for the settings and classes under which a model serves on its own head."""
+    from sglang.srt.beam_search.trie_config import TRIE_OUTPUT_HEAD_CONFIG_KEY
+    from sglang.srt.runtime_context import get_exec, get_model, get_parallel
+
+    parallel, deterministic = get_parallel(), get_exec().deterministic
+    gathers_states = parallel.lm_head_vp_size > 1 or (parallel.attn_dp_size > 1 and not parallel.enable_dp_lm_head)
+    edits_logits = reads_attribute(model, "next_token_logits") or "unlimited_ocr" in type(model).__module__
+    reasons = {
+        "deterministic inference is on, and whether the screen is used depends on the batch": (
+            deterministic.enable_deterministic_inference or deterministic.rl_on_policy_target
+        ),
+        "each rank scores the requests of other ranks, which it can't see. Pass --enable-dp-lm-head": gathers_states,
+        "a fused model kernel may compute the head itself": _uses_fused_kernel(),
+        "its weights arrive after the graphs are captured": get_model().is_startup_weight_load_overlap,
+        "diffusion decoding reads whole rows of logits": get_exec().dllm.dllm_algorithm,
+        "a beam trie reads its head's rows": getattr(model_config.hf_config, TRIE_OUTPUT_HEAD_CONFIG_KEY, False),
+        f"SGLang's {type(model).__name__} edits its logits after the head": edits_logits,
+    }
+    for reason, holds in reasons.items():
+        if holds:
+            raise NoGain(reason)
 
 
 def processors(marker: Marker, model: Any) -> list[Any]:
@@ -108,7 +161,6 @@ def processors(marker: Marker, model: Any) -> list[Any]:
 
 
 def check_model(marker: Marker, model_config: Any, model: Any, build: Build) -> None:
-    from sglang.srt.layers.logits_processor import LogitsProcessor
     from sglang.srt.runtime_context import get_parallel
 
     name, found = f"SGLang's {type(model).__name__}", processors(marker, model)
@@ -117,8 +169,9 @@ def check_model(marker: Marker, model_config: Any, model: Any, build: Build) -> 
         return
     if not model_config.is_generation and not build.heads:
         return
-    own_arithmetic = any(type(each)._compute_lm_head is not LogitsProcessor._compute_lm_head for each in found)
-    recast = any(each.use_fp32_lm_head or each.use_fp32_lm_head_output or each.rl_on_policy_target for each in found)
+    if marker.rescue:
+        _refuse_any(marker, model_config, (not build.heads, f"{name}: it builds no separate head", _PRUNE_AGAIN))
+        return
     _refuse_any(
         marker,
         model_config,
@@ -134,10 +187,4 @@ def check_model(marker: Marker, model_config: Any, model: Any, build: Build) -> 
             OTHER_ENGINE,
         ),
         (any(head.bias is not None for head in build.heads), f"{name}: SGLang leaves out a head's bias", OTHER_ENGINE),
-        (marker.rescue and own_arithmetic, f"{name}: it transforms the head's product", "Prune without --rescue."),
-        (
-            marker.rescue and recast and model_config.dtype != torch.float32,
-            "a head computed in another dtype than the model",
-            "Drop --enable-fp32-lm-head and --rl-on-policy-target, or prune without --rescue.",
-        ),
     )

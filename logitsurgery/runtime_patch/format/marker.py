@@ -2,18 +2,22 @@
 
 import base64
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 from logitsurgery.errors import NewerFormat, SurgeryError, check_format_version
+from logitsurgery.runtime_patch.format.config import levels, value_of
 
 KEY = "logitsurgery"
 # Some releases of transformers check no shapes in a quantized checkpoint, and would take row numbers for token ids.
 # So such a checkpoint's `transformers_weights` names this file, which does not exist.
 NO_STOCK_LOAD = "pruned-head-needs-logitsurgery.load_model.safetensors"
-FORMAT_VERSION = 1
+# Version 2 is a rescued checkpoint that holds the source's own head. A pruned one is still written as version 1, so
+# that older releases can serve it.
+FORMAT_VERSION = 2
+DEFAULT_EXACT_TOP = 20
 KINDS = ("pruned", "rescue")
 # The finite fill is exact in fp16 and bf16, and lies below the -9999 at which servers clamp logprobs.
 FILLS = {"-inf": float("-inf"), "finite": -16384.0}
@@ -21,12 +25,13 @@ FILLS = {"-inf": float("-inf"), "finite": -16384.0}
 
 @dataclass(frozen=True)
 class RescueSpec:
-    """Where a rescued head's extra tensors lie, and how many dropped rows it rescores."""
+    """A rescued checkpoint's settings. Only format 1 names files: it stored the kept rows in place of the head."""
 
     candidates: int
-    file: str  # the int4 screen, and the original bias if there is one
-    rows_file: str  # holds the original [V, H] rows: a tied model's embedding, or else `file`
-    rows_tensor: str
+    file: str | None = None  # Holds the original bias, if there is one.
+    rows_file: str | None = None  # Holds the original [V, H] rows: a tied model's embedding, or else `file`.
+    rows_tensor: str | None = None
+    exact_top: int = DEFAULT_EXACT_TOP
 
     @property
     def tied(self) -> bool:
@@ -35,7 +40,7 @@ class RescueSpec:
 
 @dataclass(frozen=True)
 class Marker:
-    """Row i of the stored head scores token `keep_ids[i]`."""
+    """What was done to a checkpoint. A pruned head has only the rows of `keep_ids`. In a rescued one they are exact."""
 
     keep_ids: tuple[int, ...] = field(repr=False)
     full_vocab: int
@@ -52,6 +57,16 @@ class Marker:
     @property
     def kept(self) -> int:
         return len(self.keep_ids)
+
+    @property
+    def replaces_head(self) -> bool:
+        """Whether the stored head has the rows of `keep_ids`, and not the source's."""
+        return self.rescue is None or self.rescue.file is not None
+
+    @property
+    def stored_tokens(self) -> Sequence[int]:
+        """The token of each row of the stored head."""
+        return self.keep_ids if self.replaces_head else range(self.full_vocab)
 
     @property
     def drops_tokens(self) -> bool:
@@ -71,7 +86,7 @@ class Marker:
         for token in self.keep_ids:
             bitmap[token >> 3] |= 1 << (token & 7)
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1 if self.replaces_head else 2,
             "kind": self.kind,
             "full_vocab": self.full_vocab,
             "kept": self.kept,
@@ -86,15 +101,14 @@ class Marker:
 
 def read_marker(config: Any, where: str = "config.json") -> Marker | None:
     """The marker of a config (a dict or a transformers object), or None for an ordinary checkpoint."""
-    levels = (config, _get(config, "text_config"))
-    blocks = [block for level in levels if (block := _get(level, KEY)) is not None]
+    blocks = [value_of(level, KEY) for level in levels(config) if value_of(level, KEY) is not None]
     if not blocks:
         return None
     what = f"The {KEY} block of {where}"
     if blocks[0] != blocks[-1]:
         raise SurgeryError(f"{what} differs between the top level and text_config. Prune the source model again.")
     block = blocks[0]
-    check_format_version(_get(block, "format_version"), FORMAT_VERSION, what)
+    check_format_version(value_of(block, "format_version"), FORMAT_VERSION, what)
     for key, known in (("kind", KINDS), ("fill", tuple(FILLS))):
         if block.get(key) not in known:
             raise NewerFormat(
@@ -106,21 +120,25 @@ def read_marker(config: Any, where: str = "config.json") -> Marker | None:
         raise SurgeryError(f"{what} is damaged ({error!r}). Prune the source model again.") from error
 
 
-def _get(config: Any, key: str) -> Any:
-    return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
-
-
 def _parse(block: Mapping[str, Any]) -> Marker:
     full_vocab = block["full_vocab"]
     size = (full_vocab + 7) // 8
     bitmap = zlib.decompressobj().decompress(base64.b64decode(block["keep_bitmap"], validate=True), size + 1)
     ids = tuple(8 * index + bit for index, byte in enumerate(bitmap) if byte for bit in range(8) if byte >> bit & 1)
-    if len(bitmap) != size or not ids or len(ids) != block["kept"] or ids[-1] >= full_vocab:
+    if len(bitmap) != size or len(ids) != block["kept"] or max(ids, default=0) >= full_vocab:
         raise ValueError(f"its bitmap holds {len(ids)} ids, where it should hold {block['kept']} of {full_vocab}")
-    rescue = None
-    if block["kind"] == "rescue":
-        spec = block["rescue"]
-        rescue = RescueSpec(spec["candidates"], spec["file"], spec["rows_file"], spec["rows_tensor"])
-        if rescue.candidates < 1:
-            raise ValueError(f"it asks for {rescue.candidates} candidates")
-    return Marker(ids, full_vocab, block["head"], block["fill"], block["quantization"], rescue, block["source"])
+    rescue = _parse_rescue(block["rescue"], block["format_version"]) if block["kind"] == "rescue" else None
+    marker = Marker(
+        ids, full_vocab, block["head"], block["fill"], block["quantization"], rescue, dict(block["source"] or {})
+    )
+    if marker.replaces_head and not ids:
+        raise ValueError("it keeps no token")
+    return marker
+
+
+def _parse_rescue(stored: Mapping[str, Any], version: int) -> RescueSpec:
+    if stored["candidates"] < 1:
+        raise ValueError(f"it asks for {stored['candidates']} candidates")
+    if version == 1:
+        return RescueSpec(stored["candidates"], str(stored["file"]), str(stored["rows_file"]), stored["rows_tensor"])
+    return RescueSpec(stored["candidates"], exact_top=stored["exact_top"])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.config import setting
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import Marker, read_marker
 
@@ -20,8 +21,8 @@ def find_marker(config: Any, files: ModelFiles) -> Marker | None:
     if marker or not path:
         return marker
     vocab = getattr(config.get_text_config(), "vocab_size", None)
-    rows = files.stored_rows("lm_head")
-    if vocab is None or rows is None or rows >= vocab:
+    stored = files.first_rows("lm_head", 1)
+    if vocab is None or stored is None or stored[0] >= vocab or setting(config, "draft_vocab_size"):
         return None
     try:
         keepset = json.loads(Path(path).read_bytes())
@@ -29,7 +30,7 @@ def find_marker(config: Any, files: ModelFiles) -> Marker | None:
         full_vocab = keepset.get("full_vocab") or keepset["vocab_size"]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SurgeryError(f"{VARIABLE}={path} is no JSON file with keep_ids and full_vocab: {error!r}") from error
-    if len(ids) != rows:
+    if len(ids) != stored[0]:
         return None
     if full_vocab != vocab:
         raise SurgeryError(f"{VARIABLE}={path} is for a vocabulary of {full_vocab}, but {files.model} has {vocab}.")

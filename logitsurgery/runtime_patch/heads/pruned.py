@@ -1,16 +1,29 @@
 """A pruned head's arithmetic: K logits in, V logits out. Fixed shapes and no host sync, so CUDA graphs can hold it."""
 
+import logging
+
 import torch
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.marker import FILLS, Marker
 
+LOG = logging.getLogger("logitsurgery")
+
 
 def write_columns(out: Tensor, ids: Tensor, values: Tensor) -> Tensor:
     """`out[..., ids] = values`, for distinct ids. On the CPU, `scatter_` is several times slower in 16-bit types."""
     values = values.to(out.dtype)
     return out.index_copy_(-1, ids, values) if out.is_cpu else out.scatter_(-1, ids.expand(values.shape), values)
+
+
+def announce(name: str, marker: Marker, head: nn.Module) -> None:
+    LOG.info(
+        "logitsurgery: %s has a pruned head of %d of %d rows, on the engine's own %s kernel. It takes %.1f MB, and is "
+        "used at all batch sizes.",
+        *(name, marker.kept, marker.full_vocab, marker.quantization or "dense"),
+        sum(tensor.nbytes for tensor in head.parameters()) / 1e6,
+    )
 
 
 class Scatter(nn.Module):
@@ -37,13 +50,21 @@ class Scatter(nn.Module):
             out = logits.new_empty((*logits.shape[:-1], self.full_vocab))
         return write_columns(out.fill_(self.fill), self.keep_ids.to(out.device), logits)
 
-    def remask(self, logits: Tensor) -> Tensor:
-        """Drop the dropped tokens again, for models that go on to transform their head's output."""
+    def check_width(self, logits: Tensor) -> Tensor:
         if logits.shape[-1] != self.full_vocab:
             raise SurgeryError(
                 f"This model returned {logits.shape[-1]} logits for a vocabulary of {self.full_vocab}: its class "
                 "reads the head in a way that logitsurgery can't follow. Serve the original checkpoint."
             )
+        return logits
+
+    def survives(self, logits: Tensor) -> bool:
+        """Whether a model's final logits still have the fill at every dropped token. If not, it needs `remask`."""
+        return bool((self.check_width(logits)[..., self.dropped.to(logits.device)] == self.fill).all())
+
+    def remask(self, logits: Tensor) -> Tensor:
+        """Drop the dropped tokens again, for models that go on to transform their head's output."""
+        self.check_width(logits)
         if self.kept == self.full_vocab:
             return logits
         fill = logits.masked_fill if logits.requires_grad else logits.masked_fill_

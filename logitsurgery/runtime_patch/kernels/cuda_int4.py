@@ -1,6 +1,6 @@
 """The int4 product on CUDA, in Triton, which torch's CUDA builds bring along.
 
-torch's own int4 product is slower than a dense bf16 one from a few positions on, so rescue would gain nothing by it.
+torch's own int4 product is slower than a dense bf16 one from a few states on, so rescue would gain nothing by it.
 """
 
 import torch
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Two 16-bit words and their group's grid -> four pairs of bf16 weights. A code under the bits 0x4300 is the bf16 value
+# Two 16-bit words and their group's scale and zero -> four pairs of bf16 weights. A code under the bits 0x4300 is the bf16 value
 # 128 + code. The first fma takes away 136 (0xc308), and the second applies the scale and the zero.
 _DEQUANTIZE = tl.constexpr(
     "{ .reg .b32 scale, zero, one, shift, x;"
@@ -23,33 +23,33 @@ _DEQUANTIZE = tl.constexpr(
 
 
 def pack(codes: Tensor) -> Tensor:
-    """[N, H] codes -> [H / 64, N, 16] int16. Nibble i of word j is column 16 i + j of its group."""
+    """[N, H] codes -> [N, H / 64, 16] int16. Nibble i of word j is column 16 i + j of its group."""
     a, b, c, d = codes.unflatten(1, (-1, 4, 16)).unbind(2)
-    return torch.stack((a | b << 4, c | d << 4), dim=-1).flatten(2).view(torch.int16).transpose(0, 1)
+    return torch.stack((a | b << 4, c | d << 4), dim=-1).flatten(2).view(torch.int16)
 
 
-def product(hidden: Tensor, packed: Tensor, grid: Tensor, tile: int) -> Tensor:
-    """[M, H] bf16 -> [M, N] bf16, `tile` positions at a time. N is a multiple of 64."""
+def product(hidden: Tensor, packed: Tensor, scales: Tensor, tile: int) -> Tensor:
+    """[M, H] bf16 -> [M, N] bf16, `tile` states at a time. N is a multiple of 64."""
     groups, width, _ = packed.shape
     out = hidden.new_empty((len(hidden), width))
-    with torch.cuda.device(hidden.device):
+    with torch.cuda.device_of(hidden):
         # Keep it under four warps. With four, Triton 3.6 turns to wgmma on Hopper, and one tile size came out wrong.
         _product[width // 64, triton.cdiv(len(hidden), tile)](
-            hidden, packed, grid.view(torch.int32), out, len(hidden), width, groups, tile, num_warps=1, num_stages=4
+            hidden, packed, scales.view(torch.int32), out, len(hidden), width, groups, tile, num_warps=1, num_stages=4
         )
     return out
 
 
 @triton.jit(do_not_specialize=["batch"])
 def _product(
-    hidden: tl.tensor,
-    packed: tl.tensor,
-    grid: tl.tensor,
-    out: tl.tensor,
-    batch: tl.tensor,
-    WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
-    TILE: tl.constexpr,
+    hidden: tl.tensor,  # [M, H] bf16
+    packed: tl.tensor,  # [H / 64, N, 16] int16: the result of `pack`, with its groups first
+    scales: tl.tensor,  # [H / 64, N] int32: a bf16 scale in the low half, and a bf16 zero in the high half
+    out: tl.tensor,  # [M, N] bf16
+    batch: tl.tensor,  # M
+    WIDTH: tl.constexpr,  # N
+    GROUPS: tl.constexpr,  # H / 64
+    TILE: tl.constexpr,  # the states that one program takes
 ) -> None:
     rows = tl.program_id(0) * 64 + tl.arange(0, 64)
     positions = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
@@ -57,7 +57,7 @@ def _product(
     total = tl.zeros((64, TILE), tl.float32)
     for group in range(GROUPS):
         words = tl.load(packed + (group * WIDTH + rows[:, None]) * 16 + tl.arange(0, 16)[None, :])
-        scale_and_zero = tl.load(grid + group * WIDTH + rows)[:, None]
+        scale_and_zero = tl.load(scales + group * WIDTH + rows)[:, None]
         a, b, c, d = tl.inline_asm_elementwise(
             _DEQUANTIZE, "=r,=r,=r,=r,r,r,r", [words, scale_and_zero], (tl.bfloat16,) * 4, is_pure=True, pack=2
         )

@@ -1,0 +1,213 @@
+"""Tells the rescued head what each of SGLang's steps will do with its logits.
+
+SGLang runs the head inside its decode graph, before the step's masks exist, and a graph can't change with the requests.
+So in a decode step the head is postponed: the graph returns the hidden states in place of the logits, and the head runs
+just before the sampler. In any other step it runs where it is, and uses the screen only if no request has a mask.
+"""
+
+import logging
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.engine import updates
+from logitsurgery.runtime_patch.engine.hooks import Hook, Original, install, missing, setting
+from logitsurgery.runtime_patch.engine.sglang_requests import sampling_of
+from logitsurgery.runtime_patch.engine.sglang_rescue import ASKED, rescue_on
+from logitsurgery.runtime_patch.heads.demand import Demand, Need, Sampling, needs_of, probe_roles
+from logitsurgery.runtime_patch.heads.dense import NoGain
+
+LOG = logging.getLogger("logitsurgery")
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+_WORKER = "sglang.srt.managers.tp_worker:TpModelWorker"
+_UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"
+_MANAGER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+_PIPELINE = "sglang.srt.sampling.sampling_pipeline"
+_WRITERS = (
+    (_UPDATER, "update_weights_from_disk"),
+    (_UPDATER, "update_weights_from_tensor"),
+    (_UPDATER, "update_weights_from_ipc"),
+    (_UPDATER, "load_weights_from_distributed"),
+    (_UPDATER, "end_weight_update"),
+    (_MANAGER, "plugin_weight_update"),
+    (_MANAGER, "check_weights"),
+)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The requests of the step that is running."""
+
+    requests: list[Sampling | None]
+    will_sample: bool  # Whether `ModelRunner.sample` is the first to read the logits.
+
+
+_BATCH: ContextVar[_Batch | None] = ContextVar("logitsurgery_batch", default=None)
+
+
+@dataclass
+class Postponement:
+    """Lives on a runner's model and on its logits processors. It remembers how the postponed call was made."""
+
+    processor: Any = None
+    lm_head: Any = None
+
+
+def watch_steps() -> None:
+    """Raises NoGain if this SGLang's steps or weight updates can't be seen."""
+    hooks: list[Hook] = [
+        (_WORKER, "forward_batch_generation", _generate, ("batch",)),
+        (_RUNNER, "forward", _forward, ("forward_batch",)),
+        (_RUNNER, "sample", _sample, ("logits_output", "forward_batch")),
+        (_MANAGER, "resume_memory_occupation", updates.may_discard, ()),
+        *((owner, name, updates.may_write, ()) for owner, name in _WRITERS),
+    ]
+    called: list[Hook] = [(_PIPELINE, "_adjust_before_watermark", print, ("logits", "sampling_info"))]
+    if missing(hooks + called):
+        raise NoGain(f"this SGLang has changed {', '.join(missing(hooks + called))}")
+    install(hooks)
+
+
+def allow_postponing(model: Any) -> None:
+    """Call this for a runner's own model, before any graph is captured."""
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+
+    model.logitsurgery_postponement = Postponement()
+    for module in model.modules():
+        if isinstance(module, LogitsProcessor):
+            module.logitsurgery_postponement = model.logitsurgery_postponement
+
+
+def postpone(processor: Any, hidden_states: Tensor, lm_head: Any, metadata: Any, bias: Tensor | None) -> Tensor | None:
+    """What `_get_logits` returns in place of the logits, or None if this call is not postponed."""
+    postponement = getattr(processor, "logitsurgery_postponement", None)
+    if postponement is None or not metadata.forward_mode.is_decode() or metadata.logits_in_lm_head_dtype:
+        return None
+    if bias is not None or rescue_on(lm_head) is None or hidden_states.shape[-1] == processor.vocab_size:
+        return None
+    postponement.processor, postponement.lm_head = processor, lm_head
+    return hidden_states.clone()
+
+
+def _generate(original: Original, worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    known = None
+    if batch is not None and hasattr(worker.model_runner.model, "logitsurgery_rescue"):
+        known = _or_none(_read_batch, worker.model_runner, batch)
+    updates.before_step(was_idle=batch is not None and _starts_afresh(batch))
+    with setting(_BATCH, known):
+        return original(worker, batch, *args, **kwargs)
+
+
+def _starts_afresh(batch: Any) -> bool:
+    return batch.forward_mode.is_extend() and not batch.forward_mode.is_target_verify() and _was_idle(batch)
+
+
+def _was_idle(batch: Any) -> bool:
+    """On a GPU, a stream with nothing queued. A CPU has no queue."""
+    return batch.device != "cuda" or torch.cuda.current_stream().query()
+
+
+def _or_none(read: Original, *args: Any) -> Any:
+    try:
+        return read(*args)
+    except (AttributeError, ImportError, TypeError, KeyError) as error:
+        _say_dense(f"this SGLang's sampler has changed ({error!r})")
+        return None
+
+
+@cache
+def _say_dense(reason: str) -> None:
+    LOG.warning("logitsurgery: steps take the dense product, because %s.", reason)
+
+
+def _read_batch(runner: Any, batch: Any) -> _Batch | None:
+    pipeline = runner.sampling_pipeline
+    observed = runner.sampling_observer is not None or runner.forward_observer is not None
+    if observed or pipeline.watermark is not None or type(pipeline.sampler).__module__ != "sglang.srt.layers.sampler":
+        _say_dense("a watermark, an observer or another sampler reads the logits")
+        return None
+    requests = [sampling_of(request, runner.model_config.vocab_size) for request in batch.reqs]
+    return _Batch(requests, will_sample=batch.forward_mode.is_decode() and None not in requests)
+
+
+def _needs(runner: Any, states_each: int) -> tuple[Need, ...] | None:
+    batch, rescue = _BATCH.get(), getattr(runner.model, "logitsurgery_rescue", None)
+    if batch is None or rescue is None or not batch.requests:
+        return None
+    return needs_of(batch.requests, [states_each] * len(batch.requests), rescue.settings.exact_top)
+
+
+def _demand_in_place(runner: Any, forward_batch: Any) -> Demand | None:
+    """For a head that runs inside the forward pass: a prefill's last token, or the verification of drafts."""
+    batch = _BATCH.get()
+    if batch is None or forward_batch.return_logprob or forward_batch.is_prefill_only:
+        return None
+    if forward_batch.token_indices_to_pool is not None or forward_batch.multi_item_delimiter_indices is not None:
+        return None
+    if any(request is None or request.edits for request in batch.requests):
+        return None
+    needs = _needs(runner, 1)
+    if needs is None or not forward_batch.forward_mode.is_target_verify():
+        return needs and Demand(needs)
+    # A request may have any number of drafts here, so all must want the same.
+    return Demand(needs[:1]) if len(set(needs)) == 1 else None
+
+
+def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+    updates.before_step(was_idle=False)
+    demand = _or_none(_demand_in_place, runner, forward_batch)
+    with setting(ASKED, demand):
+        output = original(runner, forward_batch, *args, **kwargs)
+    batch = _BATCH.get()
+    if batch is None or not batch.will_sample or forward_batch.is_prefill_only:
+        _finish(runner, output.logits_output, None)
+    return output
+
+
+def _sample(original: Original, runner: Any, logits_output: Any, forward_batch: Any, **kwargs: Any) -> Any:
+    if _is_postponed(runner, logits_output):
+        _finish(runner, logits_output, _or_none(_demand_at_sampling, runner, forward_batch))
+    return original(runner, logits_output, forward_batch, **kwargs)
+
+
+def _demand_at_sampling(runner: Any, forward_batch: Any) -> Demand | None:
+    from sglang.srt.sampling.sampling_pipeline import _adjust_before_watermark
+
+    needs, batch, head = _needs(runner, 1), _BATCH.get(), runner.model.logitsurgery_rescue.head
+    if needs is None or batch is None or head is None or not head.screens(len(needs), needs):
+        return None
+    if not any(request and request.edits for request in batch.requests):
+        return Demand(needs)
+
+    def edit(probe: Tensor) -> None:
+        _adjust_before_watermark(probe, forward_batch.sampling_info)
+
+    return Demand(needs, probe_roles(edit, len(needs), forward_batch.sampling_info.vocab_size, head.rows.device))
+
+
+def _is_postponed(runner: Any, output: Any) -> bool:
+    postponement = getattr(runner.model, "logitsurgery_postponement", None)
+    states = getattr(output, "next_token_logits", None)
+    if postponement is None or postponement.processor is None or states is None:
+        return False
+    return states.shape[-1] == postponement.lm_head.weight.shape[1]
+
+
+def _finish(runner: Any, output: Any, demand: Demand | None) -> None:
+    """Run the head if it was postponed, and put the logits where they belong."""
+    from sglang.srt.layers.logits_processor import LogitsMetadata
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    if not _is_postponed(runner, output):
+        return
+    postponement = runner.model.logitsurgery_postponement
+    get_logits = type(postponement.processor)._get_logits.__wrapped__
+    with torch.no_grad(), setting(ASKED, demand):
+        metadata = LogitsMetadata(ForwardMode.DECODE)
+        output.next_token_logits = get_logits(
+            postponement.processor, output.next_token_logits, postponement.lm_head, metadata
+        )

@@ -1,0 +1,46 @@
+"""Reads vLLM's `SamplingParams`. A request that sets a field unknown to this file takes the dense product."""
+
+from functools import cache
+from typing import Any
+
+from logitsurgery.runtime_patch.heads.demand import Sampling
+
+_EDITS = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "logit_bias")
+_MASKS = ("allowed_token_ids", "bad_words", "_bad_words_token_ids")
+_GRAMMAR = "structured_outputs"
+_READ = ("temperature", "top_k", "logprobs")
+# These do not bear on which logits must be exact. A prompt's logprobs come from a call of their own, which is dense.
+_HARMLESS = """
+    n top_p min_p seed stop stop_token_ids ignore_eos max_tokens flat_logprobs detokenize skip_special_tokens
+    spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval skip_clone extra_args
+    output_text_buffer_length skip_reading_prefix_cache repetition_detection routed_experts_prompt_start watermarking
+    prompt_logprobs prompt_logprob_token_ids prompt_logprob_start _eos_token_id _all_stop_token_ids
+    _stop_token_ids_set _watermarking_skipped _detokenize_logprobs
+"""
+_KNOWN = frozenset((*_EDITS, *_MASKS, _GRAMMAR, *_READ, *_HARMLESS.split()))
+_LEAST_TEMPERATURE = 1e-5  # Below it vLLM decodes greedily.
+
+
+@cache
+def _defaults() -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams()
+
+
+def sampling_of(params: Any, vocab: int) -> Sampling | None:
+    if params is None:
+        return None
+    defaults = _defaults()
+    changed = {
+        name for name in type(params).__struct_fields__ if getattr(params, name) != getattr(defaults, name, None)
+    }
+    if not changed <= _KNOWN:
+        return None
+    return Sampling(
+        temperature=params.temperature if params.temperature >= _LEAST_TEMPERATURE else 0.0,
+        top_k=params.top_k if 0 < params.top_k < vocab else None,
+        logprobs=params.logprobs,
+        edits=not changed.isdisjoint((*_EDITS, *_MASKS, _GRAMMAR)),
+        grammar_only=_GRAMMAR in changed and changed.isdisjoint((*_EDITS, *_MASKS)),
+    )

@@ -1,0 +1,65 @@
+"""Checks a share of a rescued head's steps against the dense product, and logs what it finds."""
+
+import logging
+import time
+
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.kernels.interface import UNRANKED, Step
+
+LOG = logging.getLogger("logitsurgery")
+_LOG_EVERY = 10.0  # seconds
+
+
+def inexact_states(found: Tensor, dense: Tensor, top_k: Tensor, rounding: float) -> Tensor:
+    """[M] bool: whether either side has a logit in its best `top_k` ([M]) that the other does not share.
+
+    Two right products may differ in their last bits, because they add in another order. `rounding` allows for that.
+    """
+    found, dense = found.float(), dense.float()
+    largest = min(int(top_k.max()), dense.shape[1])
+    within = torch.arange(largest, device=dense.device) < top_k[:, None]
+    slack = 2e-5 * dense.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    inexact = torch.zeros(len(dense), dtype=torch.bool, device=dense.device)
+    for side in (found, dense):
+        best = side.topk(largest).indices
+        ours, theirs = found.gather(1, best), dense.gather(1, best)
+        same = (ours == theirs) | ((ours - theirs).abs() <= rounding * theirs.abs() + slack)
+        same |= ours.isnan() & theirs.isnan()
+        inexact |= (within & ~same).any(1)
+    return inexact
+
+
+class Audit:
+    """Steps are picked by a counter on the host, so the others cost nothing, and every run picks the same ones."""
+
+    def __init__(self, name: str, share: float) -> None:
+        self.name, self.share = name, share
+        self.steps = self.states = self.mismatches = self.rescored = 0
+        self._credit, self._logged_at = 1.0, 0.0
+
+    def is_due(self) -> bool:
+        due = self._credit >= 1
+        self._credit += self.share - due
+        return due
+
+    def check(self, step: Step, found: Tensor, rescored: Tensor, dense: Tensor) -> bool:
+        """Returns whether the step was right."""
+        if step.roles is not None:
+            unranked = step.roles & UNRANKED != 0
+            found, dense = found.masked_fill(unranked, -torch.inf), dense.masked_fill(unranked, -torch.inf)
+        mismatches = int(inexact_states(found, dense, step.needs[:, 0].long(), step.rounding).sum())
+        self.steps += 1
+        self.states += len(found)
+        self.mismatches += mismatches
+        self.rescored += int(rescored.sum())
+        is_power_of_2 = self.steps & (self.steps - 1) == 0
+        if mismatches or is_power_of_2 or time.monotonic() - self._logged_at >= _LOG_EVERY:
+            self._logged_at = time.monotonic()
+            LOG.log(
+                logging.ERROR if mismatches else logging.INFO,
+                "logitsurgery audit of %s: %d steps checked, %d mismatches, a mean of %.0f rows rescored.",
+                *(self.name, self.steps, self.mismatches, self.rescored / self.states),
+            )
+        return not mismatches

@@ -1,0 +1,90 @@
+"""What a sampler is about to do with a step's logits, which decides the logits that must be exact."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED
+
+# The total variation by which estimates may move a distribution. On real models, rounding to bf16 moves it by 0.005
+# or more. A logprob that is returned has the estimates in its normalizer, so it gets a tighter limit.
+TOLERANCE = 0.002
+LOGPROB_TOLERANCE = 0.0005
+# To certify more top tokens than this, so many rows would be rescored that the dense product is faster.
+LARGEST_TOP_K = 256
+# Any logit would do for a probe, but round numbers could make a bias and a penalty cancel out.
+_PROBE = 1.2837461
+
+
+@dataclass(frozen=True)
+class Need:
+    """What one state's logits must satisfy."""
+
+    top_k: int  # This many of the best tokens are exact.
+    temperature: float = 1.0
+    tolerance: float = math.inf  # At that temperature. If it is infinite, only the top k matter.
+
+
+@dataclass(frozen=True)
+class Demand:
+    needs: tuple[Need, ...]  # One for each state, or one for them all.
+    roles: Tensor | None = None  # [M, vocabulary] uint8, as in `kernels.interface`.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One request's settings, in terms that every engine shares."""
+
+    temperature: float  # 0 is greedy.
+    top_k: int | None = None  # None if there is no cut-off.
+    top_p_of_all: bool = False  # Whether top-p is measured on the whole distribution, even with a top k.
+    logprobs: int | None = None  # The number of top logprobs that are returned beside the sampled token's.
+    edits: bool = False  # Whether a mask, a bias or a penalty changes some logits first.
+    grammar_only: bool = False  # Whether a grammar's mask is the only such edit.
+
+
+def need_of(sampling: Sampling, exact_top: int) -> Need | None:
+    """What a request needs of the screen, or None if only the dense product gives its answer."""
+    greedy = sampling.temperature == 0 or sampling.top_k == 1
+    top_k = 1 if greedy else sampling.top_k
+    if top_k is not None and top_k > LARGEST_TOP_K:
+        return None
+    if sampling.logprobs is not None:
+        # With no cut-off any token may be sampled. After an edit, a token's rank depends on the whole tail.
+        if top_k is None or sampling.edits or not 0 <= sampling.logprobs <= LARGEST_TOP_K:
+            return None
+        return Need(max(top_k, sampling.logprobs, exact_top), max(1.0, sampling.temperature), LOGPROB_TOLERANCE)
+    if top_k is None:
+        return Need(exact_top, sampling.temperature, TOLERANCE)
+    if sampling.top_p_of_all and not greedy:
+        return Need(top_k, sampling.temperature, LOGPROB_TOLERANCE)
+    return Need(top_k)
+
+
+def needs_of(
+    requests: Sequence[Sampling | None], states_each: Sequence[int], exact_top: int
+) -> tuple[Need, ...] | None:
+    """A need for each state. One dense product serves a whole batch, so if any request needs it, this gives None."""
+    needs: list[Need] = []
+    for sampling, count in zip(requests, states_each, strict=True):
+        need = need_of(sampling, exact_top) if sampling else None
+        if need is None:
+            return None
+        needs += [need] * count
+    return tuple(needs)
+
+
+def probe_roles(edit: Callable[[Tensor], Tensor | None], batch: int, vocab: int, device: torch.device) -> Tensor:
+    """Find the tokens that a sampler will ban or change, by letting it edit logits that are all the same.
+
+    `edit` must treat each logit on its own, and keep no state. It may work in place. A changed token is made exact,
+    and neither kind counts towards the top k. So whatever the edits are, the best k tokens afterwards are exact.
+    """
+    probe = torch.full((batch, vocab), _PROBE, dtype=torch.float32, device=device)
+    edited = edit(probe)
+    edited = probe if edited is None else edited
+    changed, possible = (edited != _PROBE).view(torch.uint8), (edited != -torch.inf).view(torch.uint8)
+    return (possible * EXACT).add_(UNRANKED).mul_(changed)

@@ -1,0 +1,87 @@
+"""The engine's own head, as a rescued head sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.heads.transform import Transform
+from logitsurgery.runtime_patch.kernels.interface import DTYPES
+
+_SAMPLED_ROWS = 64
+
+
+class NoGain(Exception):
+    """Rescue can't help this model, which then serves on its own head. The message completes "..., because"."""
+
+
+@dataclass(frozen=True)
+class DenseHead:
+    """This process's share of the head. It stays in place: the screen is derived from it, and rescores from it."""
+
+    weight: Tensor  # [rows, H]. Engines may pad it with rows that belong to no token.
+    bias: Tensor | None
+    product: Callable[[Tensor], Tensor]  # The engine's own way from [M, H] states to [M, rows] logits.
+    transform: Transform
+    tokens: range  # The token of each real row.
+
+    @property
+    def rows(self) -> Tensor:
+        return self.weight.detach()[: len(self.tokens)]
+
+    @property
+    def real_bias(self) -> Tensor | None:
+        return None if self.bias is None else self.bias.detach()[: len(self.tokens)]
+
+    def sampled_rows(self) -> Tensor:
+        """The numbers of a few rows from all over the head."""
+        places = torch.linspace(0, len(self.tokens) - 1, _SAMPLED_ROWS, dtype=torch.float64, device="cpu")
+        return places.long().to(self.weight.device)
+
+    def probe_state(self) -> Tensor:
+        """[1, H], always the same."""
+        columns = torch.arange(self.weight.shape[1], dtype=torch.float32, device=self.weight.device)
+        return (columns.square() + 1).sin()[None].to(self.weight.dtype)
+
+    def checked_dtype(self) -> torch.dtype:
+        """The dtype of the engine's logits. Raises NoGain unless they are the plain product with `weight`."""
+        if self.weight.dtype not in DTYPES or (self.bias is not None and self.bias.dtype not in DTYPES):
+            raise NoGain(f"its head is stored as {self.weight.dtype}")
+        if self.weight.ndim != 2 or not self.weight.is_contiguous() or not self.tokens:
+            raise NoGain("its head is not held as plain rows")
+        if not self.transform.scale > 0:
+            raise NoGain(f"it scales its logits by {self.transform.scale}")
+        state, sample = self.probe_state(), self.sampled_rows()
+        logits = self.product(state)
+        expected = self.rows[sample].float() @ state[0].float()
+        if self.bias is not None:
+            expected += self.bias[sample]
+        size = float(expected.nan_to_num(0, 0, 0).abs().median())
+        plain = logits.shape == (1, len(self.weight)) and logits.dtype in DTYPES
+        if not plain or not torch.allclose(logits[0, sample].float(), expected, 0.02, 0.02 * size, equal_nan=True):
+            raise NoGain("its logits are not the plain product with its head's weight")
+        return logits.dtype
+
+
+class Fingerprint:
+    """Tells whether a head's weights have changed. Both checks read a result on the host."""
+
+    def __init__(self, dense: DenseHead) -> None:
+        self.sample, self.summary = self._sample(dense), self._summary(dense)
+
+    def sample_matches(self, dense: DenseHead) -> bool:
+        """A quick check, which notices new weights but may miss an edit of a few rows."""
+        return torch.equal(self.sample, self._sample(dense))
+
+    def matches(self, dense: DenseHead) -> bool:
+        """A check of every row, for the cost of one dense product."""
+        return self.sample_matches(dense) and torch.equal(self.summary, self._summary(dense))
+
+    @staticmethod
+    def _sample(dense: DenseHead) -> Tensor:
+        return dense.rows[dense.sampled_rows()].cpu().view(torch.uint8)
+
+    @staticmethod
+    def _summary(dense: DenseHead) -> Tensor:
+        return torch.nn.functional.linear(dense.probe_state(), dense.rows).cpu().view(torch.uint8)

@@ -1,0 +1,79 @@
+"""Holds a kernel to the reference on the head that it is about to serve.
+
+Triton compiles anew on each machine, torch's int4 layout is private, and compilers differ. So no kernel is trusted
+until it has given the reference's results here.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.kernels import reference
+from logitsurgery.runtime_patch.kernels.interface import EXACT, SIGMAS, UNRANKED, Estimates, Kernel, Step
+from logitsurgery.runtime_patch.kernels.screen import Encoder, Screen
+
+_SAMPLED_ROWS = 509  # A prime, so that the sample meets every place in a tile.
+_NEEDS = ((20, 1.0, 0.002), (1, 1.0, math.inf), (5, 0.7, 0.001))
+
+
+class WrongKernel(Exception):
+    """A kernel disagrees with the reference."""
+
+
+def check_kernel(kernel: Kernel, screen: Screen, encoder: Encoder, template: Step) -> None:
+    """Raises if the kernel is wrong. `template` gives the head, and states of the kind that it will see."""
+    for batch in kernel.checked_batches:
+        states = template.states[torch.arange(batch) % len(template.states)]
+        check_estimates(kernel, screen, encoder, replace(template, states=states))
+    states, count = template.states[: len(_NEEDS)], len(template.rows)
+    needs = torch.tensor(_NEEDS[: len(states)], dtype=torch.float32, device=states.device)
+    places = torch.arange(len(states) * count, device=states.device).view(len(states), count)
+    roles = ((places % 7 == 0) * UNRANKED + (places % 101 == 0) * EXACT).to(torch.uint8)
+    for some_roles in (None, roles):
+        check_logits(kernel, screen, replace(template, states=states, needs=needs, roles=some_roles, seeds=40))
+
+
+def check_estimates(kernel: Kernel, screen: Screen, encoder: Encoder, step: Step) -> None:
+    """On a sample of rows, the kernel's estimates are the reference's, and those lie within their bounds."""
+    device = step.rows.device
+    sample = torch.linspace(0, len(step.rows) - 1, _SAMPLED_ROWS, dtype=torch.float64).long().to(device)
+    sample = sample[screen.error[sample].isfinite()]
+    bias = step.bias[sample].float() if step.bias is not None else torch.zeros((), device=device)
+    rounded = encoder.round(step.rows[sample], kernel.bits)
+    expected = reference.estimate(screen.basis, rounded, kernel.bits, step.states)
+    found = kernel.estimate(screen, step.states, step.bias)
+    values = torch.where(bias.isfinite(), found.values[:, sample] - bias, expected.values)
+    sigma = reference.sigma_of(rounded.error, rounded.lead_scale, expected.lengths)
+    sizes = expected.values.abs() + expected.values.abs().mean() + bias.abs()
+    # A value on the edge between two codes may be rounded either way, which moves an estimate by part of a sigma.
+    gaps = ((values - expected.values).abs() - kernel.product_rounding * sizes).clamp(min=0)
+    near = (gaps <= 0.05 * sigma).float().mean() >= 0.95
+    if not (near and torch.allclose(found.lengths, expected.lengths, rtol=0.01, atol=0)):
+        raise WrongKernel("its estimates are not the reference's")
+    exact = step.states.float() @ step.rows[sample].float().T
+    if not ((values - exact).abs() <= (SIGMAS + 1) * sigma + 1e-4 * sizes).all():
+        raise WrongKernel("its estimates lie outside their bounds")
+
+
+def check_logits(kernel: Kernel, screen: Screen, step: Step) -> None:
+    """From the same estimates, the kernel rescores the reference's rows and gives its logits."""
+    estimates = kernel.estimate(screen, step.states, step.bias)
+    expected, expected_counts = reference.certify(screen, Estimates(estimates.values.clone(), estimates.lengths), step)
+    found, counts = kernel.certify(screen, estimates, step)
+    expected, found = expected.float(), found.float()
+    size = expected.nan_to_num(0, 0, 0).abs().mean(1, keepdim=True)
+    same = (found == expected) | ((found - expected).abs() <= 4 * step.rounding * (expected.abs() + size))
+    same |= found.isnan() & expected.isnan()
+    top = _ranked(expected, step.roles).argmax(1, keepdim=True)
+    # A row on the very edge of a bound may fall on either side of it.
+    spare = 2 + expected_counts // 50
+    if not (same.gather(1, top).all() and ((~same).sum(1) <= spare).all()):
+        raise WrongKernel("its logits are not the reference's")
+    if not ((counts - expected_counts).abs() <= spare).all():
+        raise WrongKernel("it rescores other rows than the reference")
+
+
+def _ranked(logits: Tensor, roles: Tensor | None) -> Tensor:
+    return logits if roles is None else logits.masked_fill(roles & UNRANKED != 0, -torch.inf)

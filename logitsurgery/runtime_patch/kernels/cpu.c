@@ -1,0 +1,203 @@
+/* The 2-bit screen on x86-64 CPUs. reference.py defines what it computes, and cpu.py calls it through ctypes.
+ *
+ * This file has what does not depend on the instruction set. cpu_path.h has the loops, and is compiled twice: for
+ * AVX-512 with VNNI, and for AVX2. The library links to neither Python nor torch. The caller
+ * hands over torch's parallel-for, so the work runs on torch's own threads.
+ */
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { PATH_AVX2 = 1, PATH_AVX512 = 2 };
+
+#if !defined(__x86_64__)
+
+EXPORT int64_t logitsurgery_paths(void) { return 0; }
+
+#else
+
+#include <immintrin.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* These repeat constants of screen.py and interface.py. The check at load fails if they drift apart. */
+enum { LEAD = 16, LEVELS = 32, UNRANKED = 1, EXACT = 2, MOST_SEEDS = 2048, MOST_GROUPS = 4096 };
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+
+enum {
+    TILE = 32,        /* Rows whose codes lie together. */
+    STEP_BYTES = 128, /* One step holds 16 columns of a tile, in 4 bytes for each row. */
+    BLOCK = 4096,     /* Rows that a thread rescores at a time. */
+    NEAR = 2,         /* While one row is rescored, the row this far down the list is fetched. */
+    FAR = 8,          /* The first bytes of the row this far down are fetched too. */
+    /* A harm is a float that is compared as an integer. These two stand for rows whose fate is settled. */
+    ALWAYS = 0x7F800000,
+    NEVER = INT32_MIN /* As a float it is -0, so it adds nothing to a sum. */
+};
+
+typedef void (*Worker)(int64_t begin, int64_t end, void *job);
+typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, Worker worker, void *job);
+
+/* What `estimate` works out about one state. */
+typedef struct {
+    float lead[LEAD]; /* The state along the lead directions. */
+    float shared;     /* Its product with the mean row. */
+    float step;       /* The value of one of its codes. */
+    float offset;     /* The sum of its codes, times the rows' middle code. */
+} Summary;
+
+/* The arguments of both entry points. cpu.py mirrors it field for field, and every field is 8 bytes wide. */
+typedef struct {
+    ParallelFor parallel_for;
+    int64_t threads;
+    int64_t path;        /* PATH_AVX2 or PATH_AVX512. */
+    int64_t batch;       /* M, the number of states. */
+    int64_t hidden_size; /* H. */
+    int64_t count;       /* V, the number of rows. */
+    int64_t padded;      /* N, the same padded to whole tiles. */
+    int64_t rest_size;   /* D, the number of rest directions, which is a multiple of 16. */
+    const void *states;  /* [M, H] in states_dtype. */
+    int64_t states_dtype;
+    const void *bias;    /* [V] in bias_dtype, or null. */
+    int64_t bias_dtype;
+
+    /* The screen, as screen.py describes it. */
+    const float *lead_basis;    /* [LEAD + 1, H] */
+    const int8_t *rest_basis;   /* [D, H] */
+    const float *rest_scale;    /* [D] */
+    const float *scale;         /* [N] */
+    const uint16_t *lead_scale; /* [N] bf16 */
+    const uint16_t *error;      /* [N] bf16 */
+    const uint8_t *codes;       /* [N / TILE, D / 16, TILE, 4]. Bits 2 f and 2 f + 1 of byte b are column 4 f + b. */
+    const int8_t *lead_codes;   /* [N / TILE, LEAD, TILE] */
+
+    /* `estimate` writes these, and `certify` reads them. */
+    float *values;  /* [M, N] */
+    float *lengths; /* [M, 2] */
+
+    /* Only `certify` uses these. interface.py describes those that `Step` has too. */
+    const void *rows; /* [V, H] in rows_dtype. */
+    int64_t rows_dtype;
+    const float *needs;   /* [M, 3] */
+    const uint8_t *roles; /* [M, N], or null. */
+    int64_t roles_stride; /* 0 if the states share their roles. */
+    int64_t seeds;
+    int64_t groups;
+    double sigmas;
+    double logit_scale;
+    double cap;
+    double rounding;
+    int32_t *rescored; /* [M] the number of rows that were rescored. */
+    void *logits;      /* [M, V] in logits_dtype. */
+    int64_t logits_dtype;
+
+    /* The library's own scratch space. */
+    float *wide_states;  /* [M, H] */
+    float *moved;        /* [M, D] the states in the rest directions. */
+    int8_t *state_codes; /* [M, D] the same, rounded. */
+    Summary *summaries;  /* [M] */
+    uint64_t *chosen;    /* [M, N / 64] one bit for each row that is rescored. */
+    int64_t next_task;   /* The threads draw their tasks from this counter, since tasks differ in length. */
+} Job;
+
+INLINE int64_t take_task(Job *job) { return __atomic_fetch_add(&job->next_task, 1, __ATOMIC_RELAXED); }
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE int64_t width_of(int64_t dtype) { return dtype == FLOAT32 ? 4 : 2; }
+
+/* Each level starts at twice the harm of the one before, and the last one at 1. */
+INLINE int32_t lowest_harm_of(int level) {
+    if (level == 0) return 0;
+    return level == LEVELS ? ALWAYS : (level + 128 - LEVELS) << 23;
+}
+
+/* A logit as the sampler will see it. */
+static double final_logit(const Job *job, double logit) {
+    double scaled = logit * job->logit_scale;
+    return job->cap ? tanh(scaled / job->cap) * job->cap : scaled;
+}
+
+/* The logit below which a row can neither beat `kth` nor tie with it. */
+static float threshold_below(const Job *job, float kth) {
+    double final = final_logit(job, kth);
+    double lowered = final - job->rounding * fabs(final);
+    if (job->cap) lowered = atanh(fmax(lowered / job->cap, -1)) * job->cap;
+    return lowered / job->logit_scale;
+}
+
+typedef struct {
+    float value;
+    int32_t row;
+} Seed;
+
+/* Insert into a list that is sorted best first, and holds at most `room`. Returns its new length. */
+static int64_t insert_seed(Seed *list, int64_t length, int64_t room, Seed seed) {
+    int64_t place = length < room ? length++ : length - 1;
+    for (; place > 0 && list[place - 1].value < seed.value; place--) list[place] = list[place - 1];
+    list[place] = seed;
+    return length;
+}
+
+#define AVX512 1
+#include "cpu_path.h"
+#undef AVX512
+#define AVX512 0
+#include "cpu_path.h"
+
+/* The paths that this CPU can run, as a sum of flags. */
+EXPORT int64_t logitsurgery_paths(void) {
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+    int wide = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return PATH_AVX2 | (wide ? PATH_AVX512 : 0);
+}
+
+/* Lets cpu.py notice a library that was built from another version of this file. */
+EXPORT int64_t logitsurgery_job_size(void) { return sizeof(Job); }
+
+/* Run one stage on every thread. Each worker draws tasks until none is left. Returns 0, or torch's error. */
+static int32_t run(Job *job, Worker wide, Worker narrow) {
+    job->next_task = 0;
+    return job->parallel_for(0, job->threads, 1, job->path == PATH_AVX512 ? wide : narrow, job);
+}
+
+#define RUN(stage) run(job, stage##_avx512, stage##_avx2)
+
+/* Gives the job its scratch space, in one block that the caller frees. Returns null if there is no memory. */
+static void *prepare(Job *job) {
+    int64_t sizes[] = {4 * job->hidden_size, 4 * job->rest_size, job->rest_size, sizeof(Summary), job->padded / 8};
+    int64_t starts[6] = {0};
+    for (int part = 0; part < 5; part++) starts[part + 1] = starts[part] + (job->batch * sizes[part] + 63) / 64 * 64;
+    char *block = aligned_alloc(64, starts[5]);
+    if (!block) return 0;
+    job->wide_states = (void *)block;
+    job->moved = (void *)(block + starts[1]);
+    job->state_codes = (void *)(block + starts[2]);
+    job->summaries = (void *)(block + starts[3]);
+    job->chosen = (void *)(block + starts[4]);
+    (job->path == PATH_AVX512 ? widen_states_avx512 : widen_states_avx2)(job);
+    return block;
+}
+
+/* Both entry points return 0 if they succeed. */
+EXPORT int64_t logitsurgery_estimate(Job *job) {
+    void *scratch = prepare(job);
+    int failed = !scratch || RUN(move_states) || RUN(round_states) || RUN(estimate_tiles);
+    free(scratch);
+    return failed;
+}
+
+EXPORT int64_t logitsurgery_certify(Job *job) {
+    void *scratch = prepare(job);
+    if (scratch && job->rows_dtype == BFLOAT16) (job->path == PATH_AVX512 ? pair_states_avx512 : pair_states_avx2)(job);
+    int failed = !scratch || RUN(grade_states) || RUN(rescore_blocks);
+    free(scratch);
+    return failed;
+}
+
+#endif

@@ -1,0 +1,108 @@
+"""The native 2-bit kernel for x86-64 CPUs. `cpu.c` describes each field of the job that it is given."""
+
+import ctypes
+import importlib.util
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from logitsurgery.runtime_patch.kernels.interface import DTYPES, SIGMAS, Estimates, Kernel, Step, new_results
+from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
+
+AVX2, AVX512 = 1, 2
+_TILE = 32
+_FIELDS = (
+    "parallel_for threads path batch hidden_size count padded rest_size states states_dtype bias bias_dtype "
+    "lead_basis rest_basis rest_scale scale lead_scale error codes lead_codes values lengths "
+    "rows rows_dtype needs roles roles_stride seeds groups sigmas logit_scale cap rounding rescored logits "
+    "logits_dtype wide_states moved state_codes summaries chosen next_task"
+)
+_FLOAT_FIELDS = ("sigmas", "logit_scale", "cap", "rounding")
+
+
+class _Job(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_double if name in _FLOAT_FIELDS else ctypes.c_int64) for name in _FIELDS.split()]
+
+
+@cache
+def _library() -> Any:
+    """The compiled kernel, or None if the package was installed without a compiler."""
+    spec = importlib.util.find_spec(f"{__package__}._cpu")
+    return ctypes.CDLL(spec.origin) if spec else None
+
+
+@cache
+def _parallel_for() -> int | None:
+    """The address of a function of torch's stable C interface, which torch's Python module links to."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+
+
+class NativeKernel(Kernel):
+    device_type = "cpu"
+    bits = 2
+    checked_batches = (15,)  # The kernel takes states 8, 4, 2 and 1 at a time.
+
+    def __init__(self, name: str, path: int) -> None:
+        self.name, self.path = name, path
+
+    def unavailable(self) -> str | None:
+        library = _library()
+        if library is None:
+            return "logitsurgery was installed without a C compiler"
+        if not library.logitsurgery_paths() & self.path:
+            return f"this processor lacks {'AVX2' if self.path == AVX2 else 'AVX-512 VNNI'}"
+        if library.logitsurgery_job_size() != ctypes.sizeof(_Job):
+            return "the compiled kernel is from another version of logitsurgery, so install it again"
+        return None
+
+    def pack(self, rounded: Rounded) -> tuple[Tensor, ...]:
+        fields = rounded.codes.unflatten(1, (-1, 4, 4)).unbind(2)
+        packed = fields[0] | fields[1] << 2 | fields[2] << 4 | fields[3] << 6  # [N, D / 16, 4]
+        tiles = (-1, _TILE)
+        return packed.unflatten(0, tiles).transpose(1, 2), rounded.lead_codes.unflatten(0, tiles).transpose(1, 2)
+
+    def estimate(self, screen: Screen, states: Tensor, bias: Tensor | None) -> Estimates:
+        batch = states.shape[0]
+        estimates = Estimates(
+            screen.scale.new_empty((batch, screen.scale.shape[0])), screen.scale.new_empty((batch, 2))
+        )
+        _call(_library().logitsurgery_estimate, self._job(screen, states, bias, estimates))
+        return estimates
+
+    def certify(self, screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
+        logits, rescored = new_results(step.states, step.rows, step.dtype)
+        job = self._job(screen, step.states, step.bias, estimates)
+        job.rows, job.rows_dtype, job.count = step.rows.data_ptr(), DTYPES.index(step.rows.dtype), step.rows.shape[0]
+        job.needs, job.seeds, job.groups = step.needs.data_ptr(), step.seeds, step.groups
+        job.sigmas, job.logit_scale, job.cap, job.rounding = SIGMAS, step.scale, step.cap, step.rounding
+        job.logits, job.logits_dtype, job.rescored = logits.data_ptr(), DTYPES.index(step.dtype), rescored.data_ptr()
+        roles = step.roles
+        if roles is not None:
+            if job.padded > job.count:
+                roles = F.pad(roles, (0, job.padded - job.count))
+            job.roles, job.roles_stride = roles.data_ptr(), roles.stride(0)
+        _call(_library().logitsurgery_certify, job)
+        return logits, rescored
+
+    def _job(self, screen: Screen, states: Tensor, bias: Tensor | None, estimates: Estimates) -> _Job:
+        """The fields that both entry points read. This runs with cold caches, so it calls as little as it can."""
+        job = _Job(_parallel_for(), torch.get_num_threads(), self.path, *states.shape)
+        job.padded, job.rest_size = screen.scale.shape[0], screen.basis.rest.shape[0]
+        job.states, job.states_dtype = states.data_ptr(), DTYPES.index(states.dtype)
+        if bias is not None:
+            job.bias, job.bias_dtype, job.count = bias.data_ptr(), DTYPES.index(bias.dtype), bias.shape[0]
+        basis = screen.basis
+        job.lead_basis, job.rest_basis = basis.lead.data_ptr(), basis.rest.data_ptr()
+        job.rest_scale, job.scale = basis.rest_scale.data_ptr(), screen.scale.data_ptr()
+        job.lead_scale, job.error = screen.lead_scale.data_ptr(), screen.error.data_ptr()
+        job.codes, job.lead_codes = screen.packed[0].data_ptr(), screen.packed[1].data_ptr()
+        job.values, job.lengths = estimates.values.data_ptr(), estimates.lengths.data_ptr()
+        return job
+
+
+def _call(entry_point: Any, job: _Job) -> None:
+    if entry_point(ctypes.byref(job)):
+        raise RuntimeError("The screen's kernel ran out of memory, or torch could not run it on its threads.")

@@ -1,0 +1,143 @@
+"""The arithmetic of one step, in plain torch. It is the definition: every kernel is held to it."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from logitsurgery.runtime_patch.kernels.interface import EXACT, LEVELS, SIGMAS, UNRANKED, Estimates, Step
+from logitsurgery.runtime_patch.kernels.screen import LEAD, Basis, Rounded, Screen, round_up
+
+_RESCORED_VALUES = 1 << 20  # Rows are gathered for rescoring this many weights at a time.
+
+
+@dataclass(frozen=True)
+class Moved:
+    """M states in the screen's basis."""
+
+    codes: Tensor  # [M, D] whole numbers from -127 to 127
+    step: Tensor  # [M, 1] the value of one code
+    lead: Tensor  # [M, LEAD]
+    shared: Tensor  # [M, 1] the product with the mean row, which is part of every logit
+
+    @property
+    def lengths(self) -> Tensor:
+        return torch.stack([self.step[:, 0] * self.codes.norm(dim=1), self.lead.norm(dim=1)], 1)
+
+
+def move(basis: Basis, states: Tensor) -> Moved:
+    states = states.float()
+    lead = states @ basis.lead.T
+    rest = (states @ basis.rest.float().T) * basis.rest_scale
+    step = rest.abs().amax(1, keepdim=True) / 127
+    return Moved((rest / step).nan_to_num(0, 0, 0).round(), step, lead[:, :LEAD], lead[:, LEAD:])
+
+
+def combine(moved: Moved, products: Tensor, lead_codes: Tensor, scale: Tensor, lead_scale: Tensor) -> Tensor:
+    """[M, N] estimates, without the bias, from the products of the states' codes with the rows' centred codes."""
+    return products.float() * moved.step * scale + (moved.lead @ lead_codes.float().T) * lead_scale + moved.shared
+
+
+def estimate(basis: Basis, rounded: Rounded, bits: int, states: Tensor) -> Estimates:
+    moved = move(basis, states)
+    products = moved.codes @ (rounded.codes.float() - (2**bits - 1) / 2).T
+    return Estimates(combine(moved, products, rounded.lead_codes, rounded.scale, rounded.lead_scale), moved.lengths)
+
+
+def sigma_of(error: Tensor, lead_scale: Tensor, lengths: Tensor) -> Tensor:
+    """[M, N] the standard deviation of each estimate's error.
+
+    The lead's rounding is not random. At worst it is 2 steps times the lead's length, which is 6 times the term here.
+    """
+    return lengths[:, :1] * error + lengths[:, 1:] / 3 * lead_scale
+
+
+def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
+    """Replace every estimate that could matter by the exact logit. See `Kernel.certify`."""
+    count = len(step.rows)
+    values = estimates.values[:, :count]
+    sigma = sigma_of(screen.error[:count], screen.lead_scale[:count], estimates.lengths)
+    roles = step.roles if step.roles is not None else torch.zeros_like(values, dtype=torch.uint8)
+    ranked = roles & UNRANKED == 0
+
+    is_seed, seed_logits = _seeds(values.masked_fill(~ranked, -torch.inf), step)
+    threshold = _threshold(seed_logits, step)
+    # Written with a negation, so that a NaN anywhere makes the row exact.
+    may_be_top = ~(values + SIGMAS * sigma < threshold)
+    chosen = is_seed | values.isneginf() | (roles & EXACT != 0) | (ranked & may_be_top)
+    if not step.needs[:, 2].isinf().all():
+        values, harmful = _weigh_tail(values, sigma, ranked & ~is_seed, chosen, seed_logits, step)
+        chosen |= harmful
+
+    largest = torch.finfo(step.dtype).max
+    logits = values.clamp(-largest, largest).to(step.dtype)
+    states, rows = chosen.nonzero().T
+    logits[states, rows] = _rescore(step, states, rows).to(step.dtype)
+    return logits, chosen.sum(1, dtype=torch.int32)
+
+
+def _seeds(ranked_values: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    """Rescore the best groups' best rows. Returns a [M, V] mask of them, and their [M, seeds] logits, best first."""
+    batch, count = ranked_values.shape
+    padded = F.pad(ranked_values, (0, round_up(count, step.groups) - count), value=-torch.inf)
+    group_best, turn = padded.masked_fill(padded.isnan(), -torch.inf).view(batch, -1, step.groups).max(1)
+    best, groups = group_best.topk(step.seeds)
+    found = best > -torch.inf
+    states = found.nonzero()[:, 0]
+    rows = (turn.gather(1, groups) * step.groups + groups)[found]
+    logits = torch.full_like(best, -torch.inf)
+    exact = _rescore(step, states, rows)
+    logits[found] = exact.masked_fill(~exact.isfinite(), -torch.inf)
+    is_seed = torch.zeros_like(ranked_values, dtype=torch.bool)
+    is_seed[states, rows] = True
+    return is_seed, logits.sort(descending=True).values
+
+
+def _final(logits: Tensor, step: Step) -> Tensor:
+    """Logits as the sampler will see them."""
+    scaled = logits * step.scale
+    return torch.tanh(scaled / step.cap) * step.cap if step.cap else scaled
+
+
+def _threshold(seed_logits: Tensor, step: Step) -> Tensor:
+    """[M, 1] a logit below which a row can neither be among the top k, nor tie with one that is."""
+    kth = _final(seed_logits.gather(1, step.needs[:, :1].long() - 1), step)
+    lowered = kth - step.rounding * kth.abs()
+    if step.cap:
+        lowered = torch.atanh((lowered / step.cap).clamp(min=-1)) * step.cap
+    return lowered / step.scale
+
+
+def _weigh_tail(
+    values: Tensor, sigma: Tensor, in_tail: Tensor, chosen: Tensor, seed_logits: Tensor, step: Step
+) -> tuple[Tensor, Tensor]:
+    """Returns corrected estimates, and a mask of the rows that would move the distribution by more than is tolerated."""
+    temperature, tolerance = step.needs[:, 1:2], step.needs[:, 2:]
+    final, best = _final(values, step), _final(seed_logits[:, :1], step)
+    slope = step.scale * (1 - (final / step.cap).square()) if step.cap else step.scale
+    spread = (sigma * slope / temperature).clamp(max=SIGMAS)
+    # The mean of exp(error) is exp(spread^2 / 2). Taking that out keeps the tail's total probability right.
+    corrected = torch.where(tolerance.isinf(), values, values - sigma * spread / 2)
+    mass = ((final - best) / temperature - spread.square() / 2).clamp(-80, 0).exp().masked_fill(~in_tail, 0)
+    seed_mass = ((_final(seed_logits, step) - best) / temperature).exp().masked_fill(seed_logits.isneginf(), 0)
+    total = mass.sum(1, keepdim=True) + seed_mass.sum(1, keepdim=True)
+
+    # A row's expected part in the total variation is about 0.4 of its spread times its probability.
+    harm = (mass * (0.4 * spread).clamp(max=1)).masked_fill(chosen, 0)
+    level = ((harm.view(torch.int32) >> 23) - (128 - LEVELS)).clamp(0, LEVELS - 1).long()  # by the float's exponent
+    harm_up_to = harm.new_zeros((len(harm), LEVELS)).scatter_add_(1, level, harm).cumsum(1)
+    tolerated_levels = (harm_up_to <= tolerance * total).sum(1, keepdim=True)
+    return corrected, in_tail & (level >= tolerated_levels) & ~tolerance.isinf()
+
+
+def _rescore(step: Step, states: Tensor, rows: Tensor) -> Tensor:
+    """The exact fp32 logit of each pair of a state and a row. The pairs are sorted by state."""
+    exact = torch.empty(len(rows), dtype=torch.float32, device=rows.device)
+    done, chunk = 0, max(1, _RESCORED_VALUES // step.rows.shape[1])
+    counts = states.bincount(minlength=len(step.states)).tolist()
+    for state, its_rows in zip(step.states.float(), rows.split(counts), strict=True):
+        for some in its_rows.split(chunk):
+            exact[done : done + len(some)] = step.rows.index_select(0, some).float() @ state
+            done += len(some)
+    return exact if step.bias is None else exact + step.bias[rows]
