@@ -11,6 +11,7 @@ from benchmarks.common import parser, table, target
 from logitsurgery.surgery.checkpoint.source import open_source
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
+from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.keepset.counts import HELD_OUT, USED, count
 from logitsurgery.surgery.keepset.pins import required_tokens
 from logitsurgery.surgery.keepset.ranking import Evidence, Smoothing, rank, scores, tokenizer_prior
@@ -27,7 +28,9 @@ class Study:
         self.prior = tokenizer_prior(self.vocabulary)
         files = {domain: sorted(corpora.glob(f"{domain}_*.jsonl")) for domain in DOMAINS}
         self.counts = {
-            domain: count(Corpus(paths, self.vocabulary, ["code"] * (domain == "code")), 0.1).sources
+            domain: count(
+                Corpus(paths, self.vocabulary, options=ReadOptions(fields=["code"] * (domain == "code"))), 0.1
+            ).sources
             for domain, paths in files.items()
         }
 

@@ -15,21 +15,23 @@ if TYPE_CHECKING:
     from logitsurgery.surgery.checkpoint.stored_head import head_rows
     from logitsurgery.surgery.commands.bench import bench
     from logitsurgery.surgery.commands.build_keepset import build_keepset
+    from logitsurgery.surgery.commands.export import export
     from logitsurgery.surgery.commands.inspect import inspect
     from logitsurgery.surgery.commands.prune import prune
     from logitsurgery.surgery.commands.record import record
     from logitsurgery.surgery.commands.verify import verify
-    from logitsurgery.surgery.keepset.exchange import export
+    from logitsurgery.surgery.io.progress import quiet
 
 _HOMES = {
     "SurgeryError": "errors",
     "bench": "surgery.commands.bench",
     "build_keepset": "surgery.commands.build_keepset",
-    "export": "surgery.keepset.exchange",
+    "export": "surgery.commands.export",
     "head_rows": "surgery.checkpoint.stored_head",
     "inspect": "surgery.commands.inspect",
     "load_model": "runtime_patch.transformers_adapter",
     "prune": "surgery.commands.prune",
+    "quiet": "surgery.io.progress",
     "record": "surgery.commands.record",
     "verify": "surgery.commands.verify",
 }
@@ -42,6 +44,7 @@ __all__ = [
     "inspect",
     "load_model",
     "prune",
+    "quiet",
     "record",
     "verify",
 ]

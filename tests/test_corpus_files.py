@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import sys
 
 import datasets
 import pytest
@@ -13,8 +14,14 @@ from hypothesis import strategies as st
 from logitsurgery import SurgeryError
 from logitsurgery.surgery.corpus import files
 from logitsurgery.surgery.corpus.corpus import Corpus
-from logitsurgery.surgery.corpus.text import zstd
+from logitsurgery.surgery.corpus.options import ReadOptions
+from logitsurgery.surgery.corpus.records import MAX_RECORD, PIECE
 from tests import tiny
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 RECORDS = [
     {"prompt": "eta, oin?", "completion": 'she said "ñ";\nthen left'},
@@ -30,7 +37,7 @@ def table(delimiter=",", header=("prompt", "completion")):
 
 
 def read(path, vocabulary, **options):
-    corpus = Corpus(path, vocabulary, **options)
+    corpus = Corpus(path, vocabulary, options=ReadOptions(**options))
     return [(one.key, list(one.counted_ids)) for one in corpus.documents(corpus.sources[0])]
 
 
@@ -104,7 +111,7 @@ BAD = {
     "surrogate": rb'{"text": "\ud83d"}',
     "nested deeper": b'{"text": ' + b"[" * 100 + b"]" * 100 + b"}",
     "limit of 64 levels": b"[" * 200_000,
-    "larger than": b'{"text": "' + b"a" * (files.MAX_RECORD + 9) + b'"}',
+    "larger than": b'{"text": "' + b"a" * (MAX_RECORD + 9) + b'"}',
 }
 
 
@@ -114,7 +121,7 @@ def test_a_bad_record_is_named_or_skipped(vocabulary, tmp_path, message):
     path.write_bytes(b'{"text": "one"}\n\n' + BAD[message] + b'\n{"text": "two"}\n')
     with pytest.raises(SurgeryError, match=f"bad.jsonl, line 3: .*{message}"):
         read(path, vocabulary)
-    corpus = Corpus(path, vocabulary, skip_bad=True)
+    corpus = Corpus(path, vocabulary, options=ReadOptions(skip_bad_records=True))
     assert [vocabulary.text(*one.ids) for one in corpus.documents(corpus.sources[0])] == ["one", "two"]
     assert "Skipped 1 bad" in corpus.warnings()[0]
 
@@ -160,7 +167,7 @@ def test_pieces_of_plain_text_add_up(tmp_path, parts):
     text = "x" + "".join(part * times for part, times in parts)
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     pieces = [piece for _, piece in files.read_records(tmp_path / "a.txt", None, bool)]
-    assert "".join(pieces) == text and max(map(len, pieces)) <= files.PIECE + 2
+    assert "".join(pieces) == text and max(map(len, pieces)) <= PIECE + 2
 
 
 @given(st.lists(st.tuples(any_text, st.integers(1, 4000)), max_size=8), st.sampled_from([None, 0, 2]))

@@ -9,6 +9,7 @@ import logitsurgery
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.documents import Document
+from logitsurgery.surgery.corpus.options import ReadOptions
 from tests import tiny
 
 END = "<|im_end|>"
@@ -23,7 +24,7 @@ def counted(vocabulary, tmp_path):
         words = (
             Vocabulary(tiny.tokenizer(chat_template=template), tiny.VOCAB) if template != tiny.CHATML else vocabulary
         )
-        corpus = Corpus(tiny.write_jsonl(tmp_path / "a.jsonl", [record]), words, **options)
+        corpus = Corpus(tiny.write_jsonl(tmp_path / "a.jsonl", [record]), words, options=ReadOptions(**options))
         return "".join(words.text(*one.counted_ids) for one in corpus.documents(corpus.sources[0]))
 
     return text

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from logitsurgery import SurgeryError
-from logitsurgery.surgery import server as client
+from logitsurgery.surgery.inference import server as client
 
 MODELS = {"data": [{"id": "served"}]}
 

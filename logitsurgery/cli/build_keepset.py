@@ -58,31 +58,37 @@ def _parse_weight(text: str) -> tuple[str, float]:
 
 
 def _show(result: "KeepsetResult") -> None:
-    rows = (
-        (
-            one.name,
-            ", ".join(one.fields) or "(whole text)",
-            *(f"{n:,}" for n in (one.documents, one.tokens, one.held_out_tokens)),
-        )
-        for one in result.sources
-    )
-    table(("Source", "fields read", "documents", "tokens", "held out"), rows, left=2)
+    _show_sources(result)
     if result.counts_file:
         say(f"\nWrote the counts to {result.counts_file}.")
     if result.output is None:
         return
-    if sizes := result.coverage_by_size:
-        say("\nCoverage of held-out text")
-        names = list(sizes[0].by_source) if len(sizes[0].by_source) > 1 else []
-        lines = [[Path(name).name or name, *(f"{at.by_source[name]:.2%}" for at in sizes)] for name in names]
-        lines.append(["all", *(f"{at.coverage:.2%}" for at in sizes)])
-        lines.append(["256-token answers hit", *(f"{at.answer_miss_chance:.0%}" for at in sizes)])
-        table(["K", *(f"{'*' * (at.size == result.kept)}{at.size:,}" for at in sizes)], lines)
+    if result.coverage_by_size:
+        _show_coverage(result)
     if result.dropped:
-        say(
-            "\nMost frequent dropped tokens: " + ", ".join(f"{one.text!r} ({one.count})" for one in result.dropped[:12])
-        )
+        dropped = ", ".join(f"{token.text!r} ({token.count})" for token in result.dropped[:12])
+        say(f"\nMost frequent dropped tokens: {dropped}")
     say("\nPinned: " + ", ".join(f"{count} {reason}" for reason, count in result.pinned.items()) + ".")
     if result.filled:
         say(f"{result.filled:,} kept tokens are not in the corpus, and come from the tokenizer's own order.")
     say(f"Wrote {result.output}: {result.kept:,} of {result.full_vocab:,} tokens.", "bold")
+
+
+def _show_sources(result: "KeepsetResult") -> None:
+    rows = []
+    for source in result.sources:
+        numbers = [f"{number:,}" for number in (source.documents, source.tokens, source.held_out_tokens)]
+        rows.append([source.name, ", ".join(source.fields) or "(whole text)", *numbers])
+    table(("Source", "fields read", "documents", "tokens", "held out"), rows, left=2)
+
+
+def _show_coverage(result: "KeepsetResult") -> None:
+    sizes = result.coverage_by_size
+    say("\nCoverage of held-out text")
+    names = list(sizes[0].by_source) if len(sizes[0].by_source) > 1 else []
+    rows = [[Path(name).name or name, *(f"{at.by_source[name]:.2%}" for at in sizes)] for name in names]
+    rows.append(["all", *(f"{at.coverage:.2%}" for at in sizes)])
+    rows.append(
+        ["Chance that a 256-token answer needs a dropped token", *(f"{at.answer_miss_chance:.0%}" for at in sizes)]
+    )
+    table(["K", *(f"{'*' * (at.size == result.kept)}{at.size:,}" for at in sizes)], rows)

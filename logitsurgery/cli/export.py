@@ -6,7 +6,7 @@ from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.keepset.exchange import ExportResult
+    from logitsurgery.surgery.commands.export import ExportResult
 
 
 def export(

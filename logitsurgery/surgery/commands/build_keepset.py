@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,10 @@ from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.surgery.checkpoint.source import Source, open_source
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus, Specs, as_list
+from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
-from logitsurgery.surgery.io.storage import PathLike, check_output, check_output_file, write_json
-from logitsurgery.surgery.keepset import origin
+from logitsurgery.surgery.io.outputs import check_output, check_output_file
+from logitsurgery.surgery.io.storage import PathLike, write_json
 from logitsurgery.surgery.keepset.counts import (
     HELD_OUT,
     USED,
@@ -25,19 +26,10 @@ from logitsurgery.surgery.keepset.counts import (
     read_counts,
     write_counts,
 )
-from logitsurgery.surgery.keepset.coverage import (
-    CoverageAt,
-    Curves,
-    DroppedToken,
-    most_frequent_dropped,
-    tokens_to_tell,
-)
+from logitsurgery.surgery.keepset.coverage import CoverageAt, DroppedToken, most_frequent_dropped
 from logitsurgery.surgery.keepset.generate import Answerer, generate_answers
-from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.pins import named_tokens, required_tokens, script_tokens
-from logitsurgery.surgery.keepset.ranking import Evidence, Smoothing, rank, scores, tokenizer_prior
-
-_FEWEST_DOCUMENTS = 20  # a smaller source can't spare any
+from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, Ranked, rank_vocabulary, use_small_sources_whole
 
 
 @dataclass(frozen=True)
@@ -96,129 +88,181 @@ def build_keepset(
     trust_remote_code: bool = False,
 ) -> KeepsetResult:
     """Choose the tokens that a pruned head keeps. With `save_counts` and no size or coverage, only count."""
-    only_count = size is None and coverage is None
+    request = _Request(
+        corpus=as_list(corpus), counts=as_list(counts), size=size, coverage=coverage, holdout=holdout,
+        max_tokens=max_tokens, weights=weights or {}, keep=[keep] if isinstance(keep, str) else keep,
+        keep_scripts=[keep_scripts] if isinstance(keep_scripts, str) else keep_scripts,
+        output=output, save_counts=save_counts, plot=plot,
+    )  # fmt: skip
+    generation = _Generation(answers, max_new_tokens, server, served_model, device, dtype)
+    _check(request, generation, generate, shard)
+    reading = ReadOptions(
+        fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding,
+        shard=_parse_shard(shard), by_line=generate,
+    )  # fmt: skip
+    plan = _plan(open_source(model, trust_remote_code), request, reading, generation if generate else None)
+    return _carry_out(plan)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Request:
+    """What to count, how many tokens to keep, and where to write. The names are those of `build_keepset`."""
+
+    corpus: list[PathLike]
+    counts: list[PathLike]
+    size: int | None
+    coverage: float | None
+    holdout: float
+    max_tokens: int | None
+    weights: Mapping[str, float]
+    keep: Sequence[str | int | Path]
+    keep_scripts: Sequence[str]
+    output: PathLike
+    save_counts: PathLike | None
+    plot: PathLike | None
+
+    @property
+    def only_count(self) -> bool:
+        return self.size is None and self.coverage is None
+
+
+@dataclass(frozen=True)
+class _Generation:
+    """The options of `--generate`."""
+
+    answers: PathLike
+    max_new_tokens: int
+    server: str | None
+    served_model: str | None
+    device: str | None
+    dtype: str | None
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Everything that can be known before the corpus is read."""
+
+    request: _Request
+    generation: _Generation | None
+    checkpoint: Source
+    corpus: Corpus
+    saved_counts: list[Counts]
+    weights: dict[str, float]  # by source
+    pins: dict[str, set[int]]  # by reason
+
+
+def _check(request: _Request, generation: _Generation, generate: bool, shard: str | None) -> None:
+    corpus, coverage, max_tokens, plot = request.corpus, request.coverage, request.max_tokens, request.plot
+    saves_counts = request.save_counts is not None
     refuse_any(
-        (not corpus and not counts, "Name the text to count with --corpus, or saved counts with --counts."),
-        (size is not None and coverage is not None, "--size and --coverage exclude each other."),
-        (only_count and (save_counts is None or plot), "Choose K with --size 16384 or --coverage 0.995."),
+        (not corpus and not request.counts, "Name the text to count with --corpus, or saved counts with --counts."),
+        (request.size is not None and coverage is not None, "--size and --coverage exclude each other."),
+        (request.only_count and (not saves_counts or plot), "Choose K with --size 16384 or --coverage 0.995."),
         (coverage is not None and not 0 < coverage <= 1, f"--coverage {coverage} must be a fraction, such as 0.995."),
-        (not 0 <= holdout <= 0.5, f"--holdout {holdout} must lie between 0 and 0.5."),
+        (not 0 <= request.holdout <= 0.5, f"--holdout {request.holdout} must lie between 0 and 0.5."),
         (max_tokens is not None and max_tokens < 1, f"--max-tokens {max_tokens} must be 1 or more."),
-        (max_new_tokens < 1, f"--max-new-tokens {max_new_tokens} must be 1 or more."),
-        (shard and (not corpus or save_counts is None), "--shard needs --corpus and --save-counts."),
+        (generation.max_new_tokens < 1, f"--max-new-tokens {generation.max_new_tokens} must be 1 or more."),
+        (shard and not (corpus and saves_counts), "--shard needs --corpus and --save-counts."),
         (shard and max_tokens, "--shard excludes --max-tokens: the shards would not add up to one run."),
-        (server and not generate, "--server needs --generate."),
+        (generation.server and not generate, "--server needs --generate."),
         (generate and not corpus, "--generate needs prompts from --corpus."),
-        (
-            plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"),
-            f"--plot {plot} must be .png, .svg or .pdf.",
-        ),
     )
-    source = open_source(model, trust_remote_code)
-    vocabulary = load_vocabulary(source)
-    text = Corpus(corpus, vocabulary, fields, all_roles, skip_bad_records, encoding, _parse_shard(shard))
-    inputs = [*text.paths, *map(str, keep)]
-    check_output_file(None if only_count else output, [*inputs, *as_list(counts), save_counts, plot], source.folder)
-    check_output_file(save_counts, inputs, source.folder)
-    check_output_file(plot, inputs, source.folder)
-    pins = _pins(source, vocabulary, keep, keep_scripts)
-    least, most = len(set().union(*pins.values())), len(vocabulary.pieces)
-    if size is not None and not least <= size <= most:
-        raise SurgeryError(f"--size {size} must lie between the {least} pinned tokens and the tokenizer's {most}.")
-
-    all_counts = [read_counts(Path(path), vocabulary) for path in as_list(counts)]
-    names = [*(one.name for saved in all_counts for one in saved.sources), *text.accounts]
-    weight_of = _weights(list(dict.fromkeys(names)), weights or {})
-    if generate:
-        check_output(answers, inputs, source.folder)
-        answerer = Answerer(source, text, max_new_tokens, Placement.choose(device, dtype), server, served_model)
-        all_counts.append(count(generate_answers(answerer, Path(answers), max_tokens), holdout, None, text.shard))
-    elif corpus:
-        all_counts.append(count(text, holdout, max_tokens, text.shard))
-    merged = merge(all_counts)
-    if save_counts is not None:
-        write_counts(merged, Path(save_counts))
-
-    merged = replace(merged, sources=list(map(_spare_or_fold, merged.sources)))
-    summaries = [_summary(one, weight_of[one.name]) for one in merged.sources]
-    result = KeepsetResult(vocabulary.size, summaries, text.warnings(), save_counts and str(save_counts))  # type: ignore[arg-type]
-    if only_count:
-        return result
-    return _choose(result, source, vocabulary, merged, pins, size, coverage, Path(output), plot)
+    if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SurgeryError(f"--plot {plot} must be .png, .svg or .pdf.")
 
 
-def _choose(
-    result: KeepsetResult,
-    source: Source,
-    vocabulary: Vocabulary,
-    counts: Counts,
-    pins: dict[str, set[int]],
-    size: int | None,
-    coverage: float | None,
-    output: Path,
-    plot: PathLike | None,
-) -> KeepsetResult:
-    weight_of = {one.name: one.weight for one in result.sources}
-    evidence = [Evidence(one.tokens[USED], one.spread[USED], weight_of[one.name]) for one in counts.sources]
-    if not any(one.weight and one.tokens.any() for one in evidence):
-        raise SurgeryError("No source with a weight above 0 gave any tokens.")
-    pinned = set().union(*pins.values())
-    ranking = rank(scores(evidence, tokenizer_prior(vocabulary), Smoothing()), list(vocabulary.pieces), pinned)
-    held_out = {one.name: one.tokens[HELD_OUT] for one in counts.sources if one.tokens[HELD_OUT].any()}
-    curves = Curves.measure(ranking, held_out, weight_of)
-    if curves is None and (coverage is not None or plot):
-        raise SurgeryError(
-            f"The corpus is too small to tell coverage, since no document was held out. Give each source at least "
-            f"{_FEWEST_DOCUMENTS} documents and a --holdout above 0, or use --size without --plot."
+def _plan(checkpoint: Source, request: _Request, reading: ReadOptions, generation: _Generation | None) -> _Plan:
+    vocabulary = load_vocabulary(checkpoint)
+    corpus = Corpus(request.corpus, vocabulary, options=reading)
+    inputs = [*corpus.paths, *map(str, request.keep)]
+    if not request.only_count:
+        check_output_file(
+            request.output, [*inputs, *request.counts, request.save_counts, request.plot], checkpoint.folder
         )
-    if size is None:
-        assert curves is not None and coverage is not None
-        size = curves.smallest_size(coverage, len(pinned))
-    kept = np.sort(ranking[:size])
+    check_output_file(request.save_counts, inputs, checkpoint.folder)
+    check_output_file(request.plot, inputs, checkpoint.folder)
+    if generation:
+        check_output(generation.answers, inputs, checkpoint.folder)
 
-    described = {
-        "model": source.name,
-        "smoothing": asdict(Smoothing()),
-        "sources": [_described(one, weight_of[one.name], counts.holdout) for one in counts.sources],
-        "ranking": origin.pack(ranking, "<u4"),
-    }
-    by_reason = {reason: sorted(tokens) for reason, tokens in pins.items() if tokens}
-    keepset = Keepset(tuple(kept.tolist()), vocabulary.size, vocabulary.fingerprint, by_reason, described)
-    write_json(output, keepset.to_json(), indent=None)
-    if plot and curves:
+    pins = _pins(checkpoint, vocabulary, request)
+    least, most = len(set().union(*pins.values())), len(vocabulary.pieces)
+    if request.size is not None and not least <= request.size <= most:
+        raise SurgeryError(
+            f"--size {request.size} must lie between the {least} pinned tokens and the tokenizer's {most}."
+        )
+    saved_counts = [read_counts(Path(path), vocabulary) for path in request.counts]
+    names = [source.name for counts in saved_counts for source in counts.sources]
+    names += [source.name for source in corpus.sources]
+    weights = _weights(list(dict.fromkeys(names)), request.weights)
+    return _Plan(request, generation, checkpoint, corpus, saved_counts, weights, pins)
+
+
+def _carry_out(plan: _Plan) -> KeepsetResult:
+    request, vocabulary = plan.request, plan.corpus.vocabulary
+    new_counts, warnings = _count(plan)
+    counts = merge([*plan.saved_counts, *new_counts])
+    counts_file = None
+    if request.save_counts is not None:
+        counts_file = str(request.save_counts)
+        write_counts(counts, Path(counts_file))
+    counts = use_small_sources_whole(counts)
+    summaries = [_summary(source, plan.weights[source.name]) for source in counts.sources]
+    result = KeepsetResult(vocabulary.size, summaries, warnings, counts_file)
+    if request.only_count:
+        return result
+    return _write_keepset(plan, rank_vocabulary(vocabulary, counts, plan.weights, plan.pins), result)
+
+
+def _count(plan: _Plan) -> tuple[list[Counts], list[str]]:
+    """The counts of the corpus or of the answers to it, if there is a corpus; and the warnings of reading it."""
+    request, corpus, generation = plan.request, plan.corpus, plan.generation
+    if not corpus.sources:
+        return [], []
+    if generation is None:
+        return [count(corpus, request.holdout, request.max_tokens, corpus.options.shard)], corpus.warnings()
+    placement = Placement.choose(generation.device, generation.dtype)
+    answerer = Answerer(
+        plan.checkpoint, corpus, generation.max_new_tokens, placement, generation.server, generation.served_model
+    )
+    answers = generate_answers(answerer, Path(generation.answers), request.max_tokens)
+    return [count(answers, request.holdout, None, corpus.options.shard)], corpus.warnings()
+
+
+def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> KeepsetResult:
+    request, curves = plan.request, ranked.curves
+    size = _choose_size(request, ranked)
+    keepset = ranked.keepset(size, plan.checkpoint.name)
+    write_json(Path(request.output), keepset.to_json(), indent=None)
+    if request.plot and curves:
         from logitsurgery.surgery.keepset.plot import plot_coverage
 
-        plot_coverage(curves, size, len(pinned), Path(plot))
+        plot_coverage(curves, size, ranked.pinned, Path(request.plot))
 
-    totals = np.sum([one.tokens for one in counts.sources], axis=0)
+    totals = np.sum([source.tokens for source in ranked.counts.sources], axis=0)
     return replace(
         result,
-        output=str(output),
+        output=str(Path(request.output)),
         kept=size,
-        pinned={reason: len(tokens) for reason, tokens in by_reason.items()},
-        filled=int(np.count_nonzero(totals[USED][ranking[len(pinned) : size]] == 0)),
+        pinned={reason: len(tokens) for reason, tokens in keepset.pinned.items()},
+        filled=int(np.count_nonzero(totals[USED][ranked.ranking[ranked.pinned : size]] == 0)),
         coverage=curves.at(size).coverage if curves else None,
         answer_miss_chance=curves.at(size).answer_miss_chance if curves else None,
-        coverage_by_size=curves.table(size, len(pinned)) if curves else [],
-        dropped=most_frequent_dropped(totals.sum(0), kept, vocabulary),
-        warnings=result.warnings + _cautions(counts, curves, coverage),
+        coverage_by_size=curves.table(size, ranked.pinned) if curves else [],
+        dropped=most_frequent_dropped(totals.sum(0), ranked.ranking[:size], ranked.vocabulary),
+        warnings=result.warnings + ranked.warnings(request.coverage),
     )
 
 
-def _cautions(counts: Counts, curves: Curves | None, coverage: float | None) -> list[str]:
-    cautions = []
-    for one in counts.sources:
-        if one.missing_shards:
-            cautions.append(f"The counts of {one.name} lack the shards {one.missing_shards}.")
-        if counts.holdout and not one.tokens[HELD_OUT].any():
-            cautions.append(f"{one.name} is too small to hold documents out, so its coverage is unknown.")
-    if curves and coverage is not None and curves.tokens < tokens_to_tell(coverage):
-        needed = f"about {tokens_to_tell(coverage):,.0f}" if coverage < 1 else "endlessly many"
-        cautions.append(
-            f"The corpus is too small to tell a coverage of {coverage}: that takes {needed} held-out tokens, and "
-            f"there are {curves.tokens:,}. K is a guess; add text."
+def _choose_size(request: _Request, ranked: Ranked) -> int:
+    if ranked.curves is None and (request.coverage is not None or request.plot):
+        raise SurgeryError(
+            f"The corpus is too small to tell coverage, since no document was held out. Give each source at least "
+            f"{FEWEST_DOCUMENTS} documents and a --holdout above 0, or use --size without --plot."
         )
-    return cautions
+    if request.size is not None:
+        return request.size
+    assert ranked.curves is not None and request.coverage is not None
+    return ranked.curves.smallest_size(request.coverage, ranked.pinned)
 
 
 def _parse_shard(shard: str | None) -> tuple[int, int]:
@@ -228,12 +272,10 @@ def _parse_shard(shard: str | None) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _pins(
-    source: Source, vocabulary: Vocabulary, keep: Sequence[str | int | Path], scripts: Sequence[str]
-) -> dict[str, set[int]]:
-    by_script = {f"script:{script}": script_tokens(script, vocabulary) for script in map(str, as_list(scripts))}
-    named = named_tokens([keep] if isinstance(keep, str) else keep, vocabulary)
-    return {**required_tokens(source, vocabulary), "user": named, **by_script}
+def _pins(checkpoint: Source, vocabulary: Vocabulary, request: _Request) -> dict[str, set[int]]:
+    by_script = {f"script:{script}": script_tokens(script, vocabulary) for script in request.keep_scripts}
+    named = named_tokens(request.keep, vocabulary)
+    return {**required_tokens(checkpoint, vocabulary), "user": named, **by_script}
 
 
 def _weights(names: list[str], given: Mapping[str, float]) -> dict[str, float]:
@@ -247,30 +289,6 @@ def _weights(names: list[str], given: Mapping[str, float]) -> dict[str, float]:
     return weights
 
 
-def _spare_or_fold(counts: SourceCounts) -> SourceCounts:
-    """A source of few documents, or of a few repeated ones, can't spare any. Then all of it is used."""
-    if counts.documents.sum() >= _FEWEST_DOCUMENTS and 2 * counts.tokens[USED].sum() >= counts.tokens[HELD_OUT].sum():
-        return counts
-
-    def folded(array: np.ndarray) -> np.ndarray:
-        return np.stack([array.sum(0), np.zeros_like(array[0])])
-
-    return replace(
-        counts, tokens=folded(counts.tokens), spread=folded(counts.spread), documents=folded(counts.documents)
-    )
-
-
 def _summary(counts: SourceCounts, weight: float) -> SourceSummary:
     documents, tokens, held_out = counts.documents.sum(), counts.tokens.sum(), counts.tokens[HELD_OUT].sum()
     return SourceSummary(counts.name, counts.fields, int(documents), int(tokens), int(held_out), weight)
-
-
-def _described(counts: SourceCounts, weight: float, holdout: float) -> dict[str, object]:
-    return {
-        "name": counts.name,
-        **counts.reading,
-        "weight": weight,
-        "tokens": int(counts.tokens[USED].sum()),
-        "holdout": holdout if counts.tokens[HELD_OUT].any() else 0,
-        "document_hashes": origin.pack(counts.sketch, "<i8"),
-    }

@@ -17,9 +17,11 @@ from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head, o
 from logitsurgery.surgery.checkpoint.tensors import DTYPES
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus, Specs
+from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import DTYPES as RUN_DTYPES
 from logitsurgery.surgery.inference.runner import Placement, Runner
-from logitsurgery.surgery.io.storage import PathLike, check_output, refuse_existing
+from logitsurgery.surgery.io.outputs import check_output, refuse_existing
+from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.exchange import read_keepset
 from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.pins import required_tokens
@@ -95,8 +97,8 @@ def prune(
     if quantize:
         check_quantizable(source)
     kept, vocabulary, warnings = _load_keepset(source, keepset, keep_all)
-    reading = (fields, all_roles, skip_bad_records, encoding)
-    corpus = Corpus(calibration, vocabulary or load_vocabulary(source), *reading) if calibration else None
+    reading = ReadOptions(fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding)
+    corpus = Corpus(calibration, vocabulary or load_vocabulary(source), options=reading) if calibration else None
     source = source if dry_run and not source.marker else source.with_weights()
 
     head, held = _source_head(source, source_keepset)

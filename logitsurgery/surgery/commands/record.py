@@ -14,7 +14,8 @@ from logitsurgery.surgery.corpus.corpus import CONTEXT, Specs, as_list
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
 from logitsurgery.surgery.inference.server import Server, is_url
 from logitsurgery.surgery.io.blocks import Joined
-from logitsurgery.surgery.io.storage import PathLike, check_output_file
+from logitsurgery.surgery.io.outputs import check_output_file
+from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.pins import stop_tokens
 from logitsurgery.surgery.verify.checks import served
 from logitsurgery.surgery.verify.checks.structure import body_digest

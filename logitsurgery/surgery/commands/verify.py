@@ -13,7 +13,8 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabula
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Specs, as_list
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
 from logitsurgery.surgery.inference.server import Server, is_url
-from logitsurgery.surgery.io.storage import PathLike, check_output_file, write_json
+from logitsurgery.surgery.io.outputs import check_output_file
+from logitsurgery.surgery.io.storage import PathLike, write_json
 from logitsurgery.surgery.keepset.exchange import read_keepset
 from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.pins import stop_tokens

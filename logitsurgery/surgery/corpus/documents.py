@@ -39,12 +39,14 @@ class Document:
         ids, counted = self.ids, self.mask
         if self.counted is not None and ids[: len(start)] == start:
             ids, counted = ids[len(start) :], counted[len(start) :]
-        if self.counted is not None and self.ids[: len(start)] != start and len(ids) <= length:
-            start = []  # a template or a list of ids has said how the text begins
+        elif self.counted is not None and len(ids) <= length:
+            start = []  # A template or a list of ids has already said how the text begins.
         room, at = length - len(start), 0
-        while (ahead := np.flatnonzero(counted[at:])).size:
-            first = at + int(ahead[0])
-            begin = 0 if first < room and at == 0 else max(0, first - room // 4)  # some context before it
+        counted_at = np.flatnonzero(counted)
+        while len(counted_at) and at <= counted_at[-1]:
+            first = int(counted_at[np.searchsorted(counted_at, at)])
+            # A window that can't begin where the document does gives a quarter of its room to context.
+            begin = 0 if first < room and at == 0 else max(0, first - room // 4)
             mask = counted[begin : begin + room].copy()
             mask[: first - begin] = False
             at = begin + int(np.flatnonzero(mask)[-1]) + 1
@@ -61,20 +63,21 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Pending:
+class Untokenized:
     """Text that waits for its batch. Rendered text has spans; plain text counts whole."""
 
     content: str | Rendered | Document
     key: int
 
     def __len__(self) -> int:
-        content = self.content
-        return len(
-            content if isinstance(content, str) else content.text if isinstance(content, Rendered) else content.ids
-        )
+        if isinstance(self.content, Rendered):
+            return len(self.content.text)
+        if isinstance(self.content, Document):
+            return len(self.content.ids)
+        return len(self.content)
 
 
-def tokenize(batch: list[Pending], source: str, vocabulary: Vocabulary) -> list[Document]:
+def tokenize(batch: list[Untokenized], source: str, vocabulary: Vocabulary) -> list[Document]:
     plain = [item.content for item in batch if isinstance(item.content, str)]
     chats = [item.content.text for item in batch if isinstance(item.content, Rendered)]
     fast = iter(vocabulary.backend.encode_batch_fast(plain, add_special_tokens=False))  # skips the offsets

@@ -6,16 +6,29 @@ from typing import Any
 
 MAX_RECORD = 16 << 20  # characters
 MAX_DEPTH = 64
-PIECE = 4000  # characters of plain text that make one document
+PIECE = 4000  # Plain text is cut into documents of this many characters.
 TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD:,} characters"
 TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
 NOT_UNICODE = "this is not UTF-8 or UTF-16 text; name its encoding with --encoding (cp1252, say)"
 
 
 @dataclass(frozen=True)
-class Bad:
+class Unreadable:
+    """Stands in for a record that a reader could not read, so that the reader can go on to the next."""
+
     reason: str
 
 
-Records = Iterator[tuple[int, Any]]
-IsField = Callable[[str], bool]  # whether a name is that of a field that would be read
+Records = Iterator[tuple[int, Any]]  # Each record comes after its line or row number.
+IsField = Callable[[str], bool]  # Tells whether a field of this name would be read.
+
+
+def size_of(value: Any) -> int:
+    """The characters of a value's strings, and one for each whole number, which may be a token."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list):
+        return sum(map(size_of, value))
+    return int(type(value) is int)

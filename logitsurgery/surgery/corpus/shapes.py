@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitsurgery.surgery.corpus.messages import (
     BadRecord,
@@ -44,10 +44,19 @@ class Sample:
 
 
 Record = dict[str, Any]
-Reading = tuple[list[Sample], list[str]]  # the samples, and the fields that they came from
+_Found = tuple[list[Sample], list[str]]
+
+
+class Reading(NamedTuple):
+    samples: list[Sample]
+    fields: list[str]  # The samples came from these.
 
 
 def read_record(record: Any) -> Reading:
+    return Reading(*_read_record(record))
+
+
+def _read_record(record: Any) -> _Found:
     if isinstance(record, str):
         return [Sample(text=record)], []
     if isinstance(record, list):
@@ -68,7 +77,7 @@ def read_fields(record: Any, fields: Sequence[str]) -> Reading | None:
     """`--field`: dotted paths, which pass through lists. None if the record has none of them."""
     found = {field: values for field in fields if (values := list(_follow(record, field.lower())))}
     samples = [sample for values in found.values() for value in values for sample in _samples_of(value)]
-    return (samples, [field.lower() for field in found]) if found else None
+    return Reading(samples, [field.lower() for field in found]) if found else None
 
 
 def _follow(value: Any, path: str) -> Iterator[Any]:
@@ -103,7 +112,7 @@ def _first(record: Record, keys: Sequence[str]) -> str | None:
     return next((key for key in keys if record.get(key) not in (None, "", [])), None)
 
 
-def _token_ids(record: Record) -> Reading | None:
+def _token_ids(record: Record) -> _Found | None:
     for context, target in (("context_token_ids", "target_token_ids"), ("prompt_token_ids", "output_token_ids")):
         if target in record:
             before, after = _id_list(record.get(context, []), context), _id_list(record[target], target)
@@ -127,7 +136,7 @@ def _id_list(value: Any, key: str) -> list[int]:
     return value
 
 
-def _api_response(record: Record) -> Reading | None:
+def _api_response(record: Record) -> _Found | None:
     """OpenAI's chat, completions and Responses APIs and Anthropic's, bare, in a batch, or logged with the request."""
     if _first(record, ("answer", "answerkey")):  # a multiple-choice question has choices too
         return None
@@ -159,14 +168,14 @@ def _api_response(record: Record) -> Reading | None:
     return samples, [".".join([*read, field]), *(key for key in ("request", "messages") if asked and key in record)]
 
 
-def _conversation(record: Record) -> Reading | None:
+def _conversation(record: Record) -> _Found | None:
     key = _first(record, _CONVERSATION)
     if key is None or (isinstance(unpack(record[key]), str) and key != "messages"):
         return None
     return _exchange(record, read_messages(unpack(record[key])), [key])
 
 
-def _question(record: Record) -> Reading | None:
+def _question(record: Record) -> _Found | None:
     """Alpaca, prompt and completion, question and answer; or a prompt or an answer alone."""
     key = _first(record, _PROMPT)
     if not (key and _first(record, (*_ANSWER, "ground_truth"))) and _first(record, _TEXT):
@@ -183,7 +192,7 @@ def _question(record: Record) -> Reading | None:
     return _exchange(record, [{"role": "user", "content": "\n\n".join(_as_text(record[name]) for name in read)}], read)
 
 
-def _exchange(record: Record, messages: list[Message], read: list[str]) -> Reading:
+def _exchange(record: Record, messages: list[Message], read: list[str]) -> _Found:
     """Add the record's system prompt, tools and answers to `messages`. Each answer makes a sample."""
     if (
         isinstance(record.get("system"), str)
@@ -220,7 +229,7 @@ def _accepted(arguments: Any) -> Any:
     return {name: values[0] if isinstance(values, list) and values else values for name, values in arguments.items()}
 
 
-def _instances(record: Record) -> Reading | None:
+def _instances(record: Record) -> _Found | None:
     """Self-Instruct: one instruction with several inputs and outputs."""
     instances = record.get("instances")
     if not (_first(record, ("instruction",)) and isinstance(instances, list)):
@@ -229,7 +238,7 @@ def _instances(record: Record) -> Reading | None:
     return [sample for one in merged for sample in read_record(one)[0]], ["instruction", "instances"]
 
 
-def _passage(record: Record) -> Reading | None:
+def _passage(record: Record) -> _Found | None:
     """SQuAD: a passage with its questions and answers, as one text."""
     if not (isinstance(record.get("context"), str) and isinstance(record.get("qas"), list)):
         return None
@@ -237,14 +246,14 @@ def _passage(record: Record) -> Reading | None:
     return [Sample(text="\n".join(map(_as_text, [record["context"], *lines])))], ["context", "qas"]
 
 
-def _text(record: Record) -> Reading | None:
+def _text(record: Record) -> _Found | None:
     key = _first(record, _TEXT)
     if key and isinstance(record[key], bool | int | float):
         raise BadRecord(f"{key} holds {record[key]!r}, which is no text")
     return (_samples_of(record[key]), [key]) if key else None
 
 
-_SHAPES: tuple[Callable[[Record], Reading | None], ...] = (
+_SHAPES: tuple[Callable[[Record], _Found | None], ...] = (
     _token_ids,
     _api_response,
     _conversation,

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
 from logitsurgery.surgery.corpus.files import read_records
 from logitsurgery.surgery.corpus.records import IsField
-from logitsurgery.surgery.corpus.text import STDIN, looks_binary, open_text
+from logitsurgery.surgery.corpus.text import STDIN, BinaryFile, open_text
 
 _HUB = re.compile(r"(?:hf:(?://datasets/)?)?(?P<id>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
 _FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|zstd?)$", re.IGNORECASE)
@@ -31,7 +32,7 @@ class CorpusSource:
             yield from _data_set(self.name, self._stream_from_hub)
         for path in self.paths:
             if path.is_dir():
-                yield from _data_set(str(path), lambda path=path: _load_saved(path))  # type: ignore[misc]
+                yield from _data_set(str(path), partial(_load_saved, path))
             else:
                 name = "standard input" if path == STDIN else str(path)
                 records = read_records(path, encoding, is_field, in_folder=len(self.paths) > 1)
@@ -80,8 +81,11 @@ def _expand(path: Path) -> Iterator[Path]:
 def _is_binary(path: Path) -> bool:
     if path.is_dir() or path.suffix.lower() == ".parquet":
         return False
-    with open_text(path) as stream:
-        return looks_binary(stream.read(4096))
+    try:
+        with open_text(path):
+            return False
+    except BinaryFile:
+        return True
 
 
 def _load_saved(path: Path) -> Any:
@@ -90,14 +94,16 @@ def _load_saved(path: Path) -> Any:
     return datasets.load_from_disk(str(path))
 
 
-def _data_set(name: str, load: Callable[[], Any]) -> Iterator[tuple[str, int, Any]]:
+def _splits(loaded: Any) -> list[Any]:
     """Of several splits, `train` if there is one, and else all."""
+    if not isinstance(loaded, dict):
+        return [loaded]
+    return [loaded["train"]] if "train" in loaded else list(loaded.values())
+
+
+def _data_set(name: str, load: Callable[[], Any]) -> Iterator[tuple[str, int, Any]]:
     try:
-        loaded = load()
-        splits = (
-            [loaded] if not isinstance(loaded, dict) else [loaded["train"]] if "train" in loaded else loaded.values()
-        )
-        for split in splits:
+        for split in _splits(load()):
             yield from ((name, row, record) for row, record in enumerate(split, 1))
     except Exception as error:  # datasets passes on whatever its file systems and parsers raise
         raise SurgeryError(f"Can't read the data set {name}: {first_line(error)}") from error

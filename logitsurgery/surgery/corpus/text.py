@@ -1,34 +1,30 @@
 """Opens a file as text the way people save it: compressed or not, in any Unicode encoding, with any line ends."""
 
-import codecs
-import gzip
 import io
+import json
+import os
+import re
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from logitsurgery.errors import SurgeryError
+from xopen import xopen
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.source import first_line
 
 STDIN = Path("-")
-_SAMPLE = 1 << 18  # bytes that the encoding is told from
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Undecodable bytes become a lone surrogate, so that the record that holds them can be named or skipped.
-UNDECODABLE = "\udcff"
-codecs.register_error("logitsurgery", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# Python's `surrogateescape` turns a byte that it can't decode into one of these, so its record can be named or skipped.
+UNDECODABLE = re.compile("[\udc80-\udcff]")
+_NOT_TEXT = re.compile("[\0-\x08\ufffd]")
+_SAMPLE = 1 << 18  # The encoding is told from this many bytes.
+
+
+class BinaryFile(SurgeryError):
+    """A file that holds no text."""
 
 
 @contextmanager
@@ -36,53 +32,52 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """`encoding` applies to files that do not prove to be Unicode."""
     try:
         with ExitStack() as stack:
-            stream: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
-            stream = io.BufferedReader(_Whole(stream), _SAMPLE)
-            if stream.peek(4).startswith(b"\x1f\x8b"):
-                stream = io.BufferedReader(_Whole(gzip.GzipFile(fileobj=stream)), _SAMPLE)
-            elif stream.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
-                stream = io.BufferedReader(_Whole(zstd.ZstdFile(stream)), _SAMPLE)
-            yield io.TextIOWrapper(stream, _encoding(stream.peek(_SAMPLE), encoding), errors="logitsurgery")
-    except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
-        raise SurgeryError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from error
+            # Opened by its descriptor, a file has no name, so xopen goes by its content and not by its suffix.
+            file: Any = (
+                sys.stdin.buffer if path == STDIN else stack.enter_context(open(os.open(path, os.O_RDONLY), "rb"))
+            )
+            unpacked: Any = xopen(file, "rb", threads=0)
+            buffer = io.BufferedReader(unpacked, _SAMPLE)
+            stack.callback(buffer.detach)  # Otherwise the buffer would close standard input.
+            start = buffer.peek(_SAMPLE)
+            encoding = _encoding(start, encoding)
+            if _is_binary(start[:4096], encoding):
+                raise BinaryFile(f"{path} is a binary file. A corpus is text, JSON, JSONL, CSV, TSV or Parquet.")
+            text = io.TextIOWrapper(buffer, encoding, errors="surrogateescape")
+            stack.callback(text.detach)
+            yield text
+    except SurgeryError:
+        raise
+    except Exception as error:  # Each decompressor has an error class of its own.
+        raise SurgeryError(f"Can't read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
 
 
 def read_text(path: Path) -> str:
     with open_text(path) as stream:
         text = stream.read()
-    if UNDECODABLE in text:
-        line = text.count("\n", 0, text.index(UNDECODABLE)) + 1
+    undecodable = UNDECODABLE.search(text)
+    if undecodable:
+        line = text.count("\n", 0, undecodable.start()) + 1
         raise SurgeryError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.")
     return text
 
 
-def looks_binary(start: str) -> bool:
-    """One stray NUL does not make a text binary."""
-    nuls = start[:4096].count("\0")
-    return nuls > 2 or (nuls > 0 and UNDECODABLE in start[:4096])
+def has_undecodable(text: str) -> bool:
+    return not text.isascii() and UNDECODABLE.search(text) is not None
 
 
 def _encoding(start: bytes, stated: str | None) -> str:
-    if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
-        return marked
-    even, odd = start[0::2].count(0), start[1::2].count(0)  # UTF-16 gives ASCII a zero byte, always on one side
-    if max(even, odd) > len(start) / 8 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        proven = not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
-    except UnicodeDecodeError:
-        proven = False
-    return "utf-8" if proven else stated or "utf-8"
+    # This reads a byte-order mark, or else the zero bytes that UTF-16 and UTF-32 give an opening ASCII character.
+    detected = json.detect_encoding(start)
+    if stated is None or detected != "utf-8":
+        return detected
+    # One folder can hold both UTF-8 and legacy files. The sample may end inside its last character.
+    as_utf8 = start.decode(errors="surrogateescape")
+    whole_characters = as_utf8[:-3] if len(start) >= _SAMPLE else as_utf8
+    return stated if whole_characters.isascii() or has_undecodable(whole_characters) else "utf-8"
 
 
-class _Whole(io.RawIOBase):
-    """Fills each buffer whole, so that `peek` sees enough of a pipe, and never closes what it reads."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return int(self._stream.readinto(buffer))
+def _is_binary(start: bytes, encoding: str) -> bool:
+    """One stray zero byte does not make a text binary, and a byte-order mark proves that it is none."""
+    has_mark = json.detect_encoding(start) in ("utf-8-sig", "utf-16", "utf-32")
+    return not has_mark and b"\0" in start and len(_NOT_TEXT.findall(start.decode(encoding, "replace"))) > 1

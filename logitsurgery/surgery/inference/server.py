@@ -1,11 +1,12 @@
 """The one client for a running server: OpenAI's API, with vLLM's token-id extensions."""
 
 import os
-import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import httpx
+import tenacity
 
 from logitsurgery.errors import SurgeryError
 
@@ -33,8 +34,12 @@ class Server:
         name = str(parsed.copy_with(userinfo=b"", query=None)).rstrip("/")
         self.url = name.removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
         key = next(filter(None, map(os.environ.get, KEY_VARIABLES[:-1])), "").strip()
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._auth = (parsed.username, parsed.password) if parsed.username else None
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            auth=(parsed.username, parsed.password) if parsed.username else None,
+            timeout=httpx.Timeout(300, connect=5),
+        )
+        weakref.finalize(self, self._client.close)
         models = self._call("/v1/models", None, lambda reply: {entry["id"]: entry for entry in reply["data"]})
         if not models or (served_model is not None and served_model not in models):
             raise SurgeryError(f"{self.url} does not serve {served_model or 'any model'}. It serves: {list(models)}.")
@@ -80,14 +85,13 @@ class Server:
         request = {"messages": messages, "max_tokens": limit, "temperature": 0, **({"tools": tools} if tools else {})}
         return dict(self._call("/v1/chat/completions", request, lambda reply: dict(reply["choices"][0]["message"])))
 
-    def _complete(self, request: dict[str, Any], read: Any) -> Any:
+    def _complete(self, request: dict[str, Any], read: Callable[[Any], Any]) -> Any:
         # The penalty is named, because a server takes its defaults from the checkpoint's generation config.
         return self._call("/v1/completions", {**request, "temperature": 0, "repetition_penalty": 1.0}, read)
 
-    def _call(self, path: str, request: dict[str, Any] | None, read: Any) -> Any:
+    def _call(self, path: str, request: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
         response = self._send(path, request and {"model": self.model, **request})
-        if response.status_code == 401 and not self._headers and (key := os.environ.get(KEY_VARIABLES[-1], "").strip()):
-            self._headers = {"Authorization": f"Bearer {key}"}
+        if response.status_code == 401 and self._add_openai_key():
             return self._call(path, request, read)
         if response.status_code in (401, 403):
             raise SurgeryError(f"{self.url} refused the request ({response.status_code}). Set {KEY_VARIABLES[0]}.")
@@ -99,28 +103,40 @@ class Server:
         except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
             raise SurgeryError(f"{self.url}{path} did not answer as a vLLM server does ({error!r}).") from error
 
+    def _add_openai_key(self) -> bool:
+        """This key was made for another service, so it is sent only after a server has asked for one."""
+        key = os.environ.get(KEY_VARIABLES[-1], "").strip()
+        if not key or "Authorization" in self._client.headers:
+            return False
+        self._client.headers["Authorization"] = f"Bearer {key}"
+        return True
+
     def _send(self, path: str, body: dict[str, Any] | None) -> httpx.Response:
-        pauses = iter(_PAUSES)
-        while True:
-            pause = next(pauses, None)
-            try:
-                response = httpx.request(
-                    "POST" if body else "GET",
-                    self.url + path,
-                    json=body,
-                    headers=self._headers,
-                    auth=self._auth,
-                    timeout=httpx.Timeout(300, connect=5),
-                )
-                if pause is None or response.status_code not in _RETRIED:
-                    return response
-            except httpx.HTTPError as error:
-                if pause is None:
-                    raise SurgeryError(
-                        f"Can't reach the server at {self.url} after {len(_PAUSES) + 1} tries: "
-                        f"{type(error).__name__}: {error}. Is it running?"
-                    ) from error
-            time.sleep(pause)
+        tries = len(_PAUSES) + 1
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(httpx.HTTPError)
+            | tenacity.retry_if_result(lambda response: response.status_code in _RETRIED),
+            stop=tenacity.stop_after_attempt(tries),
+            wait=_pause,
+            retry_error_callback=_last_outcome,
+        )
+        try:
+            return retrying(self._client.request, "POST" if body else "GET", self.url + path, json=body)
+        except httpx.HTTPError as error:
+            raise SurgeryError(
+                f"Can't reach the server at {self.url} after {tries} tries: "
+                f"{type(error).__name__}: {error}. Is it running?"
+            ) from error
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    return _PAUSES[min(state.attempt_number, len(_PAUSES)) - 1]
+
+
+def _last_outcome(state: tenacity.RetryCallState) -> Any:
+    """Return the last response, or raise the last error."""
+    assert state.outcome is not None
+    return state.outcome.result()
 
 
 def _in_order(reply: Any, count: int) -> list[Any]:

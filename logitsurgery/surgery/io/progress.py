@@ -4,16 +4,44 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 _LOG_EVERY = 10.0  # seconds
+_quiet = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Show no progress inside this block: neither logitsurgery's, nor that of transformers or the Hub client."""
+    from huggingface_hub import utils as hub
+    from transformers.utils import logging as transformers
+
+    transformers_was_on, hub_was_on = transformers.is_progress_bar_enabled(), not hub.are_progress_bars_disabled()
+    token = _quiet.set(True)
+    transformers.disable_progress_bar()
+    hub.disable_progress_bars()
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+        if transformers_was_on:
+            transformers.enable_progress_bar()
+        # transformers switches the Hub client's bars along with its own, so those are put back last.
+        if hub_was_on:
+            hub.enable_progress_bars()
+        else:
+            hub.disable_progress_bars()
 
 
 @contextmanager
 def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes the amount of work just done."""
+    if _quiet.get():
+        yield lambda _amount: None
+        return
     console = Console(stderr=True)
     if console.is_terminal:
         columns = (TextColumn(label), BarColumn(), TextColumn(f"{{task.completed:,.0f}} {unit}"), TimeElapsedColumn())

@@ -4,12 +4,13 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.io.outputs import refuse_existing
 
 PathLike = str | os.PathLike[str]
 
@@ -36,26 +37,6 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
         partial.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
 
 
-def check_output(path: PathLike | None, inputs: Iterable[PathLike | None], model: PathLike | None = None) -> None:
-    """Refuse, before any work, an output that would overwrite an input or land in the source model."""
-    if path is None:
-        return
-    target = Path(path).resolve()
-    if any(source is not None and Path(source).resolve() == target for source in inputs):
-        raise SurgeryError(f"The output {path} is also an input. Choose another name.")
-    if model is not None and Path(model).is_dir():
-        # The parent too: in a Hub cache the files are links that lead out of the folder.
-        places = (target, Path(path).absolute().parent.resolve())
-        if any(place.is_relative_to(Path(model).resolve()) for place in places):
-            raise SurgeryError(f"The output {path} lies in the model {model}, which is never written to. Use -o.")
-
-
-def check_output_file(path: PathLike | None, inputs: Iterable[PathLike | None], model: PathLike | None = None) -> None:
-    check_output(path, inputs, model)
-    if path is not None and Path(path).is_dir():
-        raise SurgeryError(f"The output {path} is a folder. Name a file.")
-
-
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Write to the yielded path; it replaces `path` only if the block succeeds."""
@@ -71,11 +52,6 @@ def staged_file(path: Path) -> Iterator[Path]:
         raise SurgeryError(f"Can't write {path}: {error.strerror}.") from error
 
 
-def refuse_existing(path: Path) -> None:
-    if os.path.lexists(path):
-        raise SurgeryError(f"{path} already exists. Remove it, or choose another output with -o.")
-
-
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """Fill the yielded folder; it is renamed to `path` only if the block succeeds. Clears what a killed run left."""
@@ -85,7 +61,10 @@ def staged_folder(path: Path) -> Iterator[Path]:
         with _locked(partial, path):
             try:
                 for leftover in partial.iterdir():
-                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                    if leftover.is_dir():
+                        shutil.rmtree(leftover)
+                    else:
+                        leftover.unlink()
                 yield partial
                 refuse_existing(path)
                 partial.rename(path)
@@ -105,7 +84,7 @@ def _locked(folder: Path, output: Path) -> Iterator[None]:
         except BlockingIOError as error:
             raise SurgeryError(f"Another process is writing {output}. Wait for it, or choose another -o.") from error
         except OSError:
-            pass  # some network file systems have no locks
+            pass  # Some network file systems have no locks.
         yield
     finally:
         os.close(handle)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -93,7 +93,7 @@ def count(corpus: Corpus, holdout: float, max_tokens: int | None = None, shard: 
         digest = hashlib.sha256(one.tokens.tobytes() + bytes(str(shard), "ascii")).hexdigest()[:16]
         part = {"shard": list(shard), "digest": digest if one.tokens.any() else None}
         sources[name] = replace(
-            one, reading=corpus.reading(source), fields=sorted(corpus.accounts[name].fields), parts=[part]
+            one, reading=corpus.how_to_reread(source), fields=sorted(corpus.summaries[name].fields), parts=[part]
         )
     return Counts(corpus.vocabulary.fingerprint, holdout, list(sources.values()))
 
@@ -105,7 +105,9 @@ def _batches(corpus: Corpus, max_tokens: int | None) -> Iterator[list[Document]]
     return iter(lambda: list(islice(documents, 512)), [])
 
 
-def _with_documents(counts: SourceCounts, documents: list[Document], holdout: float, advance: Any) -> SourceCounts:
+def _with_documents(
+    counts: SourceCounts, documents: list[Document], holdout: float, advance: Callable[[int], None]
+) -> SourceCounts:
     """Adds to the arrays in place."""
     vocab = counts.tokens.shape[1]
     for side in (USED, HELD_OUT):

@@ -1,29 +1,25 @@
-"""Keepsets in the ecosystem's formats: reading any of them, and `export`."""
+"""Reads a keepset in our format or in any other tool's."""
 
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import first_line, open_source
-from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
+from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.text import read_text
 from logitsurgery.surgery.io.storage import (
     PathLike,
-    check_output,
     read_json,
-    staged_file,
-    write_json,
 )
 from logitsurgery.surgery.keepset.keepset import Keepset, whole_number
 
-FORMATS = ("sglang", "fr-spec", "eagle3", "speculators", "rtp-llm", "pck04")
 TENSOR_SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
 
 
@@ -119,60 +115,3 @@ def _from_tensors(path: Path) -> Keepset:
     if "ids" in arrays and len(set(found[0])) < len(found[0]):
         raise SurgeryError(f"{path} repeats ids. If it holds EAGLE-3 offsets, put d2t in its name.")
     return Keepset(tuple(found[0]), size)
-
-
-@dataclass(frozen=True)
-class ExportResult:
-    format: str
-    kept: int
-    full_vocab: int | None
-    files: list[str]
-
-
-def export(
-    keepset: PathLike, *, format: str, output: PathLike, model: PathLike | None = None, trust_remote_code: bool = False
-) -> ExportResult:
-    """Write a keepset in another tool's format. `model` gives the vocabulary where the keepset does not."""
-    if format not in FORMATS:
-        raise SurgeryError(f"--format {format} is unknown. Use one of {', '.join(FORMATS)}.")
-    target = Path(output)
-    check_output(target, [keepset], model)
-    vocabulary = load_vocabulary(open_source(model, trust_remote_code)) if model is not None else None
-    kept = read_keepset(keepset, vocabulary.size if vocabulary else None, vocabulary)
-    ids, files = list(kept.keep_ids), [target]
-    if format in ("sglang", "fr-spec", "pck04") and target.is_dir():
-        raise SurgeryError(f"The output {target} is a folder. Name a file.")
-    if format in ("sglang", "fr-spec"):
-        with staged_file(target) as partial, partial.open("wb") as file:
-            torch.save(ids, file)
-    elif format == "rtp-llm":
-        files = [target / "output_tokens.json" if target.is_dir() else target]
-        write_json(files[0], ids, indent=None)
-    elif kept.full_vocab is None:
-        raise SurgeryError(f"{keepset} does not give the vocabulary's size, which {format} needs. Pass --model.")
-    elif format == "pck04":
-        write_json(target, {"keep_ids": ids, "full_vocab": kept.full_vocab}, indent=None)
-    else:
-        files = _write_draft_maps(ids, kept.full_vocab, target)
-    return ExportResult(format, len(ids), kept.full_vocab, list(map(str, files)))
-
-
-def _write_draft_maps(ids: list[int], vocab: int, target: Path) -> list[Path]:
-    """One file of both maps, or a folder with `d2t.npy` and `t2d.npy`, as speculators reads them."""
-    index = torch.tensor(ids)
-    maps = {
-        "d2t": index - torch.arange(len(ids)),
-        "t2d": torch.zeros(vocab, dtype=torch.bool).index_fill(0, index, True),
-    }
-    if target.suffix in (".pt", ".pth", ".safetensors"):
-        with staged_file(target) as partial, partial.open("wb") as file:
-            file.write(save(maps)) if target.suffix == ".safetensors" else torch.save(maps, file)
-        return [target]
-    if target.suffix == ".npy":
-        raise SurgeryError(
-            f"{target} could hold only one of d2t and t2d. Name a folder, or a .pt or .safetensors file."
-        )
-    for name, tensor in maps.items():
-        with staged_file(target / f"{name}.npy") as partial, partial.open("wb") as file:
-            np.save(file, tensor.numpy())
-    return [target / f"{name}.npy" for name in maps]

@@ -100,12 +100,17 @@ def _for_api(prompt: Sample) -> list[dict[str, Any]]:
 def generate_answers(answerer: Answerer, folder: Path, max_tokens: int | None) -> Corpus:
     """A corpus of the model's answers, with a source for each source of prompts."""
     prompts = answerer.corpus
-    prompts.by_line = True
     sources = []
     with progress("Generating", "tokens", max_tokens) as advance:
         for source in prompts.sources:
             # Named for everything that decides the answers, so that a file is never resumed for another job.
-            job = [answerer.model.name, source.location, prompts.fields, prompts.shard, answerer.max_new_tokens]
+            job = [
+                answerer.model.name,
+                source.location,
+                prompts.options.field_names,
+                prompts.options.shard,
+                answerer.max_new_tokens,
+            ]
             job += [answerer.url is None, answerer.served_model]
             path = folder / f"{Path(source.name).stem[:40]}-{hashlib.sha256(str(job).encode()).hexdigest()[:8]}.jsonl"
             try:
@@ -114,9 +119,7 @@ def generate_answers(answerer: Answerer, folder: Path, max_tokens: int | None) -
                 raise SurgeryError(f"Can't write {path}: {error.strerror}.") from error
             sources.append((source.name, path))
     prompts.check_fields()
-    answers = Corpus([path for _, path in sources], prompts.vocabulary)
-    answers.rename([name for name, _ in sources])
-    return answers
+    return Corpus([path for _, path in sources], prompts.vocabulary, names=[name for name, _ in sources])
 
 
 def _answer_source(
@@ -126,7 +129,7 @@ def _answer_source(
     tokens, asked = sum(done.values()), set()
 
     def new_prompts() -> Iterator[Sample]:
-        for prompt in filter(None, answerer.corpus.each(source, answerer.prompt_of)):
+        for prompt in filter(None, (prompt for _, prompt in answerer.corpus.each(source, answerer.prompt_of))):
             if prompt.key not in done and prompt.key not in asked:
                 yield prompt
             asked.add(prompt.key)

@@ -45,5 +45,9 @@ class Keepset:
             raise SurgeryError(f"{name} is no keepset: it has no list called keep_ids or kept_ids.")
         if vocab is not None and type(vocab) is not int:
             raise SurgeryError(f"{name} gives the vocabulary size as {vocab!r}, which is no whole number.")
-        notes = (value if isinstance(value := stored.get(key), dict) else {} for key in ("pinned", "origin"))
-        return cls(tuple(map(whole_number, ids)), vocab, stored.get("tokenizer_fingerprint"), *notes)
+        pinned, origin = _object(stored.get("pinned")), _object(stored.get("origin"))
+        return cls(tuple(map(whole_number, ids)), vocab, stored.get("tokenizer_fingerprint"), pinned, origin)
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

@@ -3,6 +3,7 @@
 import base64
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.documents import Document
+from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.keepset.counts import SKETCH, is_held_out
 from logitsurgery.surgery.keepset.keepset import Keepset
 
@@ -42,32 +44,46 @@ def sources_of(keepset: Keepset) -> list[dict[str, Any]]:
     return list(keepset.origin.get("sources", ()))
 
 
-def reopen(source: dict[str, Any], vocabulary: Vocabulary) -> Corpus:
+def reopen(source: dict[str, Any], vocabulary: Vocabulary, held_out_only: bool = False) -> Corpus:
     """One of the keepset's sources, to be read as it was then."""
     if source["location"] == "-":
         raise SurgeryError("It came from standard input.")
-    corpus = Corpus(source["location"], vocabulary, source["fields"], source["all_roles"], True, source["encoding"])
-    corpus.rename([source["name"]])
-    return corpus
+    options = ReadOptions(
+        fields=source["fields"],
+        all_roles=source["all_roles"],
+        skip_bad_records=True,
+        encoding=source["encoding"],
+        wanted=partial(is_held_out, share=source["holdout"]) if held_out_only else None,
+    )
+    return Corpus(source["location"], vocabulary, options=options, names=[source["name"]])
 
 
 def seen_sources(
-    keepset: Keepset, documents: Sequence[Document], locations: set[str], vocabulary: Vocabulary, warnings: list[str]
-) -> list[str]:
-    """The keepset's sources that counted some of these documents, which were read from `locations`."""
-    seen = []
+    keepset: Keepset, documents: Sequence[Document], locations: set[str], vocabulary: Vocabulary
+) -> tuple[list[str], list[str]]:
+    """The keepset's sources that counted some of these documents, and a warning for each that may have.
+
+    The documents were read from `locations`.
+    """
+    seen, warnings = [], []
     for source in sources_of(keepset):
-        sketch = _unpack(source["document_hashes"], "<i8")
         used = {one.key for one in documents if not is_held_out(one.key, source["holdout"])}
-        found: bool | None = not used.isdisjoint(sketch.tolist())
-        # The sketch holds every hash up to its largest. Where that settles few documents, look at the source itself.
-        if not found and used and len(sketch) == SKETCH and sum(key <= sketch[-1] for key in used) < min(20, len(used)):
-            found = source["location"] in locations - {"-"} or _holds_any(source, used, vocabulary)
+        found = _counted_any(source, used, locations, vocabulary)
         if found:
             seen.append(source["name"])
         elif found is None:
             warnings.append(f"Can't tell whether this text was among what the keepset counted in {source['name']}.")
-    return seen
+    return seen, warnings
+
+
+def _counted_any(source: dict[str, Any], keys: set[int], locations: set[str], vocabulary: Vocabulary) -> bool | None:
+    sketch = _unpack(source["document_hashes"], "<i8")
+    if not keys.isdisjoint(sketch.tolist()):
+        return True
+    # The sketch holds every key up to its largest. Where that settles few documents, look at the source itself.
+    if len(sketch) < SKETCH or sum(key <= sketch[-1] for key in keys) >= min(20, len(keys)):
+        return False
+    return source["location"] in locations - {"-"} or _holds_any(source, keys, vocabulary)
 
 
 def _holds_any(source: dict[str, Any], keys: set[int], vocabulary: Vocabulary) -> bool | None:
@@ -76,7 +92,9 @@ def _holds_any(source: dict[str, Any], keys: set[int], vocabulary: Vocabulary) -
         corpus = reopen(source, vocabulary)
         if not corpus.paths:
             return None
-        found = not keys.isdisjoint(islice(corpus.each(corpus.sources[0], lambda sample: sample.key), _REREAD))
+        first_keys = islice(corpus.each(corpus.sources[0], lambda sample: sample.key), _REREAD)
+        if any(key in keys for _, key in first_keys):
+            return True
     except SurgeryError:
         return None
-    return found or (False if corpus.accounts[source["name"]].finished else None)
+    return False if corpus.summaries[source["name"]].finished else None

@@ -19,21 +19,24 @@ _STOP_KEY = regex.compile(r"(.*_)?(eos|eot|eod|stop)(_token)?_ids?")
 _TOKEN_KEY = regex.compile(r".*_token_(ids?|index)")
 
 
-def stop_tokens(source: Source, vocabulary: Vocabulary) -> set[int]:
+def stop_tokens(checkpoint: Source, vocabulary: Vocabulary) -> set[int]:
     """Every id that ends an answer, from the config at any level, the generation config and the tokenizer."""
-    text_config = source.hf_config.get_text_config() if source.hf_config else None
+    text_config = checkpoint.hf_config.get_text_config() if checkpoint.hf_config else None
     defaults = [{"eos_token_id": getattr(level, "eos_token_id", None)} for level in (vocabulary.tokenizer, text_config)]
-    return set(_ids_under(_STOP_KEY, [source.config, source.generation_config, defaults])) & vocabulary.pieces.keys()
+    return (
+        set(_ids_under(_STOP_KEY, [checkpoint.config, checkpoint.generation_config, defaults]))
+        & vocabulary.pieces.keys()
+    )
 
 
-def required_tokens(source: Source, vocabulary: Vocabulary) -> dict[str, set[int]]:
+def required_tokens(checkpoint: Source, vocabulary: Vocabulary) -> dict[str, set[int]]:
     """By reason. No id lacks a token."""
     tokenizer = vocabulary.tokenizer
-    strings = source.generation_config.get("stop_strings") or []
+    strings = checkpoint.generation_config.get("stop_strings") or []
     strings = [strings] if isinstance(strings, str) else strings
-    named = _ids_under(_TOKEN_KEY, [source.config, source.generation_config])
+    named = _ids_under(_TOKEN_KEY, [checkpoint.config, checkpoint.generation_config])
     required = {
-        "stop": stop_tokens(source, vocabulary).union(*map(vocabulary.encode, strings)),
+        "stop": stop_tokens(checkpoint, vocabulary).union(*map(vocabulary.encode, strings)),
         "special": {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder, *named},
         "template": set().union(*map(vocabulary.encode, ChatTemplate(tokenizer).own_text())),
         "byte": {token for token, spelled in vocabulary.bytes_of.items() if len(spelled) == 1},

@@ -61,7 +61,7 @@ def scores(sources: Sequence[Evidence], prior: np.ndarray, smoothing: Smoothing)
     return (1 - smoothing.prior) * seen + smoothing.prior * prior
 
 
-def rank(token_scores: np.ndarray, candidates: Sequence[int], pinned: set[int]) -> np.ndarray:
-    """The candidates, pinned ones first, then by falling score, then by id. Its first K are the keepset of size K."""
-    ids = np.array(candidates)
+def rank(token_scores: np.ndarray, token_ids: Sequence[int], pinned: set[int]) -> np.ndarray:
+    """The tokens, pinned ones first, then by falling score, then by id. Its first K are the keepset of size K."""
+    ids = np.array(token_ids)
     return ids[np.lexsort((ids, -token_scores[ids], ~np.isin(ids, list(pinned))))]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus, Specs, share_windows
 from logitsurgery.surgery.corpus.documents import Document
-from logitsurgery.surgery.keepset.counts import is_held_out
+from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.origin import reopen, sources_of
 
@@ -60,9 +59,13 @@ def choose_text(
     """The corpus; or else the keepset's held-out documents, and the built-in prompts."""
     limit, context = options.max_tokens or MAX_TOKENS, min(context, model.context_length)
     if options.corpus:
-        corpus = Corpus(
-            options.corpus, vocabulary, options.fields, options.all_roles, options.skip_bad_records, options.encoding
+        reading = ReadOptions(
+            fields=options.fields,
+            all_roles=options.all_roles,
+            skip_bad_records=options.skip_bad_records,
+            encoding=options.encoding,
         )
+        corpus = Corpus(options.corpus, vocabulary, options=reading)
         windows = corpus.windows(limit, context)
         warnings = corpus.warnings()
         if corpus.truncated and options.max_tokens is None:
@@ -88,8 +91,7 @@ def _held_out(
         if not source["holdout"] or not source["weight"]:
             continue
         try:
-            corpus = reopen(source, vocabulary)
-            corpus.wanted = partial(is_held_out, share=source["holdout"])
+            corpus = reopen(source, vocabulary, held_out_only=True)
             found.append(corpus.windows(limit, context))
         except SurgeryError as error:
             warnings.append(f"The held-out documents of {source['name']} can't be read again. {error}")
@@ -98,8 +100,7 @@ def _held_out(
 
 def _built_in(vocabulary: Vocabulary, limit: int, context: int) -> list[Document]:
     paths = sorted(Path(__file__).with_name("built_in").glob("*.jsonl"))
-    corpus = Corpus(paths, vocabulary)
-    corpus.rename([BUILT_IN + path.stem for path in paths])
+    corpus = Corpus(paths, vocabulary, names=[BUILT_IN + path.stem for path in paths])
     return corpus.windows(limit, context)
 
 

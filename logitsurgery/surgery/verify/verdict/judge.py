@@ -115,9 +115,10 @@ def _cautions(
     result: VerifyResult, reference: Reference, keepset: Keepset | None, limits: Limits, vocabulary: Vocabulary
 ) -> list[str]:
     cautions: list[str] = []
-    if keepset and (
-        seen := seen_sources(keepset, reference.text.windows, set(reference.text.locations), vocabulary, cautions)
-    ):
+    seen: list[str] = []
+    if keepset:
+        seen, cautions = seen_sources(keepset, reference.text.windows, set(reference.text.locations), vocabulary)
+    if seen:
         cautions.append(
             f"This text was used to build the keepset ({', '.join(seen)}), so the figures are too good. Verify on "
             "unseen text, or omit --corpus to use the held-out documents."

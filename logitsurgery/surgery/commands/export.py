@@ -1,0 +1,41 @@
+"""`export`: write a keepset in another tool's format."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
+from logitsurgery.surgery.io.outputs import check_output_file
+from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.keepset.exchange import read_keepset
+from logitsurgery.surgery.keepset.exporters import EXPORTERS
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    format: str
+    kept: int
+    full_vocab: int | None
+    files: list[str]
+
+
+def export(
+    keepset: PathLike, *, format: str, output: PathLike, model: PathLike | None = None, trust_remote_code: bool = False
+) -> ExportResult:
+    """Write a keepset in another tool's format. `model` gives the vocabulary where the keepset does not."""
+    if format not in EXPORTERS:
+        raise SurgeryError(f"--format {format} is unknown. Use one of {', '.join(EXPORTERS)}.")
+    exporter = EXPORTERS[format]
+    files = exporter.files(Path(output))
+    for file in files:
+        check_output_file(file, [keepset], model)
+
+    vocabulary = load_vocabulary(open_source(model, trust_remote_code)) if model is not None else None
+    kept = read_keepset(keepset, vocabulary.size if vocabulary else None, vocabulary)
+    if exporter.needs_vocab_size and kept.full_vocab is None:
+        raise SurgeryError(f"{keepset} does not give the vocabulary's size, which {format} needs. Pass --model.")
+
+    for file in files:
+        exporter.write(kept, file)
+    return ExportResult(format, len(kept.keep_ids), kept.full_vocab, [str(file) for file in files])

@@ -1,0 +1,30 @@
+"""How a corpus is read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from logitsurgery.errors import SurgeryError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    fields: Sequence[str] = ()  # These are read in place of the fields that a record's shape suggests.
+    all_roles: bool = False  # Prompts count too, not only what the assistant writes.
+    skip_bad_records: bool = False
+    encoding: str | None = None  # This applies to files that do not prove to be Unicode.
+    shard: tuple[int, int] = (0, 1)  # With (i, n), only records i, i + n, i + 2n and so on are read.
+    by_line: bool = False  # Each line of plain text is a sample of its own.
+    wanted: Callable[[int], bool] | None = None  # Given a sample's key, this tells whether to read it.
+
+    def __post_init__(self) -> None:
+        if not self.encoding:
+            return
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError) as error:
+            raise SurgeryError(f"--encoding {self.encoding} is unknown. Try utf-8, utf-16 or cp1252.") from error
+
+    @property
+    def field_names(self) -> list[str]:
+        """`fields` as a list, even if a caller gave one name as a string."""
+        return [self.fields] if isinstance(self.fields, str) else list(self.fields)

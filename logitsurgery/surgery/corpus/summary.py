@@ -1,0 +1,53 @@
+"""What was read of one source and what was not, and the warnings that follow from it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from logitsurgery.surgery.corpus.records import size_of
+from logitsurgery.surgery.corpus.sources import CorpusSource
+
+_SURVEYED = 500  # The unread fields of this many records are measured.
+
+
+@dataclass
+class ReadSummary:
+    """A tally that grows as a source is read."""
+
+    records: int = 0
+    skipped: int = 0
+    first_problem: str | None = None
+    started: bool = False
+    finished: bool = False
+    cut_off: bool = False  # A limit on tokens ended the reading at one of this source's documents.
+    fields: set[str] = field(default_factory=set)  # These were read.
+    characters: Counter[str] = field(default_factory=Counter)  # This is by top-level field, read or not.
+
+    def add_record(self, record: Any, fields: list[str]) -> None:
+        self.records += 1
+        self.fields.update(fields)
+        if self.records <= _SURVEYED and isinstance(record, dict):
+            self.characters.update({str(key).strip().lower(): size_of(value) for key, value in record.items()})
+
+    def why_no_tokens(self) -> str:
+        if self.first_problem:
+            return self.first_problem
+        if self.fields - {"text"}:
+            return "Only what the assistant writes counts: for prompts alone, use --all-roles or --generate"
+        return "It holds no text"
+
+    def warnings(self, source: CorpusSource) -> list[str]:
+        warnings = []
+        if source.left_out:
+            warnings.append(f"{source.name}: left out {len(source.left_out)} binary files ({source.left_out[0].name}).")
+        if self.skipped:
+            warnings.append(f"Skipped {self.skipped} bad records. The first: {self.first_problem}.")
+        read = {name.partition(".")[0] for name in self.fields} | self.fields
+        characters_read = sum(self.characters[name] for name in read)
+        for name, characters in self.characters.most_common():
+            if name not in read and characters > characters_read:
+                warnings.append(
+                    f"{source.name}: the field {name!r} was not read, and holds more text than "
+                    f"{', '.join(sorted(self.fields))}. To read it, pass --field {name}."
+                )
+        return warnings
