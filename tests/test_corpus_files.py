@@ -4,9 +4,12 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import sys
 
 import datasets
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,6 +51,11 @@ def clean(vocabulary, tmp_path_factory):
     return documents
 
 
+def with_long_window(content):
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    return compressor.compress(content) + compressor.flush()
+
+
 SAVED = {
     "bom.jsonl": JSONL.encode("utf-8-sig"),
     "utf16.jsonl": JSONL.encode("utf-16"),
@@ -62,6 +70,12 @@ SAVED = {
     "pretty.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "a.jsonl.zst": zstd.compress(JSONL[:30].encode()) + zstd.compress(JSONL[30:].encode()),
+    "a.jsonl.xz": lzma.compress(JSONL.encode()),
+    "pzstd.jsonl.zst": b"P*M\x18\4\0\0\0\0\0\0\0" + zstd.compress(JSONL.encode()),  # It opens with a skippable frame.
+    "long.jsonl.zst": with_long_window(JSONL.encode()),
+    "nan.json": json.dumps([{**record, "score": float("nan"), "id": 2**70} for record in RECORDS]).encode(),
+    "columns.json": json.dumps({key: dict(enumerate(r[key] for r in RECORDS)) for key in RECORDS[0]}).encode(),
+    "split.json": json.dumps({"columns": list(RECORDS[0]), "data": [list(r.values()) for r in RECORDS]}).encode(),
     "a.csv": table().encode(),
     "a.tsv": table("\t").encode("utf-16"),
     "excel.csv": ("sep=;\n" + table(";") + ";\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
@@ -211,3 +225,62 @@ def test_a_data_row_is_not_taken_for_the_header(vocabulary, tmp_path):
     (tmp_path / "a.csv").write_text("snippet,kind\nhello,prose\nx = 1,code\n")
     with pytest.raises(SurgeryError, match="snippet, kind"):
         read(tmp_path / "a.csv", vocabulary)
+
+
+def test_arrow_as_a_stream_and_as_a_file(vocabulary, clean, tmp_path):
+    data = pyarrow.Table.from_pylist(RECORDS)
+    pyarrow.feather.write_feather(data, tmp_path / "file.arrow")
+    with pyarrow.ipc.new_stream(tmp_path / "stream.arrow", data.schema) as writer:
+        writer.write_table(data)
+    assert read(tmp_path / "file.arrow", vocabulary) == read(tmp_path / "stream.arrow", vocabulary) == clean
+
+
+def test_a_projects_settings_are_text_whatever_their_size_or_comments(tmp_path):
+    lock = json.dumps({"name": "x", "packages": {f"p{n}": {"version": "1"} for n in range(5000)}}, indent=2)
+    for text in ('// strict\n{\n"a": 1\n}', '{\n"compilerOptions": {\n/* on */ "strict": true,\n}\n}', lock):
+        (tmp_path / "a.json").write_text(text)
+        records = files.read_records(tmp_path / "a.json", None, "text".__eq__, in_folder=True)
+        notice, *pieces = (record for _, record in records)
+        assert "plain text" in notice.message and "".join(pieces) == text
+
+
+def test_nothing_in_a_folder_is_passed_over_in_silence(vocabulary, tmp_path):
+    folder, elsewhere = tmp_path / "corpus", tmp_path / "elsewhere"
+    folder.mkdir()
+    elsewhere.mkdir()
+    (elsewhere / "a.txt").write_text("linked")
+    (folder / "link").symlink_to(elsewhere)
+    (folder / "loop").symlink_to(folder)
+    (folder / "broken").symlink_to(tmp_path / "gone")
+    (folder / "wide.txt").write_bytes("Да и нет, и да".encode("utf-16-le"))
+    assert texts_of(folder, vocabulary) == ["linked"]
+    assert "broken, wide.txt" in Corpus(folder, vocabulary).warnings()[0]
+    assert texts_of(folder / "w*", vocabulary, encoding="utf-16-le") == ["Да и нет, и да"]
+    with pytest.raises(SurgeryError, match="utf-16-le"):
+        read(folder / "wide.txt", vocabulary, encoding="utf-16")
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.json", "a.csv", "saved"])
+def test_the_record_limit_holds_in_every_format(vocabulary, tmp_path, name):
+    half = "a" * (MAX_RECORD // 2 + 9)
+    records, path = [{"text": half, "note": half}, {"text": "two", "note": ""}], tmp_path / name
+    data = pyarrow.Table.from_pylist(records)
+    write = {
+        "a.parquet": lambda: pyarrow.parquet.write_table(data, path),
+        "a.arrow": lambda: pyarrow.feather.write_feather(data, path),
+        "a.json": lambda: path.write_text(json.dumps(records)),
+        "a.csv": lambda: path.write_text(f"text,note\n{half},{half}\ntwo,\n"),
+        "saved": lambda: datasets.Dataset(data, fingerprint="fixed").save_to_disk(path),
+    }
+    write[name]()
+    with pytest.raises(SurgeryError, match="larger than the limit"):
+        read(path, vocabulary)
+    assert texts_of(path, vocabulary, skip_bad_records=True) == ["two"]
+
+
+@pytest.mark.parametrize("field", ["text", "completion"])
+def test_a_long_record_is_tokenized_in_pieces_without_changing_a_token(vocabulary, tmp_path, field):
+    text = " ".join(tiny.sentences(2000))
+    documents = read(tiny.write_jsonl(tmp_path / "a.jsonl", [{field: text}]), vocabulary)
+    expected = vocabulary.encode(text) + [tiny.STOP] * (field == "completion")
+    assert len(documents) > 1 and [token for _, ids in documents for token in ids] == expected

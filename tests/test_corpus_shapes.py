@@ -1,5 +1,7 @@
 """Which tokens of a record count."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -66,6 +68,106 @@ def counted(vocabulary, tmp_path):
 )
 def test_shapes(counted, record, expected):
     assert counted(record) == expected
+
+
+RUSSIAN = {"role": "assistant", "content": "Добрый день"}
+FLIGHTS = '[{"from":"LHR","to":"JFK"}]'
+FAILED = {"status_code": 400, "request_id": "r", "body": None}
+GEMINI_PARTS = [{"text": "hm", "thought": True}, {"text": "A"}, {"functionCall": {"name": "f", "args": {"x": 1}}}]
+ENVELOPES = {
+    "message": ({"input": [USER], "output": REPLY}, f"A{END}"),
+    "in strings": ({"input": json.dumps([USER]), "output": json.dumps(RUSSIAN)}, f"Добрый день{END}"),
+    "encoded twice": ({"output": json.dumps(json.dumps({"choices": [{"message": RUSSIAN}]}))}, f"Добрый день{END}"),
+    "as content": ({"messages": [USER, {**REPLY, "content": json.dumps(RUSSIAN)}]}, f"Добрый день{END}"),
+    "at any depth": (
+        {"span": {"in": json.dumps({"messages": [USER]}), "out": [{"value": json.dumps(REPLY)}]}},
+        f"A{END}",
+    ),
+    "under any name": ({"prompt": "Q", "result": {"message": REPLY}}, f"A{END}"),
+    "beside its request": ({"request": {"messages": [USER]}, "response": {"choices": [{"message": REPLY}]}}, f"A{END}"),
+    "generations": ({"prompt": "Q", "outputs": [{"text": "A", "token_ids": [1], "finish_reason": "stop"}]}, f"A{END}"),
+    "chosen": ({"conversations": [USER], "chosen": {"from": "gpt", "value": "A"}, "rejected": RUSSIAN}, f"A{END}"),
+    "preferred": (
+        {"input": {"messages": [USER]}, "preferred_output": [REPLY], "non_preferred_output": [RUSSIAN]},
+        f"A{END}",
+    ),
+    "transcript": ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "no"}, f"A{END}"),
+    "parts": ({"candidates": [{"content": {"role": "model", "parts": GEMINI_PARTS}}]}, f"hm\nA\n{CALL_TEXT}{END}"),
+    "contents": (
+        {"contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A"}]}]},
+        f"A{END}",
+    ),
+    "typed turns": ({"messages": [{"type": "ai", "data": {"content": "A"}}]}, f"A{END}"),
+    "types for roles": ({"messages": [{"type": "human", "content": "Q"}, {"type": "ai", "content": "A"}]}, f"A{END}"),
+    "bare turns": ({"conversations": ["Q", "A"]}, f"A{END}"),
+    "message key": ({"messages": [USER, {"role": "assistant", "message": "A"}]}, f"A{END}"),
+    "printed by Python": ({"messages": repr([USER, REPLY])}, f"A{END}"),
+    "reasoning item": (
+        {"object": "response", "output": [{"type": "reasoning", "summary": [{"text": "hm"}]}, REPLY]},
+        f"hm\nA{END}",
+    ),
+    "reasoning column": ({"question": "Q", "reasoning": "hm", "answer": "A"}, f"hm\nA{END}"),
+    "failed request": ({"response": FAILED, "error": {"message": "too long"}}, ""),
+    "a user's message": (USER, ""),
+    "solution": ({"problem": "Q", "solution": "A", "answer": "42"}, f"A{END}"),
+    "spans": ({"context": "C", "question": "Q", "answers": {"text": ["A", "A"], "answer_start": [1, 1]}}, f"A{END}"),
+    "generated text": ({"prompt": "Q", "generated_text": "A"}, f"A{END}"),
+    "text before ids": ({"text": "T", "tokens": [700, 701]}, "T"),
+    "answer with from": ({"prompt": "Q", "completion": FLIGHTS}, FLIGHTS + END),
+    "answer with role": (
+        {"prompt": "Q", "completion": '[{"name":"Ann","role":"user"}]'},
+        '[{"name":"Ann","role":"user"}]' + END,
+    ),
+    "answer with choices": (
+        {"prompt": "Q", "completion": '{"choices":[{"text":"a"}]}'},
+        '{"choices":[{"text":"a"}]}' + END,
+    ),
+    "escaped answer": ({"prompt": "Q", "completion": json.dumps({"a": "Д😀\\u0414"})}, '{"a": "Д😀\\\\u0414"}' + END),
+    "escape in code": ({"prompt": "Q", "completion": 'print("\\u0414")'}, 'print("\\u0414")' + END),
+}
+
+
+@pytest.mark.parametrize("name", ENVELOPES)
+def test_an_envelope_is_opened_and_other_json_is_an_answer(counted, name):
+    record, expected = ENVELOPES[name]
+    assert counted(record) == expected
+
+
+def test_field_reaches_into_json_strings(counted):
+    assert counted({"log": json.dumps({"a": [json.dumps({"b": "Д"})]})}, fields=["log.a.b"]) == "Д"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [USER, {"role": "assistant", "utterance": "A"}]},
+        {"text": "eta oin", "input_ids": [990, 991, 992], "labels": [-100, 991, 992]},
+    ],
+)
+def test_what_would_be_misread_is_refused(counted, record):
+    with pytest.raises(logitsurgery.SurgeryError, match=r"line 1.*--field"):
+        counted(record)
+
+
+def test_empty_replies_are_an_error(saved, tmp_path):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"choices": [{"message": {"content": None}}]}] * 48)
+    with pytest.raises(logitsurgery.SurgeryError, match="48 replies are empty"):
+        logitsurgery.build_keepset(saved(), corpus=path, size=400, output=tmp_path / "k.json")
+
+
+def test_the_summary_shows_the_first_text(cli, saved, tmp_path):
+    tiny.write_jsonl(tmp_path / "a.jsonl", [{"output": json.dumps(RUSSIAN)}, {"output": "later"}])
+    assert "a.jsonl: 'Добрый день" in cli("build-keepset", saved(), "--corpus", "a.jsonl", "--size", 400).stdout
+
+
+def test_a_token_past_vocab_size_is_passed_over(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<picture>"])
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"text": "a<picture>b"}, [{**USER, "content": "<picture>"}, REPLY]])
+    corpus = Corpus(path, Vocabulary(tokenizer, tiny.TOKENS))
+    documents = list(corpus.documents(corpus.sources[0]))
+    assert [tokenizer.decode(one.counted_ids) for one in documents] == ["ab", f"A{END}"]
+    assert max(documents[1].ids) < tiny.TOKENS
 
 
 def test_all_roles_and_fields(counted):

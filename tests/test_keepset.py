@@ -1,13 +1,17 @@
 """`build-keepset`: pins, ranking, coverage, saved counts and generated answers."""
 
+import gzip
 import json
+import os
 from collections import Counter
+from xml.etree import ElementTree
 
 import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 import logitsurgery
 from logitsurgery.surgery.corpus.shapes import Sample
@@ -197,3 +201,40 @@ def test_generate_takes_each_line_of_a_text_file(build, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(tiny.sentences(5)))
     result, _ = build(corpus=tmp_path / "prompts.txt", generate=True, answers=tmp_path / "answers", max_new_tokens=2)
     assert result.sources[0].documents == 5
+
+
+def test_ids_are_never_pinned_as_text(build, tmp_path):
+    (tmp_path / "ids.txt").write_text("700, 701, 702\n")
+    (tmp_path / "ids.json.gz").write_bytes(gzip.compress(b'{"keep_ids": [700, 701, 702]}'))
+    for name in ("ids.txt", "ids.json.gz"):
+        assert build(keep=[tmp_path / name])[1]["pinned"]["user"] == [700, 701, 702]
+    (tmp_path / "table.csv").write_text("id,token\n700,foo\n701,bar\n")
+    for keep, message in ((tmp_path / "table.csv", "is a table"), ("700,701", "ids or text")):
+        with pytest.raises(logitsurgery.SurgeryError, match=message):
+            build(keep=[keep])
+
+
+def test_saved_answers_do_not_outlive_the_weights(build, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(tiny.sentences(3)))
+    options = {"corpus": tmp_path / "prompts.txt", "generate": True, "max_new_tokens": 4}
+    first = build(tiny.save(tmp_path / "model"), answers=tmp_path / "answers", **options)[0]
+    second = build(tiny.save(tmp_path / "model", seed=1), answers=tmp_path / "answers", **options)[0]
+    fresh = build(tmp_path / "model", answers=tmp_path / "fresh", **options)[0]
+    assert first.sources[0].first_text != second.sources[0].first_text == fresh.sources[0].first_text
+
+
+def test_tekken_json_does_not_displace_tokenizer_json(build, saved, tmp_path, monkeypatch):
+    model = copy_of(saved("mistral"), tmp_path / "model")
+    expected = build(model)[1]["keep_ids"]
+    (model / "tekken.json").write_text("{}")
+    monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
+    monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    assert build(model)[1]["keep_ids"] == expected
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_a_file_name_stays_text_in_a_plot(cli, saved, texts, tmp_path):
+    name = os.fsdecode(b"caf\xe9\x1b[31m.jsonl")
+    (tmp_path / name).write_bytes(texts.seen.read_bytes())
+    output = cli("build-keepset", saved(), "--corpus", name, "--size", 400, "--plot", "plot.svg").output
+    assert "\x1b" not in output and ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")

@@ -2,7 +2,9 @@
 
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import time
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -20,17 +22,23 @@ def scripted(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
         def do_GET(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             http.keys.append(self.headers.get("Authorization"))
-            status, body = http.script.pop(0)
+            http.ports.append(self.client_address[1])
+            status, body, *headers = http.script.pop(0)
             self.send_response(status)
+            for header in (*headers, ("Content-Length", len(json.dumps(body)))):
+                self.send_header(*header)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
         do_POST = do_GET
 
-    http = HTTPServer(("127.0.0.1", 0), Handler)
+    http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    http.ports = []
     http.keys, http.url = [], f"http://127.0.0.1:{http.server_port}"
     threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
     yield http
@@ -68,3 +76,44 @@ def test_openais_key_goes_only_to_a_server_that_asks(scripted, monkeypatch):
     scripted.script = [(401, {}), (200, MODELS)]
     client.Server(scripted.url)
     assert scripted.keys == [None, "Bearer secret"]
+
+
+def test_openais_key_never_travels_in_the_clear(scripted, monkeypatch):
+    """The scripted server stands in as the proxy, so the made-up host is never looked up."""
+    for name in ("NO_PROXY", "no_proxy", "ALL_PROXY", "all_proxy", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", scripted.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    scripted.script = [(401, {}), (200, MODELS)]
+    with pytest.raises(SurgeryError, match="LOGITSURGERY_API_KEY"):
+        client.Server("http://models.invalid")
+    assert scripted.keys == [None]
+
+
+def test_retry_after_is_obeyed_on_one_connection(scripted, monkeypatch):
+    pauses, now = [], 1_800_000_000
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr(time, "time", lambda: now)
+    later = formatdate(now + 30, usegmt=True)
+    scripted.script = [(429, {}, ("Retry-After", "7")), (503, {}, ("Retry-After", later)), (200, MODELS)]
+    client.Server(scripted.url)
+    assert pauses == [7, 30] and len(set(scripted.ports)) == 1
+
+
+@pytest.mark.parametrize("values", [(3.5, 1.0), (-0.1, -0.2), (-90.0, -95.0)])
+def test_logits_are_not_taken_for_logprobs(scripted, values):
+    step = {token: {"logprob": value} for token, value in enumerate(values)}
+    scripted.script = [(200, MODELS), (200, {"choices": [{"prompt_logprobs": [None, step]}]})]
+    with pytest.raises(SurgeryError, match="without --logprobs-mode"):
+        client.Server(scripted.url).prompt_logprobs([0, 1], 2)
+
+
+def test_the_model_that_was_named_must_answer(scripted):
+    replies = [
+        (200, {"model": name, "choices": [{"message": {"content": "A"}}]}) for name in ("served-2025-01", "other")
+    ]
+    scripted.script = [(200, MODELS), *replies]
+    server = client.Server(scripted.url)
+    assert server.chat([], None, 1) == {"content": "A"}
+    with pytest.raises(SurgeryError, match="but other answered"):
+        server.chat([], None, 1)

@@ -4,12 +4,14 @@ Nothing here imports torch or transformers until a command runs, so that `--help
 """
 
 import os
+import sys
 from typing import Annotated
 
 import typer
 
 from logitsurgery import __version__
 from logitsurgery.cli import bench, build_keepset, export, inspect, prune, record, verify
+from logitsurgery.cli.output import BAD_INPUT, UNEXPECTED_ERROR, report_crash
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -37,6 +39,7 @@ def _root(
     """Make LLM decoding faster by shrinking the output head.
 
     The usual job is build-keepset, prune, verify. Exit 0: done. 1: a verify gate failed. 2: bad input.
+    70: an unexpected error. 130: interrupted.
     """
 
 
@@ -44,4 +47,16 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not os.isatty(2):
         os.environ.setdefault("TQDM_DISABLE", "1")
-    app(prog_name="logitsurgery")
+    try:
+        app(prog_name="logitsurgery")
+    except SystemExit as stop:
+        # Commands guard their own printing. This is typer, whose help or version met a closed pipe.
+        if isinstance(stop.__context__, BrokenPipeError):
+            sys.exit(0)
+        raise
+    except BrokenPipeError:  # typer could not print a usage error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        sys.exit(BAD_INPUT)
+    except Exception as error:
+        report_crash(error)
+        sys.exit(UNEXPECTED_ERROR)

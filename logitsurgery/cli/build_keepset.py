@@ -80,6 +80,11 @@ def _show_sources(result: "KeepsetResult") -> None:
         numbers = [f"{number:,}" for number in (source.documents, source.tokens, source.held_out_tokens)]
         rows.append([source.name, ", ".join(source.fields) or "(whole text)", *numbers])
     table(("Source", "fields read", "documents", "tokens", "held out"), rows, left=2)
+    if any(source.first_text for source in result.sources):
+        say("\nThe first text counted")
+    for source in result.sources:
+        if source.first_text:
+            say(f"  {Path(source.name).name or source.name}: {source.first_text!r}")
 
 
 def _show_coverage(result: "KeepsetResult") -> None:

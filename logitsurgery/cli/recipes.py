@@ -9,10 +9,10 @@ import typer
 SECTIONS = ("build-keepset", "prune", "record", "verify")
 
 
-def use_recipe(context: typer.Context, path: str | None) -> None:
+def use_recipe(context: typer.Context, path: str | None) -> str | None:
     """Makes the recipe's values the defaults, so that flags override them."""
     if path is None:
-        return
+        return None
     import yaml
 
     try:
@@ -44,6 +44,7 @@ def use_recipe(context: typer.Context, path: str | None) -> None:
         if value not in ("", "null", "~"):
             defaults[option.name] = values if option.multiple else values[0]
     context.default_map = defaults
+    return path
 
 
 def yield_to_flags(context: typer.Context, options: dict[str, Any], *rivals: tuple[set[str], set[str]]) -> None:

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import Source, first_line
+from logitsurgery.surgery.io.storage import read_json_object
 
+_STOP_KEY = re.compile(r"(.*_)?(eos|eot|eod|stop)(_token)?_ids?")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -17,6 +20,27 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Vocabulary:
     tokenizer: Any
     size: int  # V: the width of the logits, which may exceed the number of tokens
+    checkpoint: Source | None = None  # The tokenizer came from this, whose other files name stop tokens and templates.
+
+    @cached_property
+    def stop_strings(self) -> list[str]:
+        """The added tokens that end an answer, as a chat template spells them."""
+        ids = stop_tokens(self.checkpoint, self) if self.checkpoint else {self.tokenizer.eos_token_id}
+        return [token.content for id, token in self.tokenizer.added_tokens_decoder.items() if id in ids]
+
+    @cached_property
+    def processor_template(self) -> str | None:
+        """A multimodal model may keep its chat template in its processor's files, which the tokenizer does not read."""
+        for name in ("chat_template.json", "processor_config.json"):
+            if self.checkpoint and (self.checkpoint.folder / name).is_file():
+                template = read_json_object(self.checkpoint.folder / name).get("chat_template")
+                if isinstance(template, str):
+                    return template
+        return None
+
+    @cached_property
+    def has_tokens_without_logit(self) -> bool:
+        return len(self.pieces) < len(self.tokenizer)
 
     @cached_property
     def pieces(self) -> dict[int, str]:
@@ -72,14 +96,39 @@ class Vocabulary:
         return spelled.decode(errors="backslashreplace")
 
 
-def load_vocabulary(source: Source) -> Vocabulary:
+def load_vocabulary(checkpoint: Source) -> Vocabulary:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+        # Left to itself, transformers prefers tekken.json to tokenizer.json wherever mistral-common is installed.
+        tokenizer = AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code, mistral_format=False
+        )
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
-        raise SurgeryError(f"Can't load the tokenizer of {source.name}: {first_line(error)}") from error
+        raise SurgeryError(f"Can't load the tokenizer of {checkpoint.name}: {first_line(error)}") from error
     # Without tokenizer files, transformers may build a tokenizer that holds only its special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise SurgeryError(f"{source.name} has no fast tokenizer. Put the model's tokenizer.json in its folder.")
-    return Vocabulary(tokenizer, source.vocab_size)
+        raise SurgeryError(f"{checkpoint.name} has no fast tokenizer. Put the model's tokenizer.json in its folder.")
+    return Vocabulary(tokenizer, checkpoint.vocab_size, checkpoint)
+
+
+def stop_tokens(checkpoint: Source, vocabulary: Vocabulary) -> set[int]:
+    """Every id that ends an answer, from the config at any level, the generation config and the tokenizer."""
+    text_config = checkpoint.hf_config.get_text_config() if checkpoint.hf_config else None
+    defaults = [{"eos_token_id": getattr(level, "eos_token_id", None)} for level in (vocabulary.tokenizer, text_config)]
+    return (
+        set(ids_under(_STOP_KEY, [checkpoint.config, checkpoint.generation_config, defaults]))
+        & vocabulary.pieces.keys()
+    )
+
+
+def ids_under(key: Any, value: Any, wanted: bool = False) -> Iterator[int]:
+    """The whole numbers in a config, at any depth, whose key matches the pattern `key`."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from ids_under(key, inner, bool(key.fullmatch(name)))
+    elif isinstance(value, list):
+        for inner in value:
+            yield from ids_under(key, inner, wanted)
+    elif wanted and type(value) is int:
+        yield value

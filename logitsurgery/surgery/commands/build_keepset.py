@@ -14,8 +14,10 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabula
 from logitsurgery.surgery.corpus.corpus import Corpus, Specs, as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
+from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.outputs import check_output, check_output_file
 from logitsurgery.surgery.io.storage import PathLike, write_json
+from logitsurgery.surgery.keepset.answerers import Answerer, LocalAnswerer, ServerAnswerer
 from logitsurgery.surgery.keepset.counts import (
     HELD_OUT,
     USED,
@@ -27,7 +29,7 @@ from logitsurgery.surgery.keepset.counts import (
     write_counts,
 )
 from logitsurgery.surgery.keepset.coverage import CoverageAt, DroppedToken, most_frequent_dropped
-from logitsurgery.surgery.keepset.generate import Answerer, generate_answers
+from logitsurgery.surgery.keepset.generate import generate_answers
 from logitsurgery.surgery.keepset.pins import named_tokens, required_tokens, script_tokens
 from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, Ranked, rank_vocabulary, use_small_sources_whole
 
@@ -40,6 +42,7 @@ class SourceSummary:
     tokens: int
     held_out_tokens: int
     weight: float
+    first_text: str | None = None  # The start of the first text that counted. Saved counts have none.
 
 
 @dataclass(frozen=True)
@@ -174,13 +177,10 @@ def _check(request: _Request, generation: _Generation, generate: bool, shard: st
 def _plan(checkpoint: Source, request: _Request, reading: ReadOptions, generation: _Generation | None) -> _Plan:
     vocabulary = load_vocabulary(checkpoint)
     corpus = Corpus(request.corpus, vocabulary, options=reading)
-    inputs = [*corpus.paths, *map(str, request.keep)]
-    if not request.only_count:
-        check_output_file(
-            request.output, [*inputs, *request.counts, request.save_counts, request.plot], checkpoint.folder
-        )
-    check_output_file(request.save_counts, inputs, checkpoint.folder)
-    check_output_file(request.plot, inputs, checkpoint.folder)
+    inputs = [*corpus.paths, *map(str, request.keep), *request.counts]
+    outputs = [request.save_counts, request.plot, None if request.only_count else request.output]
+    for index, output in enumerate(outputs):
+        check_output_file(output, [*inputs, *outputs[:index]], checkpoint.folder)
     if generation:
         check_output(generation.answers, inputs, checkpoint.folder)
 
@@ -199,33 +199,37 @@ def _plan(checkpoint: Source, request: _Request, reading: ReadOptions, generatio
 
 def _carry_out(plan: _Plan) -> KeepsetResult:
     request, vocabulary = plan.request, plan.corpus.vocabulary
-    new_counts, warnings = _count(plan)
+    corpus, warnings = _corpus_to_count(plan)
+    new_counts = (
+        [count(corpus, request.holdout, request.max_tokens, plan.corpus.options.shard)] if corpus.sources else []
+    )
     counts = merge([*plan.saved_counts, *new_counts])
     counts_file = None
     if request.save_counts is not None:
         counts_file = str(request.save_counts)
         write_counts(counts, Path(counts_file))
     counts = use_small_sources_whole(counts)
-    summaries = [_summary(source, plan.weights[source.name]) for source in counts.sources]
-    result = KeepsetResult(vocabulary.size, summaries, warnings, counts_file)
+    summaries = [_summary(source, plan.weights[source.name], corpus) for source in counts.sources]
+    result = KeepsetResult(vocabulary.size, summaries, warnings + corpus.warnings(), counts_file)
     if request.only_count:
         return result
     return _write_keepset(plan, rank_vocabulary(vocabulary, counts, plan.weights, plan.pins), result)
 
 
-def _count(plan: _Plan) -> tuple[list[Counts], list[str]]:
-    """The counts of the corpus or of the answers to it, if there is a corpus; and the warnings of reading it."""
-    request, corpus, generation = plan.request, plan.corpus, plan.generation
-    if not corpus.sources:
-        return [], []
+def _corpus_to_count(plan: _Plan) -> tuple[Corpus, list[str]]:
+    """The corpus itself; or with --generate the answers to its prompts, and the warnings of getting them."""
+    generation, prompts = plan.generation, plan.corpus
     if generation is None:
-        return [count(corpus, request.holdout, request.max_tokens, corpus.options.shard)], corpus.warnings()
-    placement = Placement.choose(generation.device, generation.dtype)
-    answerer = Answerer(
-        plan.checkpoint, corpus, generation.max_new_tokens, placement, generation.server, generation.served_model
-    )
-    answers = generate_answers(answerer, Path(generation.answers), request.max_tokens)
-    return [count(answers, request.holdout, None, corpus.options.shard)], corpus.warnings()
+        return plan.corpus, []
+    answerer: Answerer
+    if generation.server:
+        server = Server(generation.server, generation.served_model)
+        answerer = ServerAnswerer(plan.checkpoint, prompts.vocabulary, generation.max_new_tokens, server)
+    else:
+        placement = Placement.choose(generation.device, generation.dtype)
+        answerer = LocalAnswerer(plan.checkpoint, prompts.vocabulary, generation.max_new_tokens, placement)
+    answers = generate_answers(answerer, prompts, Path(generation.answers), plan.request.max_tokens)
+    return answers, answerer.warnings + prompts.warnings()
 
 
 def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> KeepsetResult:
@@ -289,6 +293,7 @@ def _weights(names: list[str], given: Mapping[str, float]) -> dict[str, float]:
     return weights
 
 
-def _summary(counts: SourceCounts, weight: float) -> SourceSummary:
+def _summary(counts: SourceCounts, weight: float, corpus: Corpus) -> SourceSummary:
+    first_text = corpus.summaries[counts.name].first_text if counts.name in corpus.summaries else None
     documents, tokens, held_out = counts.documents.sum(), counts.tokens.sum(), counts.tokens[HELD_OUT].sum()
-    return SourceSummary(counts.name, counts.fields, int(documents), int(tokens), int(held_out), weight)
+    return SourceSummary(counts.name, counts.fields, int(documents), int(tokens), int(held_out), weight, first_text)

@@ -8,7 +8,7 @@ from logitsurgery.surgery.checkpoint.source import open_source
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.storage import PathLike
-from logitsurgery.surgery.keepset.exchange import read_keepset
+from logitsurgery.surgery.keepset.exchange import files_read, read_keepset
 from logitsurgery.surgery.keepset.exporters import EXPORTERS
 
 
@@ -29,7 +29,7 @@ def export(
     exporter = EXPORTERS[format]
     files = exporter.files(Path(output))
     for file in files:
-        check_output_file(file, [keepset], model)
+        check_output_file(file, files_read(keepset), model)
 
     vocabulary = load_vocabulary(open_source(model, trust_remote_code)) if model is not None else None
     kept = read_keepset(keepset, vocabulary.size if vocabulary else None, vocabulary)

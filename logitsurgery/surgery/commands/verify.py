@@ -17,6 +17,7 @@ from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.storage import PathLike, write_json
 from logitsurgery.surgery.keepset.exchange import read_keepset
 from logitsurgery.surgery.keepset.keepset import Keepset
+from logitsurgery.surgery.keepset.origin import sources_of
 from logitsurgery.surgery.keepset.pins import stop_tokens
 from logitsurgery.surgery.verify.checks import served, structure
 from logitsurgery.surgery.verify.checks.structure import Problem
@@ -231,6 +232,9 @@ class _Job:
             return (
                 replace(original, text=original.text.first(self.text.max_tokens)) if self.text.max_tokens else original
             )
+        held_out = [source.get("location") for source in sources_of(keepset)] if keepset else []
+        for output in self.outputs:
+            check_output_file(output, held_out)
         text = choose_text(self.text, original, vocabulary, context, keepset)
         return from_model(original, vocabulary.fingerprint, text, stop_ids, self.placement)
 

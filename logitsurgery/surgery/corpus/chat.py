@@ -1,133 +1,144 @@
-"""Renders a conversation with the model's chat template, and finds the text that the assistant writes.
+"""Turns a conversation into the texts that a model would see, and marks the spans that the model itself writes.
 
-Few templates mark that text. So a turn's text is what rendering the turn adds to the prompt that asks for it.
+Each of the assistant's turns follows the prompt that an engine would build for it. Turns share one text where the
+template leaves the history alone, and have a text each where it rewrites the history.
 """
 
-import json
+import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
-from logitsurgery.surgery.checkpoint.source import first_line
-from logitsurgery.surgery.corpus.messages import BadRecord, Message
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.corpus.messages import BadRecord, Message, Tools, parts_of
+from logitsurgery.surgery.corpus.template import MARK_PATTERN, QUESTION, Template, mark, trial_call
+from logitsurgery.surgery.corpus.turns import TurnWriter, left_out_of, squeezed
 
-Tools = list[dict[str, Any]] | None
-_WORD = "\N{SNOWMAN}"  # stands for a person's words in the probes
-_USER = {"role": "user", "content": _WORD}
-_REPLY = {"role": "assistant", "content": _WORD}
-_FUNCTION = {"name": _WORD * 2, "arguments": {_WORD: _WORD}}
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "call00000", "type": "function", "function": _FUNCTION}],
-}
-_RESULT = {"role": "tool", "content": _WORD, "name": _WORD, "tool_call_id": "call00000"}
-_THOUGHT = {**_REPLY, "reasoning_content": _WORD * 2}
+# Each turn's prompt repeats the history. A long conversation is cut into segments, so that the cost stays linear.
+_SEGMENT_TURNS = 16
+_REPEATED = 8000  # A later segment repeats this many characters of the system prompt, and of the last question.
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    spans: list[tuple[int, int]]  # the assistant's characters
+    spans: list[tuple[int, int]]  # These ranges of characters count.
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._writers: dict[bool, TurnWriter] = {}
 
-    def render(self, messages: list[Message], tools: Tools) -> list[Rendered]:
-        """One text; and one more for each turn that the template rewrites once later turns follow it."""
-        messages = self._spelled_out(messages)
-        try:
-            return self._render(messages, tools)
-        except BadRecord:
-            return self._render(_alternating(messages), None)
+    def render(self, messages: list[Message], tools: Tools) -> tuple[list[Rendered], Counter[str]]:
+        """The texts; and for each kind of part, the number of turns in which it had to be added as plain text."""
+        texts: list[Rendered] = []
+        as_plain_text: Counter[str] = Counter()
+        writer = self._writer(tools)
+        for segment, turns in _segments(_opened(messages)):
+            segment_texts: list[Rendered] = []
+            for index in reversed(turns):  # The last turn's text is the longest, and may hold the others.
+                turn = writer.write(segment[index])
+                as_plain_text.update(turn.as_plain_text)
+                prompt = self._render(segment[:index], tools, ask=True).removesuffix(turn.unused_opening)
+                text, span = prompt + turn.text, (len(prompt), len(prompt) + len(turn.text))
+                if segment_texts and segment_texts[0].text.startswith(text) and span[1] <= segment_texts[0].spans[0][0]:
+                    segment_texts[0].spans.insert(0, span)
+                else:
+                    segment_texts.append(Rendered(text, [span]))
+            texts += segment_texts
+        return texts, as_plain_text
+
+    def render_all_roles(self, messages: list[Message], tools: Tools) -> list[Rendered]:
+        """The whole conversation counts, and with it whatever the template leaves out of the assistant's turns."""
+        texts = []
+        for segment in _cut_at_questions(_opened(messages)):
+            whole = self._render(segment, tools, ask=False)
+            searched = squeezed(whole)
+            replies = (message for message in segment if message["role"] == "assistant")
+            texts += [whole, *(part for reply in replies for part in left_out_of(reply, searched))]
+        return [Rendered(text, [(0, len(text))]) for text in texts]
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> str:
-        messages = self._spelled_out(messages)
-        try:
-            return self._apply(messages, tools, True)
-        except BadRecord:
-            return self._apply(_alternating(messages), None, True)
+        return self._render(_opened(messages), tools, ask=True)
 
     def own_text(self) -> list[str]:
         """What the template writes around people's words."""
-        if not self._tokenizer.chat_template:
+        template = self._writer(None).template
+        if not template.exists:
             return []
-        probes: list[list[Any]] = [
-            [_USER, _REPLY, _USER, _THOUGHT],
-            [{"role": "system", "content": _WORD}, _USER, _REPLY],
-            [_USER, _CALL, _RESULT, _REPLY],
+        words = mark(1)
+        reply = {"role": "assistant", "content": words}
+        call = {"role": "assistant", "content": "", "tool_calls": [trial_call(words, words)]}
+        result = {"role": "tool", "content": words, "name": words, "tool_call_id": "call00000"}
+        thought = {**reply, "reasoning_content": words} if template.spelling.reasoning_key else reply
+        texts = [
+            template.attempt([QUESTION, reply, QUESTION, thought]),
+            template.attempt([{"role": "system", "content": words}, QUESTION, reply]),
+            template.attempt([QUESTION, call if template.spelling.arguments else reply, result, reply]),
+            template.attempt([QUESTION], ask=True),
         ]
-        texts = [*map(self._probe, probes), self._probe([_USER], ask=True)]
-        return [piece for text in texts for piece in text.split(_WORD) if piece]
+        return [piece for text in texts for piece in re.split(MARK_PATTERN, text or "") if piece]
 
-    def _render(self, messages: list[Message], tools: Tools) -> list[Rendered]:
-        whole = Rendered(self._apply(messages, tools, False), [])
-        apart = []
-        for turn, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            through = whole.text if turn == len(messages) - 1 else self._apply(messages[: turn + 1], tools, False)
-            asked = self._apply(messages[:turn], tools, True)
-            start = len(asked) if through.startswith(asked) else _shared_length(asked, through)
-            span = (start, len(through.rstrip()))  # the model stops before the newline that follows its stop token
-            if whole.text.startswith(through[: span[1]]):
-                whole.spans.append(span)
-            else:
-                apart.append(Rendered(through, [span]))
-        return [whole, *apart]
+    def _writer(self, tools: Tools) -> TurnWriter:
+        with_tools = bool(tools)
+        if with_tools not in self._writers:
+            self._writers[with_tools] = TurnWriter(Template(self._vocabulary, with_tools))
+        return self._writers[with_tools]
 
-    def _apply(self, messages: list[Any], tools: Tools, ask: bool) -> str:
-        tokenizer = self._tokenizer
-        if not tokenizer.chat_template:  # a base model reads one turn after another
-            end = tokenizer.eos_token or ""
-            turns = (m["content"] + (end if m["role"] == "assistant" else "\n\n") for m in messages)
-            return (tokenizer.bos_token or "") + "".join(turns)
+    def _render(self, messages: list[Message], tools: Tools, ask: bool) -> str:
         try:
-            return str(tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=ask, tokenize=False))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadRecord(f"the model's chat template rejects this conversation ({first_line(error)})") from error
-
-    def _probe(self, messages: list[Any], ask: bool = False) -> str:
-        try:
-            return self._apply(messages, None, ask)
+            return self._writer(tools).template.render(messages, tools, ask)
         except BadRecord:
-            return ""
-
-    @cached_property
-    def _ignored_keys(self) -> list[str]:
-        probes = {"tool_calls": _CALL, "reasoning_content": _THOUGHT}
-        return [key for key, turn in probes.items() if _WORD * 2 not in self._probe([_USER, turn])]
-
-    def _spelled_out(self, messages: list[Message]) -> list[Message]:
-        """Move into the content what this template would leave out, and give an opening answer a question."""
-        if not messages or messages[0]["role"] == "assistant":
-            messages = [{"role": "user", "content": ""}, *messages]
-        return [_as_content(message, self._ignored_keys) for message in messages]
+            return self._writer(None).template.render(_alternating(messages, ask), None, ask)
 
 
-def _shared_length(first: str, second: str) -> int:
-    return next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))
+def _opened(messages: list[Message]) -> list[Message]:
+    """Give an opening answer a question."""
+    if not messages or messages[0]["role"] == "assistant":
+        return [{"role": "user", "content": ""}, *messages]
+    return messages
 
 
-def _as_content(message: Message, keys: list[str]) -> Message:
-    if not any(key in message for key in keys):
-        return message
-    thought = message.get("reasoning_content") if "reasoning_content" in keys else None
-    calls = message.get("tool_calls", ()) if "tool_calls" in keys else ()
-    parts = [thought, message["content"], *(json.dumps(c["function"], ensure_ascii=False, default=str) for c in calls)]
-    return {**{k: v for k, v in message.items() if k not in keys}, "content": "\n".join(filter(None, parts))}
+def is_counted(message: Message) -> bool:
+    """An empty reply would add only a stop token, which would make any keepset look as if it covered the corpus."""
+    has_words = message["content"].strip() or "reasoning_content" in message or "tool_calls" in message
+    return message["role"] == "assistant" and message.get("weight") != 0 and bool(has_words)
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
-    """User and assistant in turn, which even the strictest template takes."""
-    merged: list[Message] = []
+def _segments(messages: list[Message]) -> Iterator[tuple[list[Message], list[int]]]:
+    """Parts of a conversation that can each be rendered alone, with the indexes of the turns to count in them."""
+    turns = [index for index, message in enumerate(messages) if is_counted(message)]
+    context: list[Message] = []
+    start = 0
+    system = [messages[0]] if messages[0]["role"] == "system" else []
+    for first in range(0, len(turns), _SEGMENT_TURNS):
+        own = turns[first : first + _SEGMENT_TURNS]
+        segment = context + messages[start : own[-1] + 1]
+        yield segment, [index - start + len(context) for index in own]
+        # The next segment begins with this one's last turn, since a tool's result can't stand without its call.
+        questions = [message for message in segment if message["role"] == "user"]
+        context = [{**message, "content": message["content"][-_REPEATED:]} for message in system + questions[-1:]]
+        context, start = _opened(context), own[-1]
+
+
+def _cut_at_questions(messages: list[Message]) -> Iterator[list[Message]]:
+    start = 0
+    for index, message in enumerate(messages):
+        if index - start >= 2 * _SEGMENT_TURNS and message["role"] == "user":
+            yield messages[start:index]
+            start = index
+    yield messages[start:]
+
+
+def _alternating(messages: list[Message], ask: bool) -> list[Message]:
+    """User and assistant in turn, with nothing but text, which even the strictest template takes."""
+    runs: list[tuple[str, list[str]]] = []
     for message in messages:
         role = "assistant" if message["role"] == "assistant" else "user"
-        content = _as_content(message, ["tool_calls", "reasoning_content"])["content"]
-        if merged and merged[-1]["role"] == role:
-            merged[-1]["content"] += f"\n\n{content}"
-        else:
-            merged.append({"role": role, "content": content})
-    return merged
+        if not runs or runs[-1][0] != role:
+            runs.append((role, []))
+        runs[-1][1].append("\n".join(parts_of(message)))
+    if ask and runs[-1][0] == "assistant":
+        runs.append(("user", []))
+    return [{"role": role, "content": "\n\n".join(texts)} for role, texts in runs]

@@ -14,11 +14,11 @@ import numpy as np
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.corpus.chat import ChatTemplate, Rendered
+from logitsurgery.surgery.corpus.chat import ChatTemplate, Rendered, is_counted
 from logitsurgery.surgery.corpus.documents import Document, Untokenized, tokenize
-from logitsurgery.surgery.corpus.messages import BadRecord
+from logitsurgery.surgery.corpus.messages import BadRecord, Message, Tools, parts_of
 from logitsurgery.surgery.corpus.options import ReadOptions
-from logitsurgery.surgery.corpus.records import Unreadable
+from logitsurgery.surgery.corpus.records import TOO_DEEP, Notice, Unreadable
 from logitsurgery.surgery.corpus.shapes import KNOWN_FIELDS, Reading, Sample, read_fields, read_record
 from logitsurgery.surgery.corpus.sources import CorpusSource, find_source
 from logitsurgery.surgery.corpus.summary import ReadSummary
@@ -27,6 +27,7 @@ from logitsurgery.surgery.io.storage import PathLike
 Specs = PathLike | Sequence[PathLike]
 T = TypeVar("T")
 CONTEXT = 1024  # A model is run on at most this many tokens at once.
+_SHOWN = 24  # The summary shows this many tokens of a source's first text.
 _BATCH = 1 << 20  # The tokenizer is given this many characters at once.
 
 
@@ -47,14 +48,14 @@ class Corpus:
     ) -> None:
         """`names` are what to call the sources, in place of what `specs` calls them."""
         self.options = options or ReadOptions()
-        sources = [find_source(spec) for spec in as_list(specs)]
+        sources = [find_source(spec, self.options.encoding) for spec in as_list(specs)]
         if len({source.location for source in sources}) < len(sources):
             raise SurgeryError("A --corpus is named twice. To make a source count for more, use --weight.")
         if names is not None:
             sources = [replace(source, name=name) for source, name in zip(sources, names, strict=True)]
         self.sources = tuple(sources)
         self.vocabulary = vocabulary
-        self.template = ChatTemplate(vocabulary.tokenizer)
+        self.template = ChatTemplate(vocabulary)
         self.summaries = {source.name: ReadSummary() for source in sources}
 
     @property
@@ -81,12 +82,10 @@ class Corpus:
         summary = self.summaries[source.name] = ReadSummary()
         fields, wanted = self.options.field_names, self.options.wanted
         shard, shards = self.options.shard
-        columns = KNOWN_FIELDS | {part.lower() for name in fields for part in (name, name.partition(".")[0])}
         by_field = None  # The first record decides, so that --field can serve some sources and not others.
-        records = source.records(self.options.encoding, lambda name: name.strip().lower() in columns)
-        for index, (file, line, record) in enumerate(records):
+        for index, (place, record) in enumerate(self._records(source)):
             summary.started = True
-            place, in_shard = f"{file}, line {line}", index % shards == shard
+            in_shard = index % shards == shard
             try:
                 if isinstance(record, Unreadable):
                     raise BadRecord(record.reason)
@@ -98,13 +97,24 @@ class Corpus:
                     continue
                 reading = self._read(record, bool(by_field))
                 converted = [convert(sample) for sample in reading.samples if wanted is None or wanted(sample.key)]
-            except BadRecord as error:
+            except (BadRecord, RecursionError) as error:  # JSON inside strings can nest to any depth.
                 if in_shard or not self.options.skip_bad_records:
-                    self.reject(source, f"{place}: {error}")
+                    self.reject(source, f"{place}: {error if isinstance(error, BadRecord) else TOO_DEEP}")
                 continue
+            if reading.failed:
+                summary.notices["records are of requests that failed, and hold no reply"] += 1
             summary.add_record(record, reading.fields)
             yield from ((place, item) for item in converted)
         summary.started = summary.finished = True
+
+    def _records(self, source: CorpusSource) -> Iterator[tuple[str, Any]]:
+        fields = self.options.field_names
+        columns = KNOWN_FIELDS | {part.lower() for name in fields for part in (name, name.partition(".")[0])}
+        for file, line, record in source.records(self.options.encoding, lambda name: name.strip().lower() in columns):
+            if isinstance(record, Notice):
+                self.summaries[source.name].notices[record.message] += 1
+            else:
+                yield f"{file}, line {line}", record
 
     def reject(self, source: CorpusSource, problem: str) -> None:
         """Stop at a bad record, or count it as skipped."""
@@ -129,25 +139,42 @@ class Corpus:
             return [Untokenized(self._document_of_ids(sample, source), sample.key)]
         if sample.messages is None:
             return [Untokenized(_whole_characters(sample.text), sample.key)] if sample.text else []
-        rendered = self.template.render(sample.messages, sample.tools)
+        rendered = self._rendered(sample.messages, sample.tools, self.summaries[source])
+        return [Untokenized(Rendered(_whole_characters(one.text), one.spans), sample.key) for one in rendered]
+
+    def _rendered(self, messages: list[Message], tools: Tools, summary: ReadSummary) -> list[Rendered]:
+        replies = [message for message in messages if message["role"] == "assistant" and "weight" not in message]
+        empty = sum(not is_counted(reply) for reply in replies)
+        if empty:
+            summary.notices["replies are empty"] += empty
         if self.options.all_roles:
-            rendered = [Rendered(rendered[0].text, [(0, len(rendered[0].text))])]
-        counted = [Rendered(_whole_characters(one.text), one.spans) for one in rendered if one.spans]
-        return [Untokenized(one, sample.key) for one in counted]
+            has_words = any(parts_of(message) for message in messages)
+            return self.template.render_all_roles(messages, tools) if has_words else []
+        rendered, as_plain_text = self.template.render(messages, tools)
+        for kind, turns in as_plain_text.items():
+            summary.notices[f"turns have {kind} that the chat template leaves out, counted here as plain text"] += turns
+        return rendered
 
     def _document_of_ids(self, sample: Sample, source: str) -> Document:
         ids, size = sample.ids or [], self.vocabulary.size
         for token in ids:
             if not 0 <= token < size:
                 raise BadRecord(f"the token id {token} is outside this model's 0 to {size - 1}")
+        if sample.spelling and not self._spells(ids, sample.spelling):
+            raise BadRecord("its token ids are another tokenizer's, as they do not spell its text. Use --field text")
         if sample.counted and not self.options.all_roles:
             return Document(ids, np.array(sample.counted, bool), source, sample.key)
         return Document(ids, np.ones(len(ids), bool), source, sample.key)
 
+    def _spells(self, ids: list[int], text: str) -> bool:
+        """The ids may be cut short, or have special tokens around the text, so the likeness need only be rough."""
+        own = self.vocabulary.encode(text[:400])[: len(ids)]
+        return 2 * len(set(own) & set(ids)) >= len(set(own))
+
     def _groups(self, source: CorpusSource, size: int) -> Iterator[list[Untokenized]]:
         group, characters = [], 0
         for _, items in self.each(source, lambda sample: self._untokenized(sample, source.name)):
-            for item in items:
+            for item in (piece for whole in items for piece in whole.pieces()):
                 group.append(item)
                 characters += len(item)
                 if characters >= size:
@@ -162,9 +189,18 @@ class Corpus:
             for group in self._groups(source, size):
                 finished, running = running, pool.submit(tokenize, group, source.name, self.vocabulary)
                 if finished:
-                    yield finished.result()
+                    yield self._noted(finished.result())
             if running:
-                yield running.result()
+                yield self._noted(running.result())
+
+    def _noted(self, documents: list[Document]) -> list[Document]:
+        """Keep the start of a source's first text, so that the user can see whether the right part was read."""
+        for document in documents:
+            summary = self.summaries[document.source]
+            if summary.first_text is not None:
+                break
+            summary.first_text = self.vocabulary.text(*document.counted_ids[:_SHOWN]) or None
+        return documents
 
     def documents(self, source: CorpusSource) -> Iterator[Document]:
         return chain.from_iterable(self.batches(source, 1 << 15))

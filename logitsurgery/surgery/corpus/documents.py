@@ -8,6 +8,9 @@ import numpy as np
 
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.chat import Rendered
+from logitsurgery.surgery.corpus.plain import end_of_piece
+
+_LONGEST = 1 << 16  # The tokenizer takes over 100 bytes of memory for each character, so longer texts are cut.
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,24 @@ class Untokenized:
             return len(self.content.ids)
         return len(self.content)
 
+    def pieces(self) -> Iterator["Untokenized"]:
+        """Itself, or pieces of it if it is long. A piece in which nothing counts is left out."""
+        content = self.content
+        if isinstance(content, Document) or len(self) <= _LONGEST:
+            yield self
+            return
+        text, start = content if isinstance(content, str) else content.text, 0
+        while start < len(text):
+            end = end_of_piece(text, start, _LONGEST)
+            if isinstance(content, str):
+                yield Untokenized(text[start:end], self.key)
+            else:
+                inside = [(first, last) for first, last in content.spans if first < end and last > start]
+                spans = [(max(first, start) - start, min(last, end) - start) for first, last in inside]
+                if spans:
+                    yield Untokenized(Rendered(text[start:end], spans), self.key)
+            start = end
+
 
 def tokenize(batch: list[Untokenized], source: str, vocabulary: Vocabulary) -> list[Document]:
     plain = [item.content for item in batch if isinstance(item.content, str)]
@@ -96,4 +117,15 @@ def tokenize(batch: list[Untokenized], source: str, vocabulary: Vocabulary) -> l
             documents.append(Document(encoding.ids, counted, source, item.key))
         else:
             documents.append(item.content)
+    if vocabulary.has_tokens_without_logit:
+        return [_with_logits_only(document, vocabulary.size) for document in documents]
     return documents
+
+
+def _with_logits_only(document: Document, size: int) -> Document:
+    """Text can spell a token past the model's `vocab_size`, which the model can't write and may be unable to read."""
+    if max(document.ids, default=0) < size:
+        return document
+    ids = np.array(document.ids)
+    counted = None if document.counted is None else document.counted[ids < size]
+    return Document(ids[ids < size].tolist(), counted, document.source, document.key)

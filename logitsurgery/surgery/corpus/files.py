@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from logitsurgery.surgery.corpus.columnar import read_parquet
-from logitsurgery.surgery.corpus.json_files import parse_json, read_json_lines, read_json_values
+from logitsurgery.surgery.corpus import columnar
+from logitsurgery.surgery.corpus.json_files import opening_fields, parse_json, read_json_lines, read_json_values
 from logitsurgery.surgery.corpus.messages import is_conversation
 from logitsurgery.surgery.corpus.plain import read_plain
-from logitsurgery.surgery.corpus.records import MAX_RECORD, IsField, Records, Unreadable
+from logitsurgery.surgery.corpus.records import MAX_RECORD, TOO_LARGE, IsField, Notice, Records, Unreadable, size_of
 from logitsurgery.surgery.corpus.tables import read_table
 from logitsurgery.surgery.corpus.text import COMPRESSED, open_text
 
@@ -22,8 +22,8 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
     """`is_field` tells records from other JSON, and a table's header from a title above it."""
     suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in COMPRESSED]
     suffix = suffixes[-1] if suffixes else ""
-    if suffix == ".parquet":
-        yield from read_parquet(path)
+    if path.suffix.lower() in columnar.SUFFIXES:
+        yield from columnar.read_columnar(path)
         return
     with open_text(path, encoding) as stream:
         start = stream.read(1 << 16)
@@ -32,6 +32,7 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
             yield from read_table(_lines(start, stream), suffix, is_field)
             return
         if in_folder and suffix == ".json" and _is_settings(start, is_field):
+            yield 1, Notice("JSON files hold no known field, and were counted as plain text")
             yield from read_plain(start, stream)
             return
         values = _json_values(start, stream, suffix, is_field)
@@ -44,8 +45,15 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
 
 def _is_settings(start: str, is_field: IsField) -> bool:
     """Whether a JSON file is one of a project's own, such as package.json, and so is text like the code beside it."""
-    whole = parse_json(start)
-    return isinstance(whole, dict) and not _holds_records(whole, is_field)
+    opening = start.lstrip()
+    if opening.startswith("["):
+        return False
+    first_line, _, rest = opening.partition("\n")
+    if rest.strip() and isinstance(parse_json(first_line), dict):
+        return False  # It has a record on each line.
+    # Only its start is looked at, because such a file may be larger than any record, or have comments.
+    fields = opening_fields(opening[: 1 << 20])
+    return not any(is_field(name) or (nested and name.lower() in _WRAPPERS) for name, nested in fields)
 
 
 def _holds_records(value: dict[str, Any], is_field: IsField) -> bool:
@@ -75,8 +83,12 @@ def _turns_joined(values: Records) -> Records:
     if not is_conversation([first_value]) or first_value.get("type") == "message":
         yield from chain([first], values)
         return
-    turns = [first_value]
+    turns, size = [first_value], 0
     for line, turn in values:
+        size += size_of(turn) + 20  # The keys and the punctuation of a turn take at least so many characters.
+        if size > MAX_RECORD:
+            yield first_line, Unreadable(TOO_LARGE)
+            return
         if isinstance(turn, Unreadable):
             yield line, turn
             return
@@ -88,12 +100,30 @@ def _unwrapped(value: Any, is_field: IsField) -> list[Any]:
     """The records in `{"data": [records]}`, unless the outer object is a record itself."""
     if not isinstance(value, dict):
         return [value]
+    rows = _rows_of_data_frame(value)
+    if rows:
+        return rows
     if any(map(is_field, value)):
         return [value]
     lists = [inner for key, inner in value.items() if key.lower() in _WRAPPERS and isinstance(inner, list)]
     if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict):
         return lists if is_conversation(lists[0]) else lists[0]
     return [value]
+
+
+def _rows_of_data_frame(table: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """pandas' `to_json` writes a table by column unless it is told otherwise, or by row number, or split."""
+    columns, data = table.get("columns"), table.get("data")
+    if isinstance(columns, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
+        return [dict(zip(map(str, columns), row, strict=False)) for row in data]
+    if not table or not all(isinstance(inner, dict) and inner for inner in table.values()):
+        return None
+    if all(map(str.isdecimal, table)):
+        return list(table.values())
+    index = next(iter(table.values())).keys()
+    if all(map(str.isdecimal, index)) and all(column.keys() == index for column in table.values()):
+        return [{name: column[row] for name, column in table.items()} for row in index]
+    return None
 
 
 def _chunks(start: str, stream: TextIO, longest: int = 1 << 20) -> Iterator[str]:

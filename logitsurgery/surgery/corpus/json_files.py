@@ -88,6 +88,18 @@ def read_json_values(chunks: Iterator[str]) -> Records:
             yield first_line_number, builder.value
 
 
+def opening_fields(start: str) -> Iterator[tuple[str, bool]]:
+    """The top-level fields in the start of a JSON object, each with whether it holds a list or an object of objects."""
+    depth, name = 0, None
+    for _, event, value in _events(iter([start])):
+        if depth == 1 and event == "map_key":
+            name = value
+            yield name, False
+        elif depth == 2 and event == "start_map" and name is not None:
+            yield name, True
+        depth += _DEPTH_CHANGE.get(event, 0)
+
+
 def _problem(value: Any, depth: int, size: int) -> str | None:
     if depth > MAX_DEPTH:
         return TOO_DEEP

@@ -9,7 +9,7 @@ MAX_DEPTH = 64
 PIECE = 4000  # Plain text is cut into documents of this many characters.
 TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD:,} characters"
 TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"
-NOT_UNICODE = "this is not UTF-8 or UTF-16 text; name its encoding with --encoding (cp1252, say)"
+NOT_UNICODE = "this is not UTF-8 or UTF-16 text; name its encoding with --encoding (cp1252 or utf-16-le, say)"
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,13 @@ class Unreadable:
     """Stands in for a record that a reader could not read, so that the reader can go on to the next."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something about how a file is read that the user should hear of. It is yielded in place of a record."""
+
+    message: str
 
 
 Records = Iterator[tuple[int, Any]]  # Each record comes after its line or row number.
@@ -32,3 +39,8 @@ def size_of(value: Any) -> int:
     if isinstance(value, list):
         return sum(map(size_of, value))
     return int(type(value) is int)
+
+
+def within_limit(record: Any) -> Any:
+    """The record, or an `Unreadable` if it is too large."""
+    return Unreadable(TOO_LARGE) if size_of(record) > MAX_RECORD else record

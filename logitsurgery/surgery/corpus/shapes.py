@@ -1,29 +1,46 @@
-"""Record shapes -> samples. To recognise another shape, write a function and add it to `_SHAPES`."""
+"""Turns a record into samples, by its shape. To recognise another shape, write a function and add it to `_SHAPES`."""
 
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+from logitsurgery.surgery.corpus.embedded import as_written, unpack
+from logitsurgery.surgery.corpus.envelopes import (
+    Conversation,
+    is_failure,
+    open_answer,
+    open_envelopes,
+    read_conversation,
+    replies_of_response,
+)
 from logitsurgery.surgery.corpus.messages import (
+    REASONING_KEYS,
     BadRecord,
-    Message,
-    is_conversation,
+    Tools,
+    first_filled,
+    is_message,
     lower_keys,
-    read_messages,
+    read_message,
+    read_reply,
     read_tools,
-    unpack,
 )
 
-_CONVERSATION = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+# Where a record has several fields of one kind, the first in these lists is read.
+_CONVERSATION = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue")
 _PROMPT = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
-_ANSWER = ("output", "outputs", "response", "responses", "completion", "answer", "solution", "chosen", "targets")
+_ANSWER = (
+    *("output", "outputs", "response", "responses", "completion", "generated_text", "generation", "generations"),
+    *("solution", "answer", "answers", "chosen", "preferred_output", "targets", "ground_truth"),
+)
 _TEXT = ("text", "content", "document", "body", "code")
 _IDS = ("input_ids", "token_ids", "ids", "tokens", "output_ids")
-_OTHER = ("target_token_ids", "output_token_ids", "choices", "qas")
+_OTHER = ("target_token_ids", "output_token_ids", "choices", "candidates", "qas")
 KNOWN_FIELDS = frozenset((*_CONVERSATION, *_PROMPT, *_ANSWER, *_TEXT, *_IDS, *_OTHER))
+
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,10 +48,11 @@ class Sample:
     """Plain text, a conversation, or token ids."""
 
     text: str | None = None
-    messages: list[Message] | None = None
-    tools: list[dict[str, Any]] | None = None
+    messages: Conversation | None = None
+    tools: Tools = None
     ids: list[int] | None = None
-    counted: list[bool] | None = None  # of `ids`
+    counted: list[bool] | None = None  # For each of `ids`, whether the model wrote it.
+    spelling: str | None = None  # The text that the record says `ids` stand for.
 
     @cached_property
     def key(self) -> int:
@@ -43,47 +61,46 @@ class Sample:
         return int.from_bytes(hashlib.blake2b(content.encode(errors="replace"), digest_size=8).digest()) >> 1
 
 
-Record = dict[str, Any]
-_Found = tuple[list[Sample], list[str]]
-
-
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class Reading:
     samples: list[Sample]
     fields: list[str]  # The samples came from these.
+    failed: bool = False  # The record is of a request that failed, so it has no reply.
 
 
 def read_record(record: Any) -> Reading:
-    return Reading(*_read_record(record))
-
-
-def _read_record(record: Any) -> _Found:
     if isinstance(record, str):
-        return [Sample(text=record)], []
+        return Reading([Sample(text=record)], [])
     if isinstance(record, list):
-        return _samples_of(record), []
+        return Reading(_samples_of(record), [])
     if not isinstance(record, dict):
         raise BadRecord(f"a record must be an object, a list or a string, not {record!r}")
     fields = lower_keys(record)
     for shape in _SHAPES:
-        if reading := shape(fields):
+        reading = shape(fields)
+        if reading:
             return reading
-    if empty := KNOWN_FIELDS & {str(key).lower() for key, value in record.items() if value in (None, "", [])}:
-        return [], sorted(empty)
+    empty = KNOWN_FIELDS & {str(key).lower() for key, value in record.items() if value in (None, "", [])}
+    if empty:
+        return Reading([], sorted(empty), failed=bool(fields.get("error")))
     names = ", ".join(list(map(str, record))[:12]) or "none"
     raise BadRecord(f"no known record shape has these fields: {names}. Name the ones to read with --field")
 
 
 def read_fields(record: Any, fields: Sequence[str]) -> Reading | None:
-    """`--field`: dotted paths, which pass through lists. None if the record has none of them."""
-    found = {field: values for field in fields if (values := list(_follow(record, field.lower())))}
-    samples = [sample for values in found.values() for value in values for sample in _samples_of(value)]
-    return Reading(samples, [field.lower() for field in found]) if found else None
+    """`--field`: dotted paths, which pass through lists and JSON strings. None if the record has none of them."""
+    found = {field.lower(): list(_follow(record, field.lower())) for field in fields}
+    present = [field for field, values in found.items() if values]
+    samples = [sample for field in present for value in found[field] for sample in _samples_of(value)]
+    return Reading(samples, present) if present else None
 
 
 def _follow(value: Any, path: str) -> Iterator[Any]:
     if not path:
         yield value
-    elif isinstance(value, list):
+        return
+    value = unpack(value)
+    if isinstance(value, list):
         for item in value:
             yield from _follow(item, path)
     elif isinstance(value, dict):
@@ -94,39 +111,65 @@ def _follow(value: Any, path: str) -> Iterator[Any]:
 
 
 def _samples_of(value: Any) -> list[Sample]:
-    if is_conversation(unpack(value)):
-        return [Sample(messages=read_messages(unpack(value)))]
+    """A value of which nothing is known but that it is to be read."""
+    if value is None or is_failure(value):
+        return []
     if isinstance(value, list) and value and all(type(item) is int for item in value):
         return [Sample(ids=value)]
-    if isinstance(value, list):
+    if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() >= {"role", "content"}:
+        return [Sample(messages=read_conversation(value))]
+    conversations = open_envelopes(value)
+    if isinstance(value, list) and not (conversations and isinstance(value[0], dict)):
         return [sample for item in value for sample in _samples_of(item)]
-    return [] if value is None else [Sample(text=_as_text(value))]
+    if conversations:
+        return [Sample(messages=conversation) for conversation in _joined([], conversations)]
+    return [Sample(text=as_written(value))]
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _joined(prompt: Conversation, found: list[Conversation]) -> list[Conversation]:
+    """Put each reply after the prompt that it answers, which may be among `found` too."""
+    joined, last_reply = [], None
+    for conversation in found:
+        if all(message["role"] != "assistant" for message in conversation):
+            prompt = conversation
+        elif conversation[0]["role"] == "assistant":
+            if conversation != [last_reply]:  # An agent's log may give the whole conversation, and its end again.
+                joined.append(prompt + conversation)
+        elif conversation[-1]["role"] == "assistant":
+            joined.append(conversation)  # It repeats the prompt.
+            last_reply = conversation[-1]
+        else:
+            prompt = conversation
+    return joined or [prompt]
 
 
-def _first(record: Record, keys: Sequence[str]) -> str | None:
-    """The first of these fields that holds something."""
-    return next((key for key in keys if record.get(key) not in (None, "", [])), None)
-
-
-def _token_ids(record: Record) -> _Found | None:
+def _token_ids(record: Record) -> Reading | None:
     for context, target in (("context_token_ids", "target_token_ids"), ("prompt_token_ids", "output_token_ids")):
         if target in record:
             before, after = _id_list(record.get(context, []), context), _id_list(record[target], target)
-            return [Sample(ids=before + after, counted=[False] * len(before) + [True] * len(after))], [context, target]
+            counted = [False] * len(before) + [True] * len(after)
+            return Reading([Sample(ids=before + after, counted=counted)], [context, target])
     for key in _IDS:
         ids = unpack(record.get(key))
         if isinstance(ids, list) and ids and not isinstance(ids[0], str):
-            ids, counted, read = _id_list(ids, key), [True] * len(ids), [key]
-            for mask, off in (("labels", -100), ("loss_mask", 0), ("attention_mask", 0)):
-                if isinstance(flags := unpack(record.get(mask)), list) and len(flags) == len(ids):
-                    counted = [on and flag != off for on, flag in zip(counted, flags, strict=True)]
-                    read.append(mask)
-            return [Sample(ids=ids, counted=counted)], read
+            return _masked_ids(record, key)
     return None
+
+
+def _masked_ids(record: Record, key: str) -> Reading | None:
+    """Ids may be another tokenizer's, so the record's own words come first, unless a mask says which ids count."""
+    ids = unpack(record[key])
+    counted, read = [True] * len(ids), [key]
+    for mask, off in (("labels", -100), ("loss_mask", 0), ("attention_mask", 0)):
+        flags = unpack(record.get(mask))
+        if isinstance(flags, list) and len(flags) == len(ids):
+            counted = [on and flag != off for on, flag in zip(counted, flags, strict=True)]
+            read.append(mask)
+    text_key = first_filled(record, _TEXT)
+    if first_filled(record, (*_CONVERSATION, *_ANSWER)) or (text_key and all(counted)):
+        return None
+    spelling = as_written(record[text_key]) if text_key else None
+    return Reading([Sample(ids=_id_list(ids, key), counted=counted, spelling=spelling)], read)
 
 
 def _id_list(value: Any, key: str) -> list[int]:
@@ -136,90 +179,105 @@ def _id_list(value: Any, key: str) -> list[int]:
     return value
 
 
-def _api_response(record: Record) -> _Found | None:
-    """OpenAI's chat, completions and Responses APIs and Anthropic's, bare, in a batch, or logged with the request."""
-    if _first(record, ("answer", "answerkey")):  # a multiple-choice question has choices too
-        return None
-    body, request, read = record, record, []
-    for key in ("response", "result", "body", "message"):
-        if isinstance(body.get(key), dict):
-            body = lower_keys(body[key])
-            read.append(key)
-    for key in ("request", "body"):
-        request = request[key] if isinstance(request.get(key), dict) else request
-    replies: list[Any]
-    choices = body.get("choices")
-    if isinstance(choices, list) and choices and all(isinstance(c, dict) and "label" not in c for c in choices):
-        replies, field = [choice.get("message") or choice.get("text") for choice in choices], "choices"
-        replies = [{"role": "assistant", **(r if isinstance(r, dict) else {"content": r})} for r in replies if r]
-    elif body.get("object") == "response" and isinstance(body.get("output"), list):
-        items = [item for item in body["output"] if isinstance(item, dict)]
-        parts = [part for item in items for part in item.get("content") or [item]]
-        replies, field = [{"role": "assistant", "content": parts}], "output"
-    elif body.get("role") == "assistant":
-        replies, field = [body], "content"
+def _response(record: Record) -> Reading | None:
+    """The record is itself an API response or a message."""
+    is_quiz = first_filled(record, ("answer", "answerkey"))
+    response = None if is_quiz else replies_of_response(record, lenient=True)
+    if response:
+        field, replies = response
+    elif is_message(record) and not first_filled(record, (*_CONVERSATION, *_ANSWER)):
+        field, replies = first_filled(record, ("text", "value")) or "content", read_conversation([record])
     else:
         return None
-    if not replies:
+    key = first_filled(record, ("messages", "request"))
+    prompt = _joined([], open_envelopes(record[key]))[0] if key else []
+    samples = [Sample(messages=[*prompt, reply], tools=_tools(record)[0]) for reply in replies]
+    return Reading(samples, [field, key] if key and prompt else [field])
+
+
+def _conversation(record: Record) -> Reading | None:
+    key = first_filled(record, _CONVERSATION)
+    if key is None:
         return None
-    asked = read_messages(request["messages"]) if is_conversation(request.get("messages")) else []
-    tools = read_tools(request.get("tools"))
-    samples = [Sample(messages=asked + read_messages([reply]), tools=tools) for reply in replies]
-    return samples, [".".join([*read, field]), *(key for key in ("request", "messages") if asked and key in record)]
+    if key == "messages" or isinstance(unpack(record[key]), list):
+        return _exchange(record, read_conversation(record[key]), [key])
+    found = open_envelopes(record[key])
+    return _exchange(record, _joined([], found)[0], [key]) if found else None
 
 
-def _conversation(record: Record) -> _Found | None:
-    key = _first(record, _CONVERSATION)
-    if key is None or (isinstance(unpack(record[key]), str) and key != "messages"):
-        return None
-    return _exchange(record, read_messages(unpack(record[key])), [key])
-
-
-def _question(record: Record) -> _Found | None:
-    """Alpaca, prompt and completion, question and answer; or a prompt or an answer alone."""
-    key = _first(record, _PROMPT)
-    if not (key and _first(record, (*_ANSWER, "ground_truth"))) and _first(record, _TEXT):
+def _question(record: Record) -> Reading | None:
+    """A prompt and its answer, under any of their usual names; or either one alone."""
+    key, answer_key = first_filled(record, _PROMPT), first_filled(record, _ANSWER)
+    has_reply = answer_key and (key or open_envelopes(record[answer_key]))
+    if first_filled(record, _TEXT) and not has_reply:
         return None
     if key is None:
-        return _exchange(record, [], []) if _first(record, _ANSWER) else None
-    prompt, read = unpack(record[key]), [key]
-    if isinstance(prompt, list) and prompt and is_conversation(prompt[0]):  # BFCL: a list of turns for each round
-        prompt = [turn for turns in prompt for turn in turns]
-    if is_conversation(prompt):
-        return _exchange(record, read_messages(prompt), read)
-    if key not in ("input", "inputs") and (extra := _first(record, ("input", "context"))):
-        read.append(extra)
-    return _exchange(record, [{"role": "user", "content": "\n\n".join(_as_text(record[name]) for name in read)}], read)
+        return _exchange(record, *_logged_prompt(record)) if answer_key else None
+    found = open_envelopes(record[key])
+    if found:  # BFCL has a list of turns for each round.
+        return _exchange(record, [message for conversation in found for message in conversation], [key])
+    extra = None if key in ("input", "inputs") else first_filled(record, ("input", "context"))
+    read = [key, extra] if extra else [key]
+    question = "\n\n".join(as_written(record[name]) for name in read)
+    return _exchange(record, [{"role": "user", "content": question}], read)
 
 
-def _exchange(record: Record, messages: list[Message], read: list[str]) -> _Found:
-    """Add the record's system prompt, tools and answers to `messages`. Each answer makes a sample."""
-    if (
-        isinstance(record.get("system"), str)
-        and record["system"]
-        and not (messages and messages[0]["role"] == "system")
-    ):
-        messages, read = [{"role": "system", "content": record["system"]}, *messages], [*read, "system"]
-    tools = None
-    if tools_key := _first(record, ("tools", "functions", "function")):
-        tools, read = read_tools(record[tools_key]), [*read, tools_key]
-    key = _first(record, (*_ANSWER, "ground_truth"))
-    if key is None or (messages and messages[-1]["role"] == "assistant"):
-        return [Sample(messages=messages, tools=tools)], read
-    answer = record[key]
-    if is_conversation(unpack(answer)):
-        replies = read_messages(unpack(answer))
-        endings = [replies]
-        messages = [] if replies[0]["role"] != "assistant" else messages  # the answer repeats the whole conversation
-    elif key == "ground_truth" and tools and isinstance(answer, list) and all(isinstance(a, dict) for a in answer):
-        calls = [
-            {"name": name, "arguments": _accepted(arguments)} for call in answer for name, arguments in call.items()
-        ]
-        endings = [read_messages([{"role": "assistant", "tool_calls": calls}])]
-    else:
-        several = isinstance(answer, list) and all(isinstance(item, str) for item in answer)
-        endings = [[{"role": "assistant", "content": _as_text(item)}] for item in (answer if several else [answer])]
-    return [Sample(messages=messages + ending, tools=tools) for ending in endings], [*read, key]
+def _logged_prompt(record: Record) -> tuple[Conversation, list[str]]:
+    """The conversation of a request that was logged beside its response, and its field."""
+    key = first_filled(record, ("request", "body"))
+    found = open_envelopes(record[key]) if key else []
+    return (found[0], [key]) if key and found else ([], [])
+
+
+def _tools(record: Record) -> tuple[Tools, list[str]]:
+    for path in ("tools", "functions", "function", "request.tools", "request.body.tools", "body.tools"):
+        for value in _follow(record, path):
+            if value:
+                return read_tools(value), [path]
+    return None, []
+
+
+def _exchange(record: Record, prompt: Conversation, read: list[str]) -> Reading:
+    """Add the record's system prompt, tools and answers to `prompt`. Each answer makes a sample."""
+    system = record.get("system")
+    if system and isinstance(system, str) and not (prompt and prompt[0]["role"] == "system"):
+        prompt, read = [{"role": "system", "content": system}, *prompt], [*read, "system"]
+    tools, tool_fields = _tools(record)
+    read = read + tool_fields
+    is_answered = bool(prompt) and prompt[-1]["role"] == "assistant"
+    key = None if is_answered else first_filled(record, _ANSWER) or _key_of_reply(record, read)
+    if key is None:
+        return Reading([Sample(messages=prompt, tools=tools)], read)
+    if is_failure(record[key]):
+        return Reading([Sample(messages=prompt, tools=tools)], [*read, key], failed=True)
+    answers = _answers(key, record[key], tools)
+    reasoning_key = first_filled(record, REASONING_KEYS)
+    if reasoning_key and isinstance(record[reasoning_key], str) and len(answers) == 1:
+        *earlier, reply = answers[0]
+        answers, read = [[*earlier, {"reasoning_content": record[reasoning_key], **reply}]], [*read, reasoning_key]
+    return Reading([Sample(messages=one, tools=tools) for one in _joined(prompt, answers)], [*read, key])
+
+
+def _key_of_reply(record: Record, read: list[str]) -> str | None:
+    """The first field, of any name, whose envelope ends with the assistant's turn."""
+    for key, value in record.items():
+        if key not in read and any(found[-1]["role"] == "assistant" for found in open_envelopes({key: value}) if found):
+            return key
+    return None
+
+
+def _answers(key: str, value: Any, tools: Tools) -> list[Conversation]:
+    is_list = isinstance(value, list)
+    if key == "ground_truth" and tools and is_list and all(isinstance(call, dict) for call in value):
+        calls = [{"name": name, "arguments": _accepted(given)} for call in value for name, given in call.items()]
+        return [[read_message({"role": "assistant", "tool_calls": calls})]]
+    if key == "answers":  # SQuAD gives each answer with its place in the passage, once for each person who gave it.
+        spans = [text for found in _follow(value, "text") for text in (found if isinstance(found, list) else [found])]
+        if spans or list(_follow(value, "answer_start")):
+            return [[read_reply(text)] for text in dict.fromkeys(map(as_written, spans))]
+    if is_list and all(isinstance(item, str) for item in value):
+        return [answer for item in value for answer in _answers("", item, tools)]
+    return open_answer(value) or [[{"role": "assistant", "content": as_written(value)}]]
 
 
 def _accepted(arguments: Any) -> Any:
@@ -229,36 +287,50 @@ def _accepted(arguments: Any) -> Any:
     return {name: values[0] if isinstance(values, list) and values else values for name, values in arguments.items()}
 
 
-def _instances(record: Record) -> _Found | None:
+def _instances(record: Record) -> Reading | None:
     """Self-Instruct: one instruction with several inputs and outputs."""
     instances = record.get("instances")
-    if not (_first(record, ("instruction",)) and isinstance(instances, list)):
+    if not (record.get("instruction") and isinstance(instances, list)):
         return None
     merged = ({"instruction": record["instruction"], **lower_keys(one)} for one in instances if isinstance(one, dict))
-    return [sample for one in merged for sample in read_record(one)[0]], ["instruction", "instances"]
+    return Reading([sample for one in merged for sample in read_record(one).samples], ["instruction", "instances"])
 
 
-def _passage(record: Record) -> _Found | None:
+def _passage(record: Record) -> Reading | None:
     """SQuAD: a passage with its questions and answers, as one text."""
     if not (isinstance(record.get("context"), str) and isinstance(record.get("qas"), list)):
         return None
     lines = [line for path in ("qas.question", "qas.answer", "qas.answers.text") for line in _follow(record, path)]
-    return [Sample(text="\n".join(map(_as_text, [record["context"], *lines])))], ["context", "qas"]
+    return Reading([Sample(text="\n".join(map(as_written, [record["context"], *lines])))], ["context", "qas"])
 
 
-def _text(record: Record) -> _Found | None:
-    key = _first(record, _TEXT)
-    if key and isinstance(record[key], bool | int | float):
+def _text(record: Record) -> Reading | None:
+    key = first_filled(record, _TEXT)
+    if key is None:
+        return None
+    if isinstance(record[key], bool | int | float):
         raise BadRecord(f"{key} holds {record[key]!r}, which is no text")
-    return (_samples_of(record[key]), [key]) if key else None
+    return Reading(_samples_of(record[key]), [key])
 
 
-_SHAPES: tuple[Callable[[Record], _Found | None], ...] = (
+def _any_envelope(record: Record) -> Reading | None:
+    """No field has a known name, but some hold envelopes."""
+    found = {key: open_envelopes({key: value}) for key, value in record.items()}
+    read = [key for key, conversations in found.items() if conversations]
+    if not read:
+        return Reading([], [], failed=True) if any(map(is_failure, [record, *record.values()])) else None
+    tools = _tools(record)[0]
+    conversations = _joined([], [conversation for key in read for conversation in found[key]])
+    return Reading([Sample(messages=one, tools=tools) for one in conversations], read)
+
+
+_SHAPES: tuple[Callable[[Record], Reading | None], ...] = (
     _token_ids,
-    _api_response,
+    _response,
     _conversation,
     _instances,
     _passage,
     _question,
     _text,
+    _any_envelope,
 )

@@ -11,12 +11,13 @@ from typing import Any
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.surgery.corpus import columnar
 from logitsurgery.surgery.corpus.files import read_records
-from logitsurgery.surgery.corpus.records import IsField
-from logitsurgery.surgery.corpus.text import STDIN, BinaryFile, open_text
+from logitsurgery.surgery.corpus.records import IsField, within_limit
+from logitsurgery.surgery.corpus.text import STDIN, UNMARKED_UTF16, BinaryFile, open_text
 
 _HUB = re.compile(r"(?:hf:(?://datasets/)?)?(?P<id>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
-_FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|zstd?)$", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zstd?)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class CorpusSource:
     name: str  # as the user typed it
     location: str  # the same, in a form that works from any directory
     paths: tuple[Path, ...] = ()  # none for a Hub data set
-    left_out: tuple[Path, ...] = ()  # a folder's binary files
+    left_out: tuple[Path, ...] = ()  # These are in a folder, but hold no text.
+    is_folder: bool = False  # It is a folder or a glob.
 
     def records(self, encoding: str | None, is_field: IsField) -> Iterator[tuple[str, int, Any]]:
         """Each record, after its file and its line or row."""
@@ -35,7 +37,7 @@ class CorpusSource:
                 yield from _data_set(str(path), partial(_load_saved, path))
             else:
                 name = "standard input" if path == STDIN else str(path)
-                records = read_records(path, encoding, is_field, in_folder=len(self.paths) > 1)
+                records = read_records(path, encoding, is_field, in_folder=self.is_folder)
                 yield from ((name, line, record) for line, record in records)
 
     def _stream_from_hub(self) -> Any:
@@ -46,7 +48,7 @@ class CorpusSource:
         return datasets.load_dataset(spec["id"], spec["config"] or None, split=spec["split"], streaming=True)
 
 
-def find_source(spec: str | os.PathLike[str]) -> CorpusSource:
+def find_source(spec: str | os.PathLike[str], encoding: str | None = None) -> CorpusSource:
     name = os.fspath(spec)
     if name == "-":
         return CorpusSource(name, name, (STDIN,))
@@ -55,37 +57,46 @@ def find_source(spec: str | os.PathLike[str]) -> CorpusSource:
         return CorpusSource(name, str(path), (Path(name).expanduser(),))
     matches = [path] if name and path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if name and matches:
-        found = list(dict.fromkeys(file for match in matches for file in _expand(match)))
-        binary = {file for file in found if _is_binary(file)}
-        if len(binary) == len(found):
-            raise SurgeryError(f"{name} holds no text or data file.")
-        return CorpusSource(name, str(path), tuple(file for file in found if file not in binary), tuple(sorted(binary)))
+        visited: set[Path] = set()
+        found = list(dict.fromkeys(file for match in matches for file in _expand(match, visited)))
+        left_out = {file for file in found if not _holds_text(file, encoding)}
+        if len(left_out) == len(found):
+            raise SurgeryError(f"{name} holds no text or data file. {UNMARKED_UTF16}")
+        paths = tuple(file for file in found if file not in left_out)
+        return CorpusSource(name, str(path), paths, tuple(sorted(left_out)), is_folder=True)
     if _HUB.fullmatch(name) and (name.startswith("hf:") or not (path.parent.exists() or _FILE_SUFFIX.search(name))):
         return CorpusSource(name, name)
     raise SurgeryError(f"There is no file or folder {name}. A Hub data set is written hf:owner/name[:config[:split]].")
 
 
-def _expand(path: Path) -> Iterator[Path]:
-    saved = (path / "dataset_dict.json").exists() or all(
-        (path / n).exists() for n in ("state.json", "dataset_info.json")
-    )
-    if not path.is_dir() or saved:
+def _expand(path: Path, visited: set[Path]) -> Iterator[Path]:
+    """The files under a path. Links are followed, and `visited` keeps them from leading to a folder twice."""
+    if not path.is_dir() or _is_saved_data_set(path):
         yield path
         return
+    if path.resolve() in visited:
+        return
+    visited.add(path.resolve())
     for child in sorted(path.iterdir()):
-        hidden = child.name.startswith(".") or child.name == "__pycache__"
-        if not hidden and (child.is_file() or (child.is_dir() and not child.is_symlink())):
-            yield from _expand(child)
+        if not child.name.startswith(".") and child.name != "__pycache__":
+            yield from _expand(child, visited)
 
 
-def _is_binary(path: Path) -> bool:
-    if path.is_dir() or path.suffix.lower() == ".parquet":
-        return False
-    try:
-        with open_text(path):
-            return False
-    except BinaryFile:
+def _is_saved_data_set(folder: Path) -> bool:
+    has_one_split = (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
+    return has_one_split or (folder / "dataset_dict.json").exists()
+
+
+def _holds_text(path: Path, encoding: str | None) -> bool:
+    if not path.is_file():  # A folder here is a saved data set. Anything else is a broken link, a pipe or a device.
+        return path.is_dir()
+    if path.suffix.lower() in columnar.SUFFIXES:
         return True
+    try:
+        with open_text(path, encoding):
+            return True
+    except BinaryFile:
+        return False
 
 
 def _load_saved(path: Path) -> Any:
@@ -104,6 +115,6 @@ def _splits(loaded: Any) -> list[Any]:
 def _data_set(name: str, load: Callable[[], Any]) -> Iterator[tuple[str, int, Any]]:
     try:
         for split in _splits(load()):
-            yield from ((name, row, record) for row, record in enumerate(split, 1))
+            yield from ((name, row, within_limit(record)) for row, record in enumerate(split, 1))
     except Exception as error:  # datasets passes on whatever its file systems and parsers raise
         raise SurgeryError(f"Can't read the data set {name}: {first_line(error)}") from error

@@ -6,7 +6,9 @@ from typing import Any
 
 from logitsurgery.surgery.corpus.records import size_of
 from logitsurgery.surgery.corpus.sources import CorpusSource
+from logitsurgery.surgery.corpus.text import UNMARKED_UTF16
 
+_NAMED = 20  # A warning names this many of the files that were left out.
 _SURVEYED = 500  # The unread fields of this many records are measured.
 
 
@@ -22,6 +24,8 @@ class ReadSummary:
     cut_off: bool = False  # A limit on tokens ended the reading at one of this source's documents.
     fields: set[str] = field(default_factory=set)  # These were read.
     characters: Counter[str] = field(default_factory=Counter)  # This is by top-level field, read or not.
+    notices: Counter[str] = field(default_factory=Counter)  # Each is a sentence that lacks its opening number.
+    first_text: str | None = None  # This is the start of the first text that counted.
 
     def add_record(self, record: Any, fields: list[str]) -> None:
         self.records += 1
@@ -32,14 +36,20 @@ class ReadSummary:
     def why_no_tokens(self) -> str:
         if self.first_problem:
             return self.first_problem
+        if self.notices:
+            return ". ".join(f"{number:,} {notice}" for notice, number in self.notices.items())
         if self.fields - {"text"}:
             return "Only what the assistant writes counts: for prompts alone, use --all-roles or --generate"
         return "It holds no text"
 
     def warnings(self, source: CorpusSource) -> list[str]:
-        warnings = []
+        warnings = [f"{source.name}: {number:,} {notice}." for notice, number in self.notices.items()]
         if source.left_out:
-            warnings.append(f"{source.name}: left out {len(source.left_out)} binary files ({source.left_out[0].name}).")
+            names = ", ".join(path.name for path in source.left_out[:_NAMED])
+            warnings.append(
+                f"{source.name}: left out {len(source.left_out)} binary files or broken links "
+                f"({names}{', ...' if len(source.left_out) > _NAMED else ''}). {UNMARKED_UTF16}"
+            )
         if self.skipped:
             warnings.append(f"Skipped {self.skipped} bad records. The first: {self.first_problem}.")
         read = {name.partition(".")[0] for name in self.fields} | self.fields

@@ -78,6 +78,8 @@ def _find_header(top: list[str], delimiters: str, is_field: IsField) -> tuple[in
 
 
 def _record(cells: list[str], names: list[str], delimiter: str) -> dict[str, str] | Unreadable:
+    if sum(map(len, cells)) + len(cells) > MAX_RECORD + 1:
+        return Unreadable(TOO_LARGE)
     if any(cell.strip() for cell in cells[len(names) :]):
         return Unreadable(
             f"this row has {len(cells)} cells for {len(names)} columns; quote cells that hold {delimiter!r}"

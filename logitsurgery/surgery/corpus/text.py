@@ -19,6 +19,7 @@ STDIN = Path("-")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 # Python's `surrogateescape` turns a byte that it can't decode into one of these, so its record can be named or skipped.
 UNDECODABLE = re.compile("[\udc80-\udcff]")
+UNMARKED_UTF16 = "For UTF-16 with no byte-order mark, pass --encoding utf-16-le or utf-16-be."
 _NOT_TEXT = re.compile("[\0-\x08\ufffd]")
 _SAMPLE = 1 << 18  # The encoding is told from this many bytes.
 
@@ -36,18 +37,25 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             file: Any = (
                 sys.stdin.buffer if path == STDIN else stack.enter_context(open(os.open(path, os.O_RDONLY), "rb"))
             )
-            unpacked: Any = xopen(file, "rb", threads=0)
+            # pzstd's files open with a frame that xopen does not know, so only their suffix tells what they are.
+            is_zstd = path.suffix.lower() in (".zst", ".zstd")
+            unpacked: Any = xopen(file, "rb", threads=0, format="zst" if is_zstd else None)
             buffer = io.BufferedReader(unpacked, _SAMPLE)
             stack.callback(buffer.detach)  # Otherwise the buffer would close standard input.
             start = buffer.peek(_SAMPLE)
             encoding = _encoding(start, encoding)
             if _is_binary(start[:4096], encoding):
-                raise BinaryFile(f"{path} is a binary file. A corpus is text, JSON, JSONL, CSV, TSV or Parquet.")
+                raise BinaryFile(
+                    f"{path} is a binary file. A corpus is text, JSON, JSONL, CSV, TSV, Parquet or Arrow. "
+                    f"{UNMARKED_UTF16}"
+                )
             text = io.TextIOWrapper(buffer, encoding, errors="surrogateescape")
             stack.callback(text.detach)
             yield text
     except SurgeryError:
         raise
+    except UnicodeError as error:
+        raise SurgeryError(f"Can't read {path} as {encoding}: {error}. {UNMARKED_UTF16}") from error
     except Exception as error:  # Each decompressor has an error class of its own.
         raise SurgeryError(f"Can't read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
 

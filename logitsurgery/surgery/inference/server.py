@@ -1,8 +1,14 @@
 """The one client for a running server: OpenAI's API, with vLLM's token-id extensions."""
 
+import ipaddress
+import math
 import os
+import re
+import time
 import weakref
 from collections.abc import Callable, Sequence
+from email.utils import mktime_tz, parsedate_tz
+from pathlib import PurePosixPath
 from typing import Any
 
 import httpx
@@ -13,9 +19,16 @@ from logitsurgery.errors import SurgeryError
 KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")  # the last only if a server asks
 DROPPED = -9999.0  # JSON has no -inf, so servers send this
 _PAUSES = (0.5, 1.0, 2.0)  # seconds before each retry
+_LONGEST_PAUSE = 300.0  # A longer Retry-After is cut to this many seconds.
 _RETRIED = (408, 429, 500, 502, 503, 504)
+_BAD_REQUEST = (400, 413, 422)
+_LEAST_TOP_LOGPROB = -15.0  # The likeliest of V tokens has at least 1 / V, and this is the log of 1 in 3 million.
 
 Logprobs = dict[int, float]
+
+
+class RequestRefused(SurgeryError):
+    """The server refused this one request, as it does a prompt that is too long. It may well answer others."""
 
 
 def is_url(name: object) -> bool:
@@ -34,10 +47,14 @@ class Server:
         name = str(parsed.copy_with(userinfo=b"", query=None)).rstrip("/")
         self.url = name.removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
         key = next(filter(None, map(os.environ.get, KEY_VARIABLES[:-1])), "").strip()
+        self._is_private = parsed.scheme == "https" or _is_loopback(parsed.host)
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             auth=(parsed.username, parsed.password) if parsed.username else None,
             timeout=httpx.Timeout(300, connect=5),
+            trust_env=not (
+                parsed.scheme == "http" and self._is_private
+            ),  # A proxy would take the key off this machine.
         )
         weakref.finalize(self, self._client.close)
         models = self._call("/v1/models", None, lambda reply: {entry["id"]: entry for entry in reply["data"]})
@@ -46,6 +63,13 @@ class Server:
         self.model: str = served_model or next(iter(models))
         self.root: str = models[self.model].get("root") or self.model  # where the server loaded it from
         self.context: int | None = models[self.model].get("max_model_len")
+        # vLLM signs every reply with the first of the names under which it serves one model.
+        self._names = [name for name, entry in models.items() if (entry.get("root") or name) == self.root]
+
+    def seems_to_serve(self, model: str) -> bool:
+        """Whether a model's folder or Hub id is named like what the server has loaded."""
+        wanted = PurePosixPath(model).name.lower()
+        return any(wanted in re.split(r"/|--", name.lower()) for name in (self.model, self.root))
 
     def tokenize(self, text: str) -> list[int]:
         request = {"prompt": text, "add_special_tokens": False}
@@ -58,7 +82,8 @@ class Server:
             entries = reply["choices"][0]["prompt_logprobs"][1:]
             if len(entries) != len(ids) - 1:
                 raise ValueError(f"{len(entries)} prompt_logprobs for {len(ids)} tokens")
-            return [{int(token): float(value["logprob"]) for token, value in entry.items()} for entry in entries]
+            steps = [{int(token): float(value["logprob"]) for token, value in entry.items()} for entry in entries]
+            return self._checked_logprobs(steps)
 
         return list(self._complete({"prompt": list(ids), "max_tokens": 1, "prompt_logprobs": top}, read))
 
@@ -67,7 +92,8 @@ class Server:
 
         def read(reply: Any) -> list[Logprobs]:
             steps = (choice["logprobs"]["top_logprobs"][0] for choice in _in_order(reply, len(prompts)))
-            return [{int(name.removeprefix("token_id:")): float(v) for name, v in step.items()} for step in steps]
+            by_id = [{int(name.removeprefix("token_id:")): float(v) for name, v in step.items()} for step in steps]
+            return self._checked_logprobs(by_id)
 
         request = {"prompt": prompts, "max_tokens": 1, "logprobs": top, "return_tokens_as_token_ids": True}
         return list(self._complete(request, read))
@@ -85,6 +111,27 @@ class Server:
         request = {"messages": messages, "max_tokens": limit, "temperature": 0, **({"tools": tools} if tools else {})}
         return dict(self._call("/v1/chat/completions", request, lambda reply: dict(reply["choices"][0]["message"])))
 
+    def _checked_logprobs(self, steps: list[Logprobs]) -> list[Logprobs]:
+        """A server can be set to send logits where the logprobs go. Their probabilities then make no sense."""
+        for step in steps:
+            top = max(step.values(), default=0.0)
+            if top > 0.01 or sum(map(math.exp, step.values())) > 1.02 or DROPPED < top < _LEAST_TOP_LOGPROB:
+                raise SurgeryError(
+                    f"The numbers from {self.url} are no logprobs: the likeliest token has {top:.3g}. "
+                    "Start the server without --logprobs-mode."
+                )
+        return steps
+
+    def _check_model(self, reply: Any) -> None:
+        """Hosted APIs add a date or a version to the name. Any other name is another model's."""
+        named = reply.get("model")
+        if not named:
+            return
+        for name in (*self._names, self.root):
+            if re.fullmatch(re.escape(name) + r"([-:@](v?\d[\d.-]*|latest))?", named):
+                return
+        raise SurgeryError(f"{self.url} was asked for {self.model}, but {named} answered. Check --served-model.")
+
     def _complete(self, request: dict[str, Any], read: Callable[[Any], Any]) -> Any:
         # The penalty is named, because a server takes its defaults from the checkpoint's generation config.
         return self._call("/v1/completions", {**request, "temperature": 0, "repetition_penalty": 1.0}, read)
@@ -97,16 +144,22 @@ class Server:
             raise SurgeryError(f"{self.url} refused the request ({response.status_code}). Set {KEY_VARIABLES[0]}.")
         if not response.is_success:
             hint = " Lower --top, or raise the server's --max-logprobs." if "logprobs" in response.text else ""
-            raise SurgeryError(f"{self.url}{path} answered {response.status_code}: {response.text[:300]}{hint}")
+            kind = RequestRefused if response.status_code in _BAD_REQUEST else SurgeryError
+            raise kind(f"{self.url}{path} answered {response.status_code}: {response.text[:300]}{hint}")
         try:
-            return read(response.json())
+            reply = response.json()
+            if request:
+                self._check_model(reply)
+            return read(reply)
+        except SurgeryError:
+            raise
         except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
             raise SurgeryError(f"{self.url}{path} did not answer as a vLLM server does ({error!r}).") from error
 
     def _add_openai_key(self) -> bool:
-        """This key was made for another service, so it is sent only after a server has asked for one."""
+        """This key was made for another service, so it goes only to a server that asks, and never in the clear."""
         key = os.environ.get(KEY_VARIABLES[-1], "").strip()
-        if not key or "Authorization" in self._client.headers:
+        if not key or not self._is_private or "Authorization" in self._client.headers:
             return False
         self._client.headers["Authorization"] = f"Bearer {key}"
         return True
@@ -118,6 +171,7 @@ class Server:
             | tenacity.retry_if_result(lambda response: response.status_code in _RETRIED),
             stop=tenacity.stop_after_attempt(tries),
             wait=_pause,
+            sleep=time.sleep,
             retry_error_callback=_last_outcome,
         )
         try:
@@ -130,7 +184,22 @@ class Server:
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
+    """Seconds until the next try: what the server asks for with Retry-After, or else our own pause."""
+    assert state.outcome is not None
+    asked = "" if state.outcome.failed else state.outcome.result().headers.get("Retry-After", "").strip()
+    date = parsedate_tz(asked)
+    if date:
+        return min(max(0.0, mktime_tz(date) - time.time()), _LONGEST_PAUSE)
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):
+        return min(float(asked), _LONGEST_PAUSE)
     return _PAUSES[min(state.attempt_number, len(_PAUSES)) - 1]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _last_outcome(state: tenacity.RetryCallState) -> Any:

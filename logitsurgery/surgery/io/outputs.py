@@ -1,34 +1,102 @@
-"""Which paths a command may write to. Every command asks here before it does any work."""
+"""Which paths a command may write to. Every command asks here before it does any work.
 
+An output never overwrites an input, and never lands in a model's folder or in the Hub cache. A link is followed, so it
+is the place that it leads to that must pass. A stream, such as /dev/stdout or a named pipe, is written into.
+"""
+
+import glob
 import os
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
 
 PathLike = str | os.PathLike[str]
+Inputs = Iterable[PathLike | None]
+
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin", "consolidated*", "adapter_model.*", "*.gguf")
 
 
-def check_output(path: PathLike | None, inputs: Iterable[PathLike | None], model: PathLike | None = None) -> None:
-    """Refuse, before any work, an output that would overwrite an input or land in the source model."""
+def check_output_file(path: PathLike | None, inputs: Inputs, model: PathLike | None = None) -> None:
+    """`inputs` are files, folders or globs that the command reads, and its other outputs. "-" is standard input."""
     if path is None:
         return
-    target = Path(path).resolve()
-    if any(source is not None and Path(source).resolve() == target for source in inputs):
-        raise SurgeryError(f"The output {path} is also an input. Choose another name.")
-    if model is not None and Path(model).is_dir():
-        # The parent too: in a Hub cache the files are links that lead out of the folder.
-        places = (target, Path(path).absolute().parent.resolve())
-        if any(place.is_relative_to(Path(model).resolve()) for place in places):
-            raise SurgeryError(f"The output {path} lies in the model {model}, which is never written to. Use -o.")
-
-
-def check_output_file(path: PathLike | None, inputs: Iterable[PathLike | None], model: PathLike | None = None) -> None:
-    check_output(path, inputs, model)
-    if path is not None and Path(path).is_dir():
+    if os.path.isdir(path):
         raise SurgeryError(f"The output {path} is a folder. Name a file.")
+    if os.path.exists(path) and not os.path.isfile(path) and not is_stream(path):
+        raise SurgeryError(f"The output {path} is a disk or a socket. Name a file.")
+    check_output(path, inputs, model)
+
+
+def check_output(path: PathLike | None, inputs: Inputs, model: PathLike | None = None) -> None:
+    """The same, for an output that may be a folder."""
+    if path is None or (os.path.exists(path) and stat.S_ISCHR(os.stat(path).st_mode)):
+        return  # /dev/null and terminals hold nothing that could be lost.
+    target = Path(os.path.realpath(path))
+    if any(_would_overwrite(target, one) for one in inputs if one is not None):
+        raise SurgeryError(f"The output {path} is also an input. Choose another name.")
+    # In the Hub cache a model's files are links that lead out of its folder, so the link's own place matters too.
+    for place in (Path(os.path.realpath(Path(path).parent), Path(path).name), target):
+        folder = _model_folder_around(place, model)
+        if folder:
+            raise SurgeryError(f"The output {path} lies in the model {folder}, which is never written to. Use -o.")
+        if _in_hub_cache(place):
+            raise SurgeryError(f"The output {path} lies in the Hub cache, which is never written to. Use -o.")
 
 
 def refuse_existing(path: Path) -> None:
     if os.path.lexists(path):
         raise SurgeryError(f"{path} already exists. Remove it, or choose another output with -o.")
+
+
+def is_stream(path: PathLike) -> bool:
+    """Whether a path is written into, and never replaced: a terminal, a pipe, /dev/null, or an open descriptor."""
+    if not os.path.exists(path):
+        return False
+    mode = os.stat(path).st_mode
+    return stat.S_ISCHR(mode) or stat.S_ISFIFO(mode) or descriptor_of(path) is not None
+
+
+def descriptor_of(path: PathLike) -> int | None:
+    """The number of the open file that a path such as /dev/stdout stands for."""
+    name = Path(os.path.abspath(path))
+    if str(name.parent) in ("/dev/fd", "/proc/self/fd") and name.name.isdecimal():
+        return int(name.name)
+    return {"/dev/stdout": 1, "/dev/stderr": 2}.get(str(name))
+
+
+def _would_overwrite(target: Path, read: PathLike) -> bool:
+    name = "/dev/stdin" if os.fspath(read) == "-" else os.path.expanduser(read)
+    matches = [name] if os.path.lexists(name) else [name, *glob.glob(name, recursive=True)]
+    for match in matches:
+        if Path(os.path.realpath(match)) == target:
+            return True
+        if target.is_file() and os.path.exists(match):
+            is_in_folder = os.path.isdir(match) and target.is_relative_to(os.path.realpath(match))
+            if is_in_folder or target.samefile(match):
+                return True
+    return False
+
+
+def _model_folder_around(place: Path, model: PathLike | None) -> Path | None:
+    """The command's own model, or any other folder with a config and weights."""
+    named = Path(os.path.realpath(os.path.expanduser(model))) if model is not None else None
+    for folder in (place, *place.parents):
+        has_config = os.path.isfile(folder / "config.json") or os.path.isfile(folder / "adapter_config.json")
+        if folder == named and os.path.isdir(folder):
+            return folder
+        if has_config and any(next(folder.glob(pattern), None) for pattern in _WEIGHTS):
+            return folder
+    return None
+
+
+def _in_hub_cache(place: Path) -> bool:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # A cache may also lie anywhere else, where the names of its folders give it away.
+    in_repository = any(
+        folder.name.startswith(("models--", "datasets--")) and os.path.isdir(folder / "snapshots")
+        for folder in place.parents
+    )
+    return in_repository or place.is_relative_to(os.path.realpath(HF_HUB_CACHE))

@@ -1,16 +1,28 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from typing import TextIO
 
 _LOG_EVERY = 10.0  # seconds
 _quiet = ContextVar("quiet", default=False)
+
+
+def write_to(stream: TextIO, text: str) -> None:
+    """Write to stdout or stderr. A reader that has gone, as `head` does, is no failure of the command."""
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        # Python flushes the stream again as it exits, and would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 @contextmanager
@@ -42,6 +54,9 @@ def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callab
     if _quiet.get():
         yield lambda _amount: None
         return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     console = Console(stderr=True)
     if console.is_terminal:
         columns = (TextColumn(label), BarColumn(), TextColumn(f"{{task.completed:,.0f}} {unit}"), TimeElapsedColumn())
@@ -57,6 +72,7 @@ def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callab
         done += amount
         if time.monotonic() - shown >= _LOG_EVERY:
             shown = time.monotonic()
-            print(f"{label}: {done:,}{f' of {total:,}' if total else ''} {unit}", file=sys.stderr, flush=True)
+            of_total = f" of {total:,}" if total else ""
+            write_to(sys.stderr, f"{label}: {done:,}{of_total} {unit}\n")
 
     yield advance

@@ -1,16 +1,18 @@
 """Reading users' small files, and writing outputs so that a failure leaves nothing half done."""
 
+import errno
 import fcntl
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.io.outputs import refuse_existing
+from logitsurgery.surgery.io.outputs import descriptor_of, is_stream, refuse_existing
 
 PathLike = str | os.PathLike[str]
 
@@ -39,17 +41,40 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    """Write to the yielded path; it replaces `path` only if the block succeeds."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    """Write to the yielded path. What it holds goes to `path` only if the block succeeds."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with _staged_for_stream(path) if is_stream(path) else _staged_beside(Path(os.path.realpath(path))) as partial:
             yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise SurgeryError(f"Can't write {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def _staged_beside(target: Path) -> Iterator[Path]:
+    if target.is_symlink():  # Its links have been followed, so they must run in a circle.
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _staged_for_stream(path: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        partial = Path(folder, path.name)
+        yield partial
+        # Opening /dev/stdout anew would empty a file that the shell has opened for appending.
+        descriptor = descriptor_of(path)
+        with (
+            suppress(BrokenPipeError),
+            partial.open("rb") as content,
+            open(path if descriptor is None else os.dup(descriptor), "wb") as stream,
+        ):
+            shutil.copyfileobj(content, stream)
 
 
 @contextmanager

@@ -115,9 +115,8 @@ def _with_documents(
         lengths = np.array(list(map(len, ids)), np.int64)
         flat = np.fromiter(chain.from_iterable(ids), np.int64, int(lengths.sum()))
         owner = np.repeat(np.arange(len(ids)), lengths)
-        has_logit = flat < vocab  # a tokenizer can hold tokens that the model only reads
-        pairs = np.sort((owner * vocab + flat)[has_logit])
-        counts.tokens[side] += np.bincount(flat[has_logit], minlength=vocab)
+        pairs = np.sort(owner * vocab + flat)
+        counts.tokens[side] += np.bincount(flat, minlength=vocab)
         counts.spread[side] += np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % vocab, minlength=vocab)
         counts.documents[side] += np.count_nonzero(lengths)
         advance(len(flat))

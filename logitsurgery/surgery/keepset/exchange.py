@@ -1,5 +1,6 @@
 """Reads a keepset in our format or in any other tool's."""
 
+import json
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,6 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.text import read_text
 from logitsurgery.surgery.io.storage import (
     PathLike,
-    read_json,
 )
 from logitsurgery.surgery.keepset.keepset import Keepset, whole_number
 
@@ -52,9 +52,19 @@ def read_keepset(
     return replace(keepset, keep_ids=ascending, full_vocab=size)
 
 
+def files_read(path: PathLike) -> list[Path]:
+    """The file that holds the keepset, and after it the `t2d` file that belongs to a `d2t` file."""
+    file = Path(path)
+    if file.is_dir():
+        file = next((file / name for name in ("keepset.json", "d2t.npy", "d2t.pt") if (file / name).exists()), file)
+    if "d2t" not in file.name:
+        return [file]
+    mask = file.with_name(file.name.replace("d2t", "t2d"))
+    return [file, mask] if mask.exists() else [file]
+
+
 def _read(path: Path, vocabulary: Vocabulary | None) -> Keepset:
-    if path.is_dir():
-        path = next((path / name for name in ("keepset.json", "d2t.npy", "d2t.pt") if (path / name).exists()), path)
+    path = files_read(path)[0]
     if not path.is_file():
         raise SurgeryError(f"There is no keepset at {path}.")
     if path.suffix.lower() in TENSOR_SUFFIXES:
@@ -63,7 +73,10 @@ def _read(path: Path, vocabulary: Vocabulary | None) -> Keepset:
     if not text.startswith(("{", "[")):
         words = text.replace(",", " ").replace(";", " ").split()
         return Keepset(tuple(map(whole_number, words)), None)
-    stored = read_json(path)
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SurgeryError(f"{path} is not valid JSON: {error}.") from error
     if isinstance(stored, dict):
         return Keepset.from_json(stored, str(path))
     ids = [token for entry in stored for token in (entry if isinstance(entry, list) else [entry])]  # rtp-llm's groups
@@ -94,8 +107,7 @@ def _from_tensors(path: Path) -> Keepset:
     if not isinstance(stored, dict):
         name = next((name for name in ("d2t", "t2d") if name in path.stem.lower()), "ids")
         stored = {name: stored}
-        mask = path.with_name(path.name.replace("d2t", "t2d"))
-        if mask != path and mask.exists():
+        for mask in files_read(path)[1:]:
             stored["t2d"] = _load_tensors(mask)
     try:
         arrays = {name: np.asarray(stored[name]) for name in ("ids", "d2t", "t2d") if name in stored}

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.io.outputs import is_stream
 from logitsurgery.surgery.io.storage import staged_file, write_json
 from logitsurgery.surgery.keepset.keepset import Keepset
 
@@ -30,7 +31,7 @@ def _rtp_llm_file(output: Path) -> list[Path]:
 
 def _draft_map_files(output: Path) -> list[Path]:
     """One file of both maps, or a folder with a file for each, as speculators reads them."""
-    if output.suffix in (".pt", ".pth", ".safetensors"):
+    if output.suffix in (".pt", ".pth", ".safetensors") or is_stream(output):
         return [output]
     if output.suffix == ".npy":
         raise SurgeryError(

@@ -1,169 +1,141 @@
-"""`--generate`: the model answers a corpus's prompts. Answers are saved as they come, so a run resumes."""
+"""`--generate`: the model answers a corpus's prompts. Answers are saved as they come, so a run resumes.
 
+A saved answer belongs to a model and a prompt. Its file is named for the model, and its line for the prompt.
+"""
+
+import fcntl
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import Source
-from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
+from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.messages import BadRecord
-from logitsurgery.surgery.corpus.shapes import Sample
+from logitsurgery.surgery.corpus.options import ReadOptions
+from logitsurgery.surgery.corpus.shapes import Sample, read_record
 from logitsurgery.surgery.corpus.sources import CorpusSource
-from logitsurgery.surgery.inference.runner import Placement, Runner
-from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import progress
-from logitsurgery.surgery.keepset.pins import stop_tokens
+from logitsurgery.surgery.keepset.answerers import Answer, Answerer
 
 _BATCH = 8
 
-Record = dict[str, Any]
+
+@dataclass(frozen=True)
+class _Saved:
+    """What is remembered of an answer in the file."""
+
+    tokens: int
+    sample_keys: list[int]
 
 
-@dataclass
-class Answerer:
-    """Greedy answers from transformers or from a server. Neither is started until there is a prompt to answer."""
-
-    model: Source
-    corpus: Corpus
-    max_new_tokens: int
-    placement: Placement
-    url: str | None = None
-    served_model: str | None = None
-
-    @cached_property
-    def _runner(self) -> Runner:
-        return Runner(self.model, self.placement)
-
-    @cached_property
-    def _server(self) -> Server:
-        assert self.url is not None
-        return Server(self.url, self.served_model)
-
-    def answer(self, prompts: list[Sample]) -> list[tuple[Record, int]]:
-        """A corpus record for each prompt, and the number of tokens in its answer."""
-        vocabulary = self.corpus.vocabulary
-        if self.url:
-            server = self._server
-            with ThreadPoolExecutor(_BATCH) as pool:
-                replies = list(pool.map(lambda p: server.chat(_for_api(p), p.tools, self.max_new_tokens), prompts))
-            return [
-                (
-                    {"messages": [*(p.messages or ()), reply], "tools": p.tools},
-                    len(vocabulary.encode(reply.get("content") or "")),
-                )
-                for p, reply in zip(prompts, replies, strict=True)
-            ]
-        longest = self.model.context_length
-        if (room := min(longest - self.max_new_tokens, 4 * CONTEXT)) < 1:
-            raise SurgeryError(f"--max-new-tokens {self.max_new_tokens} leaves no room in a context of {longest}.")
-        contexts = [
-            (p.ids or vocabulary.encode(self.corpus.template.prompt(p.messages or [], p.tools)))[-room:]
-            for p in prompts
-        ]
-        answers = self._runner.greedy(contexts, self.max_new_tokens, sorted(stop_tokens(self.model, vocabulary)))
-        return [
-            ({"context_token_ids": c, "target_token_ids": a}, len(a)) for c, a in zip(contexts, answers, strict=True)
-        ]
-
-    def prompt_of(self, sample: Sample) -> Sample | None:
-        """A conversation up to its last question, the context of token ids, or plain text as a question."""
-        if sample.ids is not None:
-            if self.url:
-                raise BadRecord("a chat server takes no token ids; run --generate without --server")
-            counted = sample.counted or [True]
-            return (
-                Sample(ids=sample.ids[: (counted.index(True) if any(counted) else None) or None])
-                if sample.ids
-                else None
-            )
-        messages = list(sample.messages or [{"role": "user", "content": sample.text}])
-        while messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        return Sample(messages=messages, tools=sample.tools) if any(m["content"] for m in messages) else None
-
-
-def _for_api(prompt: Sample) -> list[dict[str, Any]]:
-    """The API wants a tool call's arguments as JSON text, where templates want an object."""
-    messages = json.loads(json.dumps(prompt.messages, default=str))
-    for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
-        call["arguments"] = call["arguments"] if isinstance(call["arguments"], str) else json.dumps(call["arguments"])
-    return list(messages)
-
-
-def generate_answers(answerer: Answerer, folder: Path, max_tokens: int | None) -> Corpus:
-    """A corpus of the model's answers, with a source for each source of prompts."""
-    prompts = answerer.corpus
-    sources = []
+def generate_answers(answerer: Answerer, prompts: Corpus, folder: Path, max_tokens: int | None) -> Corpus:
+    """A corpus of the model's answers to exactly these prompts, with a source for each source of prompts."""
+    budget = max_tokens / len(prompts.sources) if max_tokens else math.inf
+    paths, sample_keys = [], set()
     with progress("Generating", "tokens", max_tokens) as advance:
         for source in prompts.sources:
-            # Named for everything that decides the answers, so that a file is never resumed for another job.
-            job = [
-                answerer.model.name,
-                source.location,
-                prompts.options.field_names,
-                prompts.options.shard,
-                answerer.max_new_tokens,
-            ]
-            job += [answerer.url is None, answerer.served_model]
-            path = folder / f"{Path(source.name).stem[:40]}-{hashlib.sha256(str(job).encode()).hexdigest()[:8]}.jsonl"
+            job = [answerer.identity, source.location, prompts.options.field_names, prompts.options.shard]
+            path = folder / f"{Path(source.name).stem[:40]}-{hashlib.sha256(str(job).encode()).hexdigest()[:12]}.jsonl"
             try:
-                _answer_source(answerer, source, path, max_tokens and max_tokens / len(prompts.sources), advance)
+                folder.mkdir(parents=True, exist_ok=True)
+                with path.open("a+b") as file:
+                    with suppress(OSError):  # Some network file systems have no locks.
+                        fcntl.flock(file, fcntl.LOCK_EX)  # A second run waits here, and then reuses the answers.
+                    sample_keys |= _answer_source(answerer, prompts, source, file, budget, advance)
             except OSError as error:
                 raise SurgeryError(f"Can't write {path}: {error.strerror}.") from error
-            sources.append((source.name, path))
+            paths.append(path)
     prompts.check_fields()
-    return Corpus([path for _, path in sources], prompts.vocabulary, names=[name for name, _ in sources])
+    for source, path in zip(prompts.sources, paths, strict=True):
+        problem = prompts.summaries[source.name].first_problem
+        if problem and not path.stat().st_size:
+            raise SurgeryError(f"No prompt of {source.name} got an answer. The first: {problem}.")
+    options = ReadOptions(wanted=sample_keys.__contains__)
+    return Corpus(paths, prompts.vocabulary, options=options, names=[source.name for source in prompts.sources])
 
 
 def _answer_source(
-    answerer: Answerer, source: CorpusSource, path: Path, budget: float | None, advance: Callable[[int], None]
-) -> None:
-    done = _answered(path)
-    tokens, asked = sum(done.values()), set()
+    answerer: Answerer,
+    prompts: Corpus,
+    source: CorpusSource,
+    file: BinaryIO,
+    budget: float,
+    advance: Callable[[int], None],
+) -> set[int]:
+    """Answer the prompts that the file lacks. Returns the sample keys of the answers to count."""
+    saved = _read_saved(file)
+    waiting = _distinct_prompts(prompts, source, answerer.takes_ids)
+    tokens, sample_keys = 0, set()
+    while tokens < budget and (batch := list(islice(waiting, _BATCH))):
+        new = [(place, key, prompt) for place, key, prompt in batch if key not in saved]
+        answers = list(answerer.answer([prompt for _, _, prompt in new])) if new else []
+        problems = []
+        for (place, key, _), answer in zip(new, answers, strict=True):
+            if isinstance(answer, Answer):
+                line = json.dumps({"prompt_key": key, "answer_tokens": answer.tokens, **answer.record}, default=str)
+                file.write(f"{line}\n".encode())
+                saved[key] = _remember(json.loads(line))
+            else:
+                problems.append(f"{place}: {answer}")
+        file.flush()
+        for problem in problems:
+            prompts.reject(source, problem)
+        for found in (saved[key] for _, key, _ in batch if key in saved):
+            tokens += found.tokens
+            sample_keys.update(found.sample_keys)
+            advance(found.tokens)
+    return sample_keys
 
-    def new_prompts() -> Iterator[Sample]:
-        for prompt in filter(None, (prompt for _, prompt in answerer.corpus.each(source, answerer.prompt_of))):
-            if prompt.key not in done and prompt.key not in asked:
-                yield prompt
-            asked.add(prompt.key)
 
-    waiting = new_prompts()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
-        while (budget is None or tokens < budget) and (batch := list(islice(waiting, _BATCH))):
-            for prompt, (record, size) in zip(batch, answerer.answer(batch), strict=True):
-                file.write(json.dumps({"prompt_key": prompt.key, "answer_tokens": size, **record}, default=str) + "\n")
-                tokens += size
-                advance(size)
-            file.flush()
-    if (budget is None or tokens < budget) and (stale := done.keys() - asked):
-        raise SurgeryError(
-            f"{path} answers {len(stale)} prompts that are no longer in {source.name}. Delete that file."
-        )
+def _distinct_prompts(prompts: Corpus, source: CorpusSource, takes_ids: bool) -> Iterator[tuple[str, int, Sample]]:
+    """Each prompt once, after its file and line and its key. The tools on offer are part of a prompt."""
+    seen = set()
+    for place, prompt in prompts.each(source, partial(_prompt_of, takes_ids=takes_ids)):
+        if prompt is None:
+            continue
+        key = prompt.key ^ Sample(messages=prompt.tools).key if prompt.tools else prompt.key
+        if key not in seen:
+            seen.add(key)
+            yield place, key, prompt
 
 
-def _answered(path: Path) -> dict[int, int]:
-    """The answer's length for each prompt in the file. A last line that a kill cut short is removed."""
-    done: dict[int, int] = {}
-    if not path.exists():
-        return done
-    with path.open("r+b") as file:
-        end = 0
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                file.truncate(end)
-                break
-            try:
-                record = json.loads(line)
-                done[record["prompt_key"]] = record["answer_tokens"]
-            except (ValueError, KeyError, TypeError) as error:
-                raise SurgeryError(f"{path}, line {number}: this is no saved answer. Delete the line.") from error
-            end += len(line)
-    return done
+def _prompt_of(sample: Sample, takes_ids: bool) -> Sample | None:
+    """A conversation up to its last question, the context of token ids, or plain text as a question."""
+    if sample.ids is not None:
+        if not takes_ids:
+            raise BadRecord("a chat server takes no token ids; run --generate without --server")
+        answer_at = sample.counted.index(True) if sample.counted and any(sample.counted) else 0
+        return Sample(ids=sample.ids[:answer_at] or sample.ids) if sample.ids else None
+    messages = list(sample.messages or [{"role": "user", "content": sample.text}])
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    has_words = any(message["content"] for message in messages)
+    return Sample(messages=messages, tools=sample.tools) if has_words else None
+
+
+def _remember(record: dict[str, Any]) -> _Saved:
+    return _Saved(record["answer_tokens"], [sample.key for sample in read_record(record).samples])
+
+
+def _read_saved(file: BinaryIO) -> dict[int, _Saved]:
+    """The file's answers by their prompt's key. A last line that a kill cut short is removed."""
+    saved, end = {}, 0
+    file.seek(0)
+    for number, line in enumerate(file, 1):
+        if not line.endswith(b"\n"):
+            file.truncate(end)
+            break
+        try:
+            record = json.loads(line)
+            saved[record["prompt_key"]] = _remember(record)
+        except (ValueError, KeyError, TypeError) as error:
+            raise SurgeryError(f"{file.name}, line {number}: this is no saved answer. Delete the line.") from error
+        end += len(line)
+    return saved

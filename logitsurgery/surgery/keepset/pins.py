@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +10,14 @@ import regex
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.source import Source
-from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, ids_under, stop_tokens
 from logitsurgery.surgery.corpus.chat import ChatTemplate
 from logitsurgery.surgery.corpus.text import read_text
 from logitsurgery.surgery.keepset.exchange import TENSOR_SUFFIXES, read_keepset
 
-_STOP_KEY = regex.compile(r"(.*_)?(eos|eot|eod|stop)(_token)?_ids?")
+_ID_LIST = regex.compile(r"\s*[0-9]+(?:[\s,;]+[0-9]+)*+[\s,;]*")
+_ID_COLUMN = regex.compile(r"(?:^|[,;\t])\s*[0-9]+\s*(?:[,;\t]|$)")
 _TOKEN_KEY = regex.compile(r".*_token_(ids?|index)")
-
-
-def stop_tokens(checkpoint: Source, vocabulary: Vocabulary) -> set[int]:
-    """Every id that ends an answer, from the config at any level, the generation config and the tokenizer."""
-    text_config = checkpoint.hf_config.get_text_config() if checkpoint.hf_config else None
-    defaults = [{"eos_token_id": getattr(level, "eos_token_id", None)} for level in (vocabulary.tokenizer, text_config)]
-    return (
-        set(_ids_under(_STOP_KEY, [checkpoint.config, checkpoint.generation_config, defaults]))
-        & vocabulary.pieces.keys()
-    )
 
 
 def required_tokens(checkpoint: Source, vocabulary: Vocabulary) -> dict[str, set[int]]:
@@ -34,36 +25,24 @@ def required_tokens(checkpoint: Source, vocabulary: Vocabulary) -> dict[str, set
     tokenizer = vocabulary.tokenizer
     strings = checkpoint.generation_config.get("stop_strings") or []
     strings = [strings] if isinstance(strings, str) else strings
-    named = _ids_under(_TOKEN_KEY, [checkpoint.config, checkpoint.generation_config])
+    named = ids_under(_TOKEN_KEY, [checkpoint.config, checkpoint.generation_config])
     required = {
         "stop": stop_tokens(checkpoint, vocabulary).union(*map(vocabulary.encode, strings)),
         "special": {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder, *named},
-        "template": set().union(*map(vocabulary.encode, ChatTemplate(tokenizer).own_text())),
+        "template": set().union(*map(vocabulary.encode, ChatTemplate(vocabulary).own_text())),
         "byte": {token for token, spelled in vocabulary.bytes_of.items() if len(spelled) == 1},
     }
     return {reason: tokens & vocabulary.pieces.keys() for reason, tokens in required.items()}
-
-
-def _ids_under(key: Any, value: Any, wanted: bool = False) -> Iterator[int]:
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            yield from _ids_under(key, inner, bool(key.fullmatch(name)))
-    elif isinstance(value, list):
-        for inner in value:
-            yield from _ids_under(key, inner, wanted)
-    elif wanted and type(value) is int:
-        yield value
 
 
 def named_tokens(items: Sequence[str | int | Path], vocabulary: Vocabulary) -> set[int]:
     """`--keep`: an id, a file, or a string. `text:` before a string stops it from being read as either."""
     tokens: set[int] = set()
     for item in items:
-        looks_like_file = isinstance(item, Path) or regex.fullmatch(r"(?!text:).+\.(txt|json|csv|pt|npy)", str(item))
-        if looks_like_file or (isinstance(item, str) and not item.isdecimal() and os.path.isfile(item)):
+        if _is_file(item):
             entries, where = _file_entries(Path(str(item)), vocabulary), str(item)
         else:
-            entries, where = [_entry(str(item))], "--keep"
+            entries, where = [_entry(str(item), "--keep")], "--keep"
         for entry in entries:
             if isinstance(entry, str) and entry:
                 # A word is spelled with other tokens after a space.
@@ -75,8 +54,19 @@ def named_tokens(items: Sequence[str | int | Path], vocabulary: Vocabulary) -> s
     return tokens & vocabulary.pieces.keys()
 
 
-def _entry(text: str) -> str | int:
-    return int(text) if regex.fullmatch(r"-?[0-9]{1,18}", text) else text.removeprefix("text:")
+def _is_file(item: str | int | Path) -> bool:
+    if not isinstance(item, str):
+        return isinstance(item, Path)
+    looks_like_file = regex.fullmatch(r"(?!text:).+\.(txt|json|csv|tsv|pt|npy|gz)", item)
+    return bool(looks_like_file) or (not item.isdecimal() and os.path.isfile(item))
+
+
+def _entry(text: str, where: str) -> str | int:
+    if regex.fullmatch(r"-?[0-9]{1,18}", text):
+        return int(text)
+    if _ID_LIST.fullmatch(text):
+        raise SurgeryError(f"{where}: {text!r} could be ids or text. Give each id on its own, or write text:{text}.")
+    return text.removeprefix("text:")
 
 
 def _file_entries(path: Path, vocabulary: Vocabulary) -> list[Any]:
@@ -92,9 +82,21 @@ def _file_entries(path: Path, vocabulary: Vocabulary) -> list[Any]:
             stored = None
         if isinstance(stored, list):
             return [entry for group in stored for entry in (group if isinstance(group, list) else [group])]
-        if not isinstance(stored, dict) and path.suffix.lower() != ".json":
-            return [_entry(line.strip()) for line in text.splitlines() if line.strip()]
+        if not isinstance(stored, dict) and ".json" not in path.name.lower() and not _ID_LIST.fullmatch(text):
+            return _line_entries(path, text)
     return list(read_keepset(path, vocabulary.size, vocabulary).keep_ids)
+
+
+def _line_entries(path: Path, text: str) -> list[str | int]:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    rows = [line for line in lines[1:] or lines if regex.search("[,;\t]", line) and not line.startswith("text:")]
+    has_ids = len(rows) >= len(lines) - 1 and all(map(_ID_COLUMN.search, rows))
+    if rows and (has_ids or path.suffix.lower() in (".csv", ".tsv")):
+        raise SurgeryError(
+            f"--keep: {path} is a table, whose rows would be pinned as text. Save only its column of ids or of "
+            "strings, or write text: before each line that is meant as text."
+        )
+    return [_entry(line, str(path)) for line in lines]
 
 
 def script_tokens(script: str, vocabulary: Vocabulary) -> set[int]:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from logitsurgery.surgery.io.printable import printable
 from logitsurgery.surgery.io.storage import staged_file
 from logitsurgery.surgery.keepset.coverage import Curves
 
@@ -14,7 +15,7 @@ def plot_coverage(curves: Curves, chosen: int, least: int, path: Path) -> None:
     axes = figure.subplots()
     sizes = np.unique(np.geomspace(max(least, 1), len(curves.overall) - 1, 300).astype(int))
     for name, curve in curves.by_source.items():
-        axes.plot(sizes, 100 * curve[sizes], label=" " + (Path(name).name or name).replace("$", r"\$"))
+        axes.plot(sizes, 100 * curve[sizes], label=" " + printable(Path(name).name or name).replace("$", r"\$"))
     if len(curves.by_source) > 1:
         axes.plot(sizes, 100 * curves.overall[sizes], "k--", label=" weighted mean")
     axes.axvline(chosen, color="grey", linewidth=1, label=f" K = {chosen:,}: {curves.overall[chosen]:.2%}")

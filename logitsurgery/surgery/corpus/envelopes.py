@@ -1,0 +1,157 @@
+"""Opens envelopes. An envelope is a message, a list of messages or an API response: it holds a reply, but is none.
+
+It is found at any depth, as an object or as JSON in a string. Any other JSON is itself what the model wrote.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from logitsurgery.surgery.corpus.embedded import unpack
+from logitsurgery.surgery.corpus.messages import (
+    CALL_PARTS,
+    Message,
+    first_filled,
+    is_conversation,
+    is_message,
+    lower_keys,
+    read_message,
+    read_messages,
+    read_reply,
+)
+
+Conversation = list[Message]
+
+_TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):(?: |\Z)")
+_NOT_OPENED = re.compile(r"rejected|non_preferred")  # Preference data holds the worse answer under such a key.
+_REPLY_KEYS = ("message", "delta", "content", "text")
+# One of these tells a generated text from any other object with a `text`.
+_GENERATION_KEYS = frozenset(("finish_reason", "finishreason", "stop_reason", "token_ids", "generation_info"))
+_PART_TYPES = ("text", "output_text", "thinking", "reasoning", *CALL_PARTS)
+
+
+def open_envelopes(value: Any) -> list[Conversation]:
+    """Every conversation in a value, in order. A lone message or reply is a conversation of one."""
+    return [[_innermost(message) for message in conversation] for conversation in _conversations(value)]
+
+
+def open_answer(value: Any) -> list[Conversation]:
+    """The same, for a value that is known to be the assistant's. It may then also be a bare list of content parts."""
+    parts = unpack(value)
+    if isinstance(parts, list) and parts and all(map(_is_part, parts)):
+        return [[read_reply(parts)]]
+    return open_envelopes(value)
+
+
+def read_conversation(value: Any) -> Conversation:
+    """A value that is known to be one conversation, so that anything else in it is an error."""
+    turns = unpack(value)
+    if isinstance(turns, list) and all(isinstance(turn, str) for turn in turns):
+        roles = ("user", "assistant")
+        turns = [
+            unpack(turn) if is_message(unpack(turn)) else {"role": roles[at % 2], "content": turn}
+            for at, turn in enumerate(turns)
+        ]
+    if isinstance(turns, list) and not is_conversation(turns):  # Each message may be wrapped in an object of its own.
+        wrapped = [open_envelopes(turn) for turn in turns]
+        if all(wrapped):
+            return [message for found in wrapped for message in found[0]]
+    return [_innermost(message) for message in read_messages(turns)]
+
+
+def is_failure(value: Any) -> bool:
+    """Whether a value is an API's response to a request that failed."""
+    response = unpack(value)
+    if not isinstance(response, dict):
+        return False
+    status, error = response.get("status_code"), response.get("error")
+    if type(status) is int and status >= 400 and ("request_id" in response or "body" in response):
+        return True
+    is_api_error = isinstance(error, dict) and "message" in error and "type" in error
+    return is_api_error or response.get("object") == "error" or response.get("type") == "errored"
+
+
+def replies_of_response(response: dict[str, Any], lenient: bool = False) -> tuple[str, list[Message]] | None:
+    """The field that holds an API response's replies, and those replies. None if this is no response.
+
+    A quiz has `choices` with a `text` too, so a response must have some other sign, unless `lenient` is set.
+    """
+    if response.get("object") == "response" and isinstance(response.get("output"), list):
+        items = [item for item in response["output"] if isinstance(item, dict)]
+        parts = [part for item in items for part in (item.get("content") or [] if "role" in item else [item])]
+        return "output", [read_reply(parts)]
+    for field in ("choices", "candidates"):
+        stored = unpack(response.get(field))
+        if not (isinstance(stored, list) and stored and all(isinstance(choice, dict) for choice in stored)):
+            continue
+        choices = [lower_keys(choice) for choice in stored]
+        has_sign = "object" in response or "usage" in response or any(map(_is_generation, stored))
+        has_message = any(isinstance(choice.get(key), dict) for choice in choices for key in _REPLY_KEYS)
+        if has_sign or has_message or (lenient and all(one.get("text") and "label" not in one for one in choices)):
+            return field, [_innermost(_reply_of(choice)) for choice in choices]
+    return None
+
+
+def _conversations(stored: Any) -> Iterator[Conversation]:
+    value = unpack(stored)
+    if isinstance(value, str):
+        yield from _transcript(value)
+    elif is_conversation(value):
+        yield read_messages(value)
+    elif is_message(value):
+        yield [read_message(value)]
+    elif isinstance(value, list):
+        for item in value:
+            yield from _conversations(item)
+    elif isinstance(value, dict):
+        yield from _conversations_in_object(value)
+
+
+def _conversations_in_object(stored: dict[Any, Any]) -> Iterator[Conversation]:
+    fields = lower_keys(stored)
+    response = replies_of_response(fields)
+    if response:
+        yield from ([reply] for reply in response[1])
+    elif _is_generation(stored):
+        yield [_reply_of(fields)]
+    elif fields.get("type") in ("human", "ai", "system", "tool") and isinstance(fields.get("data"), dict):
+        yield [read_message({**fields["data"], "role": fields["type"]})]
+    else:
+        for key, inner in fields.items():
+            if not _NOT_OPENED.search(key):
+                yield from _conversations(inner)
+
+
+def _is_generation(stored: dict[Any, Any]) -> bool:
+    keys = {str(key).lower() for key in stored}
+    return not keys.isdisjoint(_GENERATION_KEYS) and not keys.isdisjoint(_REPLY_KEYS)
+
+
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict) or value.get("type") not in _PART_TYPES:
+        return False
+    return "name" in value if value["type"] in CALL_PARTS else not value.keys().isdisjoint(("text", "thinking"))
+
+
+def _reply_of(choice: dict[str, Any]) -> Message:
+    reply = choice.get(first_filled(choice, _REPLY_KEYS) or "text")
+    if is_message({"role": "assistant", **reply} if isinstance(reply, dict) else None):
+        return read_message({**reply, "role": "assistant"})  # type: ignore[dict-item]
+    return read_reply(choice.get("text") if isinstance(reply, dict) else reply)
+
+
+def _transcript(text: str) -> Iterator[Conversation]:
+    """A conversation that is written out as "Human: ..." and "Assistant: ..."."""
+    opening = _TRANSCRIPT_TURN.match(text)
+    if opening and opening[1] == "Human" and "\n\nAssistant:" in text:
+        _, *cut = _TRANSCRIPT_TURN.split(text)
+        turns = zip(cut[::2], cut[1::2], strict=True)
+        yield read_messages([{"role": speaker, "content": words} for speaker, words in turns if words.strip()])
+
+
+def _innermost(message: Message) -> Message:
+    """A logger may store a whole response as the content of a message. The reply inside it is what was written."""
+    if message["role"] != "assistant" or not message["content"].startswith(("{", "[")):
+        return message
+    replies = [inner for found in open_answer(message["content"]) for inner in found if inner["role"] == "assistant"]
+    return {**message, **replies[-1]} if replies else message
