@@ -8,6 +8,9 @@ import numpy as np
 
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.chat import Rendered
+from logitsurgery.surgery.corpus.plain import end_of_piece
+
+_LONGEST = 1 << 16  # The tokenizer takes over 100 bytes of memory for each character, so longer texts are cut.
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,14 @@ class Document:
         ids, counted = self.ids, self.mask
         if self.counted is not None and ids[: len(start)] == start:
             ids, counted = ids[len(start) :], counted[len(start) :]
-        if self.counted is not None and self.ids[: len(start)] != start and len(ids) <= length:
-            start = []  # a template or a list of ids has said how the text begins
+        elif self.counted is not None and len(ids) <= length:
+            start = []  # A template or a list of ids has already said how the text begins.
         room, at = length - len(start), 0
-        while (ahead := np.flatnonzero(counted[at:])).size:
-            first = at + int(ahead[0])
-            begin = 0 if first < room and at == 0 else max(0, first - room // 4)  # some context before it
+        counted_at = np.flatnonzero(counted)
+        while len(counted_at) and at <= counted_at[-1]:
+            first = int(counted_at[np.searchsorted(counted_at, at)])
+            # A window that can't begin where the document does gives a quarter of its room to context.
+            begin = 0 if first < room and at == 0 else max(0, first - room // 4)
             mask = counted[begin : begin + room].copy()
             mask[: first - begin] = False
             at = begin + int(np.flatnonzero(mask)[-1]) + 1
@@ -61,20 +66,39 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Pending:
+class Untokenized:
     """Text that waits for its batch. Rendered text has spans; plain text counts whole."""
 
     content: str | Rendered | Document
     key: int
 
     def __len__(self) -> int:
+        if isinstance(self.content, Rendered):
+            return len(self.content.text)
+        if isinstance(self.content, Document):
+            return len(self.content.ids)
+        return len(self.content)
+
+    def pieces(self) -> Iterator["Untokenized"]:
+        """Itself, or pieces of it if it is long. A piece in which nothing counts is left out."""
         content = self.content
-        return len(
-            content if isinstance(content, str) else content.text if isinstance(content, Rendered) else content.ids
-        )
+        if isinstance(content, Document) or len(self) <= _LONGEST:
+            yield self
+            return
+        text, start = content if isinstance(content, str) else content.text, 0
+        while start < len(text):
+            end = end_of_piece(text, start, _LONGEST)
+            if isinstance(content, str):
+                yield Untokenized(text[start:end], self.key)
+            else:
+                inside = [(first, last) for first, last in content.spans if first < end and last > start]
+                spans = [(max(first, start) - start, min(last, end) - start) for first, last in inside]
+                if spans:
+                    yield Untokenized(Rendered(text[start:end], spans), self.key)
+            start = end
 
 
-def tokenize(batch: list[Pending], source: str, vocabulary: Vocabulary) -> list[Document]:
+def tokenize(batch: list[Untokenized], source: str, vocabulary: Vocabulary) -> list[Document]:
     plain = [item.content for item in batch if isinstance(item.content, str)]
     chats = [item.content.text for item in batch if isinstance(item.content, Rendered)]
     fast = iter(vocabulary.backend.encode_batch_fast(plain, add_special_tokens=False))  # skips the offsets
@@ -93,4 +117,15 @@ def tokenize(batch: list[Pending], source: str, vocabulary: Vocabulary) -> list[
             documents.append(Document(encoding.ids, counted, source, item.key))
         else:
             documents.append(item.content)
+    if vocabulary.has_tokens_without_logit:
+        return [_with_logits_only(document, vocabulary.size) for document in documents]
     return documents
+
+
+def _with_logits_only(document: Document, size: int) -> Document:
+    """Text can spell a token past the model's `vocab_size`, which the model can't write and may be unable to read."""
+    if max(document.ids, default=0) < size:
+        return document
+    ids = np.array(document.ids)
+    counted = None if document.counted is None else document.counted[ids < size]
+    return Document(ids[ids < size].tolist(), counted, document.source, document.key)

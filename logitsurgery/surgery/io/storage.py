@@ -1,15 +1,18 @@
 """Reading users' small files, and writing outputs so that a failure leaves nothing half done."""
 
+import errno
 import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.io.outputs import descriptor_of, is_stream, refuse_existing
 
 PathLike = str | os.PathLike[str]
 
@@ -36,44 +39,42 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
         partial.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
 
 
-def check_output(path: PathLike | None, inputs: Iterable[PathLike | None], model: PathLike | None = None) -> None:
-    """Refuse, before any work, an output that would overwrite an input or land in the source model."""
-    if path is None:
-        return
-    target = Path(path).resolve()
-    if any(source is not None and Path(source).resolve() == target for source in inputs):
-        raise SurgeryError(f"The output {path} is also an input. Choose another name.")
-    if model is not None and Path(model).is_dir():
-        # The parent too: in a Hub cache the files are links that lead out of the folder.
-        places = (target, Path(path).absolute().parent.resolve())
-        if any(place.is_relative_to(Path(model).resolve()) for place in places):
-            raise SurgeryError(f"The output {path} lies in the model {model}, which is never written to. Use -o.")
-
-
-def check_output_file(path: PathLike | None, inputs: Iterable[PathLike | None], model: PathLike | None = None) -> None:
-    check_output(path, inputs, model)
-    if path is not None and Path(path).is_dir():
-        raise SurgeryError(f"The output {path} is a folder. Name a file.")
-
-
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    """Write to the yielded path; it replaces `path` only if the block succeeds."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    """Write to the yielded path. What it holds goes to `path` only if the block succeeds."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with _staged_for_stream(path) if is_stream(path) else _staged_beside(Path(os.path.realpath(path))) as partial:
             yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise SurgeryError(f"Can't write {path}: {error.strerror}.") from error
 
 
-def refuse_existing(path: Path) -> None:
-    if os.path.lexists(path):
-        raise SurgeryError(f"{path} already exists. Remove it, or choose another output with -o.")
+@contextmanager
+def _staged_beside(target: Path) -> Iterator[Path]:
+    if target.is_symlink():  # Its links have been followed, so they must run in a circle.
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _staged_for_stream(path: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        partial = Path(folder, path.name)
+        yield partial
+        # Opening /dev/stdout anew would empty a file that the shell has opened for appending.
+        descriptor = descriptor_of(path)
+        with (
+            suppress(BrokenPipeError),
+            partial.open("rb") as content,
+            open(path if descriptor is None else os.dup(descriptor), "wb") as stream,
+        ):
+            shutil.copyfileobj(content, stream)
 
 
 @contextmanager
@@ -85,7 +86,10 @@ def staged_folder(path: Path) -> Iterator[Path]:
         with _locked(partial, path):
             try:
                 for leftover in partial.iterdir():
-                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                    if leftover.is_dir():
+                        shutil.rmtree(leftover)
+                    else:
+                        leftover.unlink()
                 yield partial
                 refuse_existing(path)
                 partial.rename(path)
@@ -105,7 +109,7 @@ def _locked(folder: Path, output: Path) -> Iterator[None]:
         except BlockingIOError as error:
             raise SurgeryError(f"Another process is writing {output}. Wait for it, or choose another -o.") from error
         except OSError:
-            pass  # some network file systems have no locks
+            pass  # Some network file systems have no locks.
         yield
     finally:
         os.close(handle)

@@ -1,29 +1,25 @@
-"""Keepsets in the ecosystem's formats: reading any of them, and `export`."""
+"""Reads a keepset in our format or in any other tool's."""
 
+import json
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import first_line, open_source
-from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
+from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.text import read_text
 from logitsurgery.surgery.io.storage import (
     PathLike,
-    check_output,
-    read_json,
-    staged_file,
-    write_json,
 )
 from logitsurgery.surgery.keepset.keepset import Keepset, whole_number
 
-FORMATS = ("sglang", "fr-spec", "eagle3", "speculators", "rtp-llm", "pck04")
 TENSOR_SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
 
 
@@ -56,9 +52,19 @@ def read_keepset(
     return replace(keepset, keep_ids=ascending, full_vocab=size)
 
 
+def files_read(path: PathLike) -> list[Path]:
+    """The file that holds the keepset, and after it the `t2d` file that belongs to a `d2t` file."""
+    file = Path(path)
+    if file.is_dir():
+        file = next((file / name for name in ("keepset.json", "d2t.npy", "d2t.pt") if (file / name).exists()), file)
+    if "d2t" not in file.name:
+        return [file]
+    mask = file.with_name(file.name.replace("d2t", "t2d"))
+    return [file, mask] if mask.exists() else [file]
+
+
 def _read(path: Path, vocabulary: Vocabulary | None) -> Keepset:
-    if path.is_dir():
-        path = next((path / name for name in ("keepset.json", "d2t.npy", "d2t.pt") if (path / name).exists()), path)
+    path = files_read(path)[0]
     if not path.is_file():
         raise SurgeryError(f"There is no keepset at {path}.")
     if path.suffix.lower() in TENSOR_SUFFIXES:
@@ -67,7 +73,10 @@ def _read(path: Path, vocabulary: Vocabulary | None) -> Keepset:
     if not text.startswith(("{", "[")):
         words = text.replace(",", " ").replace(";", " ").split()
         return Keepset(tuple(map(whole_number, words)), None)
-    stored = read_json(path)
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SurgeryError(f"{path} is not valid JSON: {error}.") from error
     if isinstance(stored, dict):
         return Keepset.from_json(stored, str(path))
     ids = [token for entry in stored for token in (entry if isinstance(entry, list) else [entry])]  # rtp-llm's groups
@@ -98,8 +107,7 @@ def _from_tensors(path: Path) -> Keepset:
     if not isinstance(stored, dict):
         name = next((name for name in ("d2t", "t2d") if name in path.stem.lower()), "ids")
         stored = {name: stored}
-        mask = path.with_name(path.name.replace("d2t", "t2d"))
-        if mask != path and mask.exists():
+        for mask in files_read(path)[1:]:
             stored["t2d"] = _load_tensors(mask)
     try:
         arrays = {name: np.asarray(stored[name]) for name in ("ids", "d2t", "t2d") if name in stored}
@@ -119,60 +127,3 @@ def _from_tensors(path: Path) -> Keepset:
     if "ids" in arrays and len(set(found[0])) < len(found[0]):
         raise SurgeryError(f"{path} repeats ids. If it holds EAGLE-3 offsets, put d2t in its name.")
     return Keepset(tuple(found[0]), size)
-
-
-@dataclass(frozen=True)
-class ExportResult:
-    format: str
-    kept: int
-    full_vocab: int | None
-    files: list[str]
-
-
-def export(
-    keepset: PathLike, *, format: str, output: PathLike, model: PathLike | None = None, trust_remote_code: bool = False
-) -> ExportResult:
-    """Write a keepset in another tool's format. `model` gives the vocabulary where the keepset does not."""
-    if format not in FORMATS:
-        raise SurgeryError(f"--format {format} is unknown. Use one of {', '.join(FORMATS)}.")
-    target = Path(output)
-    check_output(target, [keepset], model)
-    vocabulary = load_vocabulary(open_source(model, trust_remote_code)) if model is not None else None
-    kept = read_keepset(keepset, vocabulary.size if vocabulary else None, vocabulary)
-    ids, files = list(kept.keep_ids), [target]
-    if format in ("sglang", "fr-spec", "pck04") and target.is_dir():
-        raise SurgeryError(f"The output {target} is a folder. Name a file.")
-    if format in ("sglang", "fr-spec"):
-        with staged_file(target) as partial, partial.open("wb") as file:
-            torch.save(ids, file)
-    elif format == "rtp-llm":
-        files = [target / "output_tokens.json" if target.is_dir() else target]
-        write_json(files[0], ids, indent=None)
-    elif kept.full_vocab is None:
-        raise SurgeryError(f"{keepset} does not give the vocabulary's size, which {format} needs. Pass --model.")
-    elif format == "pck04":
-        write_json(target, {"keep_ids": ids, "full_vocab": kept.full_vocab}, indent=None)
-    else:
-        files = _write_draft_maps(ids, kept.full_vocab, target)
-    return ExportResult(format, len(ids), kept.full_vocab, list(map(str, files)))
-
-
-def _write_draft_maps(ids: list[int], vocab: int, target: Path) -> list[Path]:
-    """One file of both maps, or a folder with `d2t.npy` and `t2d.npy`, as speculators reads them."""
-    index = torch.tensor(ids)
-    maps = {
-        "d2t": index - torch.arange(len(ids)),
-        "t2d": torch.zeros(vocab, dtype=torch.bool).index_fill(0, index, True),
-    }
-    if target.suffix in (".pt", ".pth", ".safetensors"):
-        with staged_file(target) as partial, partial.open("wb") as file:
-            file.write(save(maps)) if target.suffix == ".safetensors" else torch.save(maps, file)
-        return [target]
-    if target.suffix == ".npy":
-        raise SurgeryError(
-            f"{target} could hold only one of d2t and t2d. Name a folder, or a .pt or .safetensors file."
-        )
-    for name, tensor in maps.items():
-        with staged_file(target / f"{name}.npy") as partial, partial.open("wb") as file:
-            np.save(file, tensor.numpy())
-    return [target / f"{name}.npy" for name in maps]
