@@ -12,10 +12,10 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from logitsurgery.errors import SurgeryError
     from logitsurgery.runtime_patch.transformers_adapter import load_model
-    from logitsurgery.surgery.checkpoint.stored_head import head_rows
     from logitsurgery.surgery.commands.bench import bench
     from logitsurgery.surgery.commands.build_keepset import build_keepset
     from logitsurgery.surgery.commands.export import export
+    from logitsurgery.surgery.commands.head_rows import head_rows
     from logitsurgery.surgery.commands.inspect import inspect
     from logitsurgery.surgery.commands.prune import prune
     from logitsurgery.surgery.commands.record import record
@@ -27,7 +27,7 @@ _HOMES = {
     "bench": "surgery.commands.bench",
     "build_keepset": "surgery.commands.build_keepset",
     "export": "surgery.commands.export",
-    "head_rows": "surgery.checkpoint.stored_head",
+    "head_rows": "surgery.commands.head_rows",
     "inspect": "surgery.commands.inspect",
     "load_model": "runtime_patch.transformers_adapter",
     "prune": "surgery.commands.prune",

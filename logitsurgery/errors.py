@@ -11,6 +11,10 @@ class NewerFormat(SurgeryError):
     """A file from a later release, as opposed to a damaged one."""
 
 
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def refuse_any(*faults: tuple[object, str]) -> None:
     """Raise the message of the first fault whose condition holds."""
     for holds, message in faults:

@@ -71,21 +71,9 @@ def texts(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A tiny model that has learnt both made-up languages, so that its predictions depend on the text."""
-    import torch
+    from tests import trained_model
 
-    architecture, sizes = tiny.FAMILIES["llama"]
-    model, tokenizer = tiny.build(architecture, {**sizes, "initializer_range": 0.02}), tiny.tokenizer()
-    streams = [torch.tensor(tokenizer.encode("".join(tiny.sentences(500, 9, language)))) for language in tiny.LETTERS]
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    for _ in range(120):
-        batch = torch.stack([ids[at : at + 32] for ids in streams for at in torch.randint(len(ids) - 32, (4,))])
-        model(batch, labels=batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    folder = tmp_path_factory.mktemp("trained") / "model"
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return trained_model.save(tmp_path_factory.mktemp("trained") / "model")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import logitsurgery
-from logitsurgery.surgery.keepset.exchange import read_keepset
+from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from tests.checks import read
 
 TARGETS = [

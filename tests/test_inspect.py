@@ -35,7 +35,7 @@ def test_a_pruned_checkpoint_shows_what_was_done(cli, saved, keepset):
     pruned = cli("prune", saved(), "--keepset", keepset, "-o", "out", "--rescue", "--candidates", 8, "--json")
     done = cli("inspect", "out", "--json")["surgery"]
     assert (done["kind"], done["kept"], done["rescue"]["candidates"]) == ("rescue", 512, 8)
-    assert done["rescue_bytes"] == pruned["rescue_bytes"] > tiny.VOCAB * tiny.HIDDEN * 4
+    assert done["rescue_bytes"] == pruned["rescue_bytes"] > tiny.VOCAB * tiny.HIDDEN / 4
     assert "of memory" in cli("inspect", "out").stdout
 
 

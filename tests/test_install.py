@@ -1,4 +1,4 @@
-"""A wheel, and an install from a git URL, each run the main job from outside the checkout."""
+"""A wheel, and an install from a git URL with no compiler, each run the main job from outside the checkout."""
 
 import os
 import shutil
@@ -20,7 +20,9 @@ def run(*command, **options):
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_installed_package(trained, texts, tmp_path, how):
     project, site = tmp_path / "project", tmp_path / "site"
-    shutil.copytree(CHECKOUT / "logitsurgery", project / "logitsurgery", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        CHECKOUT / "logitsurgery", project / "logitsurgery", ignore=shutil.ignore_patterns("__pycache__", "*.so")
+    )
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(CHECKOUT / name, project)
     if how == "wheel":
@@ -34,7 +36,8 @@ def test_installed_package(trained, texts, tmp_path, how):
         ):
             run("git", *arguments, cwd=project)
         origin = f"git+{project.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, origin)
+    compiler = {"CC": "no-such-compiler"} if how == "git" else {}
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, origin, env=os.environ | compiler)
     shutil.rmtree(project)
     assert "vllm.general_plugins" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
 
@@ -47,3 +50,9 @@ def test_installed_package(trained, texts, tmp_path, how):
     run(tool, "prune", trained, "-o", "pruned", **outside)
     assert "built-in code" in run(tool, "verify", "pruned", "--report", "report.html", **outside)
     assert "Passed" in (tmp_path / "report.html").read_text()
+
+    assert bool(list(site.rglob("_cpu*.so"))) == (how == "wheel")
+    if how == "git":
+        arguments = [tool, "verify", trained, "--rescue", "--prompts", "0"]
+        rescued = subprocess.run(arguments, capture_output=True, text=True, check=True, **outside)
+        assert "4-bit screen" in rescued.stderr and "without a C compiler" in rescued.stderr

@@ -1,7 +1,6 @@
 """Pruned and rescued checkpoints in transformers."""
 
 import copy
-import shutil
 
 import pytest
 import torch
@@ -86,10 +85,9 @@ def test_saving_and_reloading(prune, tmp_path, family):
     assert logitsurgery.head_rows(tmp_path / "again", KEPT).equal(model.lm_head.weight)
 
 
-@pytest.mark.parametrize("options", [{"rescue": True}, {"quantize": "w8a8"}])
-def test_saving_is_refused_where_it_would_lose_tensors(prune, tmp_path, options):
+def test_saving_is_refused_where_it_would_lose_tensors(prune, tmp_path):
     with pytest.raises(logitsurgery.SurgeryError, match="save_pretrained"):
-        logitsurgery.load_model(prune(**options)).save_pretrained(tmp_path / "again")
+        logitsurgery.load_model(prune(quantize="w8a8")).save_pretrained(tmp_path / "again")
     assert not (tmp_path / "again").exists()
 
 
@@ -105,41 +103,22 @@ def test_several_models_copies_and_casts_in_one_process(saved, prune, tmp_path, 
     assert logits_of(first).equal(before)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "phi", "gemma4_multimodal", "gemma3_multimodal", "gpt2"])
-def test_rescue_keeps_the_top_tokens_exact_and_estimates_the_rest(saved, prune, family):
-    output, original = prune(family, rescue=True), stock(saved(family))
-    model = logitsurgery.load_model(output)
-    logits, expected = logits_of(model), logits_of(original)
-    best = expected.topk(8).indices
-    torch.testing.assert_close(logits.gather(1, best), expected.gather(1, best))
-    torch.testing.assert_close(logits[:, KEPT], expected[:, KEPT])
-    assert 1e-3 < (logits - expected).abs().max() < 0.6  # through the screen
-    assert model.generate(IDS, **GREEDY).equal(original.generate(IDS, **GREEDY))
-    long = torch.arange(3, 103)[None]
-    torch.testing.assert_close(logits_of(model, long), logits_of(original, long))  # through the dense product
-    assert logitsurgery.head_rows(output, DROPPED[:3]).equal(original.get_output_embeddings().weight[DROPPED[:3]])
-
-
-def test_a_tied_model_rescores_from_its_embedding(prune):
-    output = prune("qwen3", rescue=True)
-    model = logitsurgery.load_model(output)
-    assert model.lm_head.rescue.rows is model.get_input_embeddings().weight
-    assert (output / "logitsurgery/rescue.safetensors").stat().st_size < tiny.VOCAB * tiny.HIDDEN / 2
-
-
-def test_missing_rescue_file_and_missing_head_are_fatal(prune):
-    output = prune(rescue=True)
-    shutil.rmtree(output / "logitsurgery")
-    with pytest.raises(logitsurgery.SurgeryError, match=r"rescue\.safetensors"):
-        logitsurgery.load_model(output)
+def test_a_missing_head_is_fatal(prune):
+    output = prune()
     edit_tensors(output, lambda tensors: tensors.pop("lm_head.weight"))
     with pytest.raises(logitsurgery.SurgeryError, match=r"lm_head\.weight"):
         logitsurgery.load_model(output)
 
 
+@pytest.mark.parametrize(("family", "needs_remask"), [("llama", False), ("granite", False), ("gemma4", True)])
+def test_only_classes_that_revive_dropped_tokens_are_masked_again(prune, family, needs_remask):
+    model = logitsurgery.load_model(prune(family))
+    assert model.needs_remask == needs_remask and logits_of(model)[:, DROPPED].isneginf().all()
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "format_version 2"), ({"kind": "hashed"}, "'hashed'"), ({"kept": 5}, "damaged")],
+    [({"format_version": 3}, "format_version 3"), ({"kind": "hashed"}, "'hashed'"), ({"kept": 5}, "damaged")],
 )
 def test_unknown_or_damaged_marker(prune, change, message):
     output = prune()

@@ -5,7 +5,6 @@ import json
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from logitsurgery.runtime_patch.int4 import GROUP, Int4Rows
 from safetensors.torch import load_file, save_file
 
 from logitsurgery.runtime_patch.format.marker import Marker, read_marker
@@ -36,14 +35,6 @@ def test_scatter_undoes_selection(marker, padding, batch, dtype):
     assert scattered.equal(full.where(torch.isin(torch.arange(marker.full_vocab), torch.tensor(ids)), -torch.inf))
     assert scatter.token_ids(full[..., ids].argmax(-1)).equal(scattered.argmax(-1))
     assert scatter.remask(scattered.tanh()).isneginf().equal(scattered.isneginf())
-
-
-@given(st.integers(1, 9), st.integers(1, 200), st.sampled_from([0, 1e-6, 1, 1e4]), st.integers(0, 99))
-def test_int4_rows_are_within_a_step(rows, columns, scale, seed):
-    weight = scale * torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed))
-    padded = torch.nn.functional.pad(weight, (0, -columns % GROUP)).unflatten(1, (-1, GROUP))
-    error = (Int4Rows.quantize(weight).dequantize().view_as(padded) - padded).abs().amax(-1)
-    assert (error <= (padded.amax(-1) - padded.amin(-1)) / 15).all()
 
 
 @given(

@@ -103,7 +103,7 @@ def test_keepset_of_another_tokenizer_of_the_same_size(saved, texts, tmp_path):
 
 
 def test_dry_run_writes_nothing_and_foretells_the_size(saved, keepset, tmp_path):
-    source, options = saved("qwen3"), {"keepset": keepset, "output": tmp_path / "out", "rescue": True}
+    source, options = saved("qwen3"), {"keepset": keepset, "output": tmp_path / "out"}
     plan = logitsurgery.prune(source, **options, dry_run=True)
     assert plan.dry_run and not os.listdir(tmp_path)
     logitsurgery.prune(source, **options)

@@ -1,4 +1,4 @@
-"""Files written by format version 1 open, whole, in this release. Never regenerate `stored/v1`: add a new folder."""
+"""Files written by each format version open, whole, in this release. Never regenerate a sample: add a new folder."""
 
 from pathlib import Path
 
@@ -33,3 +33,31 @@ def test_checkpoints():
 def test_reference():
     result = logitsurgery.verify(V1 / "rescued", reference=V1 / "reference.safetensors")
     assert result.passed and result.positions == 20 and result.greedy[0].why is None
+
+
+def test_a_rescued_checkpoint_of_format_1_gets_the_new_head(monkeypatch):
+    monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "8")
+    model, original = logitsurgery.load_model(V1 / "rescued"), stock(V1 / "model")
+    states, kept = (
+        200 * torch.eye(model.config.hidden_size, dtype=model.dtype)[:8],
+        read(V1 / "keepset.json")["keep_ids"],
+    )
+    with torch.no_grad():
+        assert model.lm_head(states)[:, kept].equal(original.lm_head(states)[:, kept])
+    assert model.lm_head.rescue.head.rescored.min() >= len(kept)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_a_rescued_checkpoint_of_format_1_can_be_written_anew(tmp_path):
+    logitsurgery.prune(V1 / "rescued", rescue=True, keep_all=True, output=tmp_path / "out")
+    assert logits_of(stock(tmp_path / "out"), IDS).equal(logits_of(stock(V1 / "model"), IDS))
+    assert not (tmp_path / "out/logitsurgery").exists()
+
+
+def test_a_rescued_checkpoint_of_format_2(monkeypatch):
+    monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "8")
+    model = logitsurgery.load_model(V1.with_name("v2") / "rescued")
+    settings = model.lm_head.rescue.settings
+    assert (settings.exact_top, settings.candidates) == (5, 9)
+    assert list(settings.kept) == read(V1 / "keepset.json")["keep_ids"]
+    assert logits_of(model, IDS).equal(logits_of(stock(V1 / "model"), IDS))

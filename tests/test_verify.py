@@ -39,7 +39,6 @@ def by_hand(original, candidate, sentences):
         ("granite", {"quantize": "w8a8"}),
         ("gemma4_multimodal", {"quantize": "w4a16"}),
         ("gemma4", {"fill": "finite"}),
-        ("qwen3", {"rescue": True, "candidates": 2}),
     ],
 )
 def test_figures(saved, keepset, texts, tmp_path, family, options):
@@ -50,8 +49,6 @@ def test_figures(saved, keepset, texts, tmp_path, family, options):
     assert {key: getattr(result, key) for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
     low, high = result.intervals["top1_agreement"]
     assert low <= result.top1_agreement <= high
-    if "rescue" in options:  # through the dense product it would be 0
-        assert result.kl_kept > 1e-4 and result.lost_mass == 0
 
 
 @pytest.mark.parametrize("pruned", [False, True])

@@ -19,12 +19,6 @@ def change_json(name, how):
     return lambda folder, _: edit_json(folder / name, how)
 
 
-def change_screen(folder, _):
-    edit_tensors(
-        folder, lambda t: t.update({"screen.codes": t["screen.codes"].flip(0)}), "logitsurgery/rescue.safetensors"
-    )
-
-
 INT8, INT4 = {"quantize": "w8a8"}, {"quantize": "w4a16", "group_size": 32}
 ORDER = torch.randperm(512, generator=torch.Generator().manual_seed(0))
 FAULTS = [
@@ -42,7 +36,11 @@ FAULTS = [
     ("tie_word_embeddings", {}, change_json("config.json", lambda config: config.update(tie_word_embeddings=True))),
     ("config describes 1024", {}, change_json("config.json", lambda config: config.pop("logitsurgery"))),
     ("generation_config.json is missing", {}, lambda folder, _: (folder / "generation_config.json").unlink()),
-    ("screen", {"rescue": True}, change_screen),
+    (
+        "values differ",
+        {"rescue": True},
+        change("lm_head.weight", lambda rows, _: rows.index_fill(0, torch.tensor(999), 1)),
+    ),
 ]
 
 

@@ -3,13 +3,17 @@
 Imports only torch and transformers (with tokenizers), so that every test environment can use it.
 """
 
+import base64
 import json
 import random
+import shutil
+import zlib
 from functools import cache
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 VOCAB = 1024  # the config's. The tokenizer has fewer, as in many real models.
@@ -158,3 +162,34 @@ def write_keepset(path, ids):
 def write_jsonl(path, records):
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
     return Path(path)
+
+
+def save_peaked(folder, family="llama", seed=0, **overrides):
+    """A checkpoint whose logits spread as a trained model's do, so that a rescued head leaves most as estimates."""
+    architecture, settings = FAMILIES[family]
+    model = build(architecture, {**settings, **overrides}, seed)
+    model.get_output_embeddings().weight.data *= 5
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def rescued_format_1(source, folder, ids):
+    """An untied checkpoint as format 1 stored a rescued one, less the screen, which is no longer read."""
+    shutil.copytree(source, folder)
+    tensors = load_file(source / "model.safetensors")
+    original = {name.replace("lm_head", "original"): tensors[name] for name in tensors if name.startswith("lm_head.")}
+    tensors.update({name.replace("original", "lm_head"): tensor[ids] for name, tensor in original.items()})
+    file = "logitsurgery/rescue.safetensors"
+    (folder / "logitsurgery").mkdir()
+    save_file(original, folder / file)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    bitmap = sum(1 << token for token in ids).to_bytes(VOCAB // 8, "little")
+    marker = {"format_version": 1, "kind": "rescue", "full_vocab": VOCAB, "kept": len(ids), "head": "lm_head"}
+    marker |= {"keep_bitmap": base64.b64encode(zlib.compress(bitmap)).decode(), "fill": "-inf", "quantization": None}
+    marker["rescue"] = {"candidates": 32, "file": file, "rows_file": file, "rows_tensor": "original.weight"}
+    marker["source"] = {"model": str(source), "revision": None}
+    config = json.loads((source / "config.json").read_text()) | {"logitsurgery": marker, "tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    write_keepset(folder / "keepset.json", ids)
+    return folder

@@ -1,10 +1,10 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say, size, table
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.commands.inspect import InspectResult
+    from logitsurgery.surgery.commands.inspect import Estimate, InspectResult
 
 
 def inspect(
@@ -19,16 +19,33 @@ def _show(result: "InspectResult") -> None:
     tying = "tied to the embedding" if result.tied else "untied"
     say(f"Head: {result.head}, {result.rows:,} x {result.hidden_size:,} {result.dtype}, {tying}")
     say(f"A decode step reads {size(result.step_bytes)}, and the head is {size(result.head_bytes)} of it.")
-    if done := result.surgery:
-        say(f"Kept {done['kept']:,} of {done['full_vocab']:,} rows of {done['source'].get('model')}.")
-        say(f"Kind: {done['kind']}. Quantization: {done['quantization'] or 'none'}. Fill: {done['fill']}.")
-        if done["rescue"]:
-            say(f"Rescue rescores {done['rescue']['candidates']} rows. It adds {size(done['rescue_bytes'])} of memory.")
+    if result.surgery:
+        _show_surgery(result.surgery)
     say(result.verdict, "bold")
     say("\nEstimate, not a measurement: the best speed-up for one sequence, if time follows bytes.")
-    schemes = list(dict.fromkeys(one.scheme for one in result.estimates))
-    cells = {(one.kept, one.scheme): f"{one.speedup:.2f}x" for one in result.estimates}
-    sizes = sorted({one.kept for one in result.estimates})
-    table(
-        ["K", *schemes], ([f"{kept:,}", *(cells.get((kept, name), "") for name in schemes)] for kept in sizes), left=0
-    )
+    _show_estimates(result.estimates)
+    if result.speculation:
+        drafts, share = result.speculation.draft_tokens, result.speculation.head_share
+        say(f"\nWith {drafts} MTP drafts a step, the head is read {drafts + 1} times, and is {share:.0%} of the bytes.")
+        say("Estimate, not a measurement: the best speed-up with K rows for the drafter, if no draft is lost.")
+        _show_estimates(result.speculation.estimates)
+
+
+def _show_surgery(done: dict[str, Any]) -> None:
+    source, rescue = done["source"].get("model"), done["rescue"]
+    if rescue:
+        say(f"Rescued from {source}. The top {rescue['exact_top']} tokens and {done['kept']:,} kept rows are exact.")
+        say(f"Its screen adds {size(done['rescue_bytes'])} of memory.")
+    else:
+        say(f"Kept {done['kept']:,} of {done['full_vocab']:,} rows of {source}.")
+        say(f"Kind: {done['kind']}. Quantization: {done['quantization'] or 'none'}. Fill: {done['fill']}.")
+
+
+def _show_estimates(estimates: list["Estimate"]) -> None:
+    for one in estimates:
+        if (one.scheme, one.kept) == ("rescue", 0):
+            say(f"Rescue, with the same answers: {one.speedup:.2f}x")
+    cells = {(one.kept, one.scheme): f"{one.speedup:.2f}x" for one in estimates if one.scheme != "rescue"}
+    schemes, sizes = list(dict.fromkeys(scheme for _, scheme in cells)), sorted({kept for kept, _ in cells})
+    rows = ([f"{kept:,}", *(cells.get((kept, name), "") for name in schemes)] for kept in sizes)
+    table(["K", *schemes], rows, left=0)

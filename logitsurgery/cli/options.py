@@ -17,6 +17,7 @@ Dtype = Annotated[
     str | None,
     Option(help="auto, float32, bfloat16 or float16.", show_default="float32 on the CPU, the model's own on a GPU"),
 ]
+ExactTop = Annotated[int | None, Option(metavar="k", help="Best tokens that rescue keeps exact.", show_default="20")]
 
 Corpus = Annotated[
     list[str] | None,

@@ -17,10 +17,13 @@ def prune(
     model: options.Model,
     keepset: Annotated[str | None, Option(metavar="FILE", show_default="keepset.json")] = None,
     output: Annotated[str | None, Option("--output", "-o", metavar="DIR", show_default="MODEL-pruned")] = None,
-    rescue: Annotated[bool, Option("--rescue/--no-rescue", help="Keep dropped tokens reachable.")] = False,
-    candidates: Annotated[int | None, Option(help="Dropped rows that rescue rescores.", show_default="32")] = None,
+    rescue: Annotated[
+        bool, Option("--rescue/--no-rescue", help="Keep the model's own answers. It needs no keepset.")
+    ] = False,
+    candidates: Annotated[int | None, Option(help="The least rows that rescue rescores.", show_default="32")] = None,
+    exact_top: options.ExactTop = None,
     quantize: Annotated[str | None, Option(metavar="SCHEME", help="w8a8, w8a16, w4a16, fp8 or nvfp4.")] = None,
-    keep_all: Annotated[bool, Option("--keep-all", help="Only quantize: use no keepset.")] = False,
+    keep_all: Annotated[bool, Option("--keep-all", help="Use no keepset: only quantize, or rescue.")] = False,
     group_size: Annotated[int | None, Option(help="32, 64 or 128.", show_default="the largest that fits")] = None,
     symmetric: Annotated[bool, Option("--symmetric/--asymmetric", help="For w4a16.")] = True,
     calibration: Annotated[list[str] | None, Option(metavar="SRC", help="Text for GPTQ. Repeats.")] = None,
@@ -31,6 +34,7 @@ def prune(
     encoding: options.Encoding = None,
     fill: Annotated[str, Option(help="Dropped tokens' logit: -inf, or finite for guidance.")] = "-inf",
     source_keepset: Annotated[str | None, Option(metavar="FILE", help="What PCK-04 pruned MODEL with.")] = None,
+    target: Annotated[str | None, Option(metavar="MODEL", help="For a drafter: the model that it drafts for.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and write nothing.")] = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -40,27 +44,32 @@ def prune(
 ) -> None:
     """Write a checkpoint with a smaller head."""
     given = dict(locals())
-    quantizing = {"quantize", "group_size", "symmetric", "calibration", "keep_all"}
+    quantizing = {"quantize", "group_size", "symmetric", "calibration"}
     yield_to_flags(context, given, ({"keep_all"}, {"keepset"}), ({"rescue"} if rescue else set(), quantizing))
     if not given["rescue"]:
-        yield_to_flags(context, given, ({"rescue", "quantize"}, {"candidates"}))
+        yield_to_flags(context, given, ({"rescue", "quantize"}, {"candidates", "exact_top"}))
     run("prune", given, _show)
 
 
 def _show(result: "PruneResult") -> None:
+    if result.kind == "rescue":
+        say(f"{result.head} keeps all {result.full_vocab:,} rows, and no weight changes.")
+        say(f"Its screen is built at load, and takes {size(result.rescue_bytes)} of memory, or twice that in 4 bits.")
+    else:
+        _show_rows(result)
+    if result.dry_run:
+        say(f"Would rewrite: {', '.join([*result.rewritten, 'config.json'])}")
+        say(f"Would copy: {', '.join(result.copied)}")
+        say(f"Dry run: nothing was written to {result.output}.", "bold")
+    else:
+        say(f"Wrote {result.output}. Next: logitsurgery verify {shlex.quote(result.output)}", "bold")
+
+
+def _show_rows(result: "PruneResult") -> None:
     how = f", {result.quantization}" if result.quantization else ""
     how += f", calibrated on {result.calibration_tokens:,} tokens" if result.calibration_tokens else ""
     before, after = size(result.head_bytes_before), size(result.head_bytes_after)
     say(f"{result.head}: {result.kept:,} of {result.full_vocab:,} rows{how}. {before} -> {after}.")
     if result.untied:
         say(f"The head was tied to the embedding. Untying adds its {result.kept:,} rows ({after}) to the model's size.")
-    if result.rescue_bytes:
-        rows = "it rescores from the embedding" if result.untied else "that includes the original rows"
-        say(f"Rescue takes another {size(result.rescue_bytes)} of memory; {rows}.")
     say(f"The checkpoint {'grows' if result.added_bytes > 0 else 'shrinks'} by {size(abs(result.added_bytes))}.")
-    if result.dry_run:
-        say(f"Would rewrite: {', '.join(result.rewritten)}, config.json, keepset.json")
-        say(f"Would copy: {', '.join(result.copied)}")
-        say(f"Dry run: nothing was written to {result.output}.", "bold")
-    else:
-        say(f"Wrote {result.output}. Next: logitsurgery verify {shlex.quote(result.output)}", "bold")

@@ -11,10 +11,12 @@ if TYPE_CHECKING:
 
 
 def verify(
-    candidate: Annotated[str, Argument(metavar="DIR|URL", help="The pruned checkpoint, or its vLLM server.")],
+    candidate: Annotated[str, Argument(metavar="MODEL|URL", help="The checkpoint, or its server.")],
     reference: Annotated[
         str | None, Option(metavar="MODEL|FILE", help="What to compare with.", show_default="its source model")
     ] = None,
+    rescue: Annotated[bool, Option("--rescue", help="Verify an unmodified model with a rescued head.")] = False,
+    exact_top: options.ExactTop = None,
     corpus: options.Corpus = None,
     max_tokens: options.MaxScored = None,
     fields: options.Fields = None,
@@ -50,7 +52,7 @@ def verify(
 
 
 def _show(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.verify.report.display import COLUMNS, figure, number
+    from logitsurgery.surgery.verify.report.display import GATES, figure, number
 
     say(f"{result.candidate} against {result.reference or 'its source'}\n")
     if result.positions:
@@ -64,7 +66,7 @@ def _show(result: "VerifyResult") -> None:
         say(f"\n{same} of {len(result.greedy)} greedy answers are identical.\n")
     for gate in result.gates:
         limit = "no limit" if gate.limit is None else f"limit {number(gate.figure, gate.limit)}"
-        line = f"{'ok  ' if gate.passed else 'FAIL'}  {COLUMNS[gate.figure]}: {figure(result, gate.figure)} ({limit})"
+        line = f"{'ok  ' if gate.passed else 'FAIL'}  {GATES[gate.figure]}: {figure(result, gate.figure)} ({limit})"
         say(line, None if gate.passed else "red")
     for problem in result.problems:
         say(f"FAIL  {problem.cause}: {problem.message}", "red")
@@ -84,7 +86,9 @@ def _show_figures(result: "VerifyResult") -> None:
     say()
     if result.kl_percentiles:
         say("KL by position: " + ", ".join(f"{k} {number('kl_kept', v)}" for k, v in result.kl_percentiles.items()))
-    if result.max_logit_error is not None:
+    if result.rows_rescored is not None:
+        say(f"Rows rescored: {figure(result, 'rows_rescored')} a position, on average.")
+    elif result.max_logit_error is not None:
         say(f"Largest error in a kept logit: {figure(result, 'max_logit_error')}")
     if result.perplexity is not None:
         ratio = interval(result, "perplexity_ratio")

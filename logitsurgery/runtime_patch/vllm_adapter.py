@@ -56,7 +56,7 @@ def register() -> None:
             wrap(f"{loader.__module__}:{loader.__qualname__}", "load_model", _load_model)
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[type]:
     for subclass in base.__subclasses__():
         if subclass.__module__.startswith("vllm."):
             yield subclass

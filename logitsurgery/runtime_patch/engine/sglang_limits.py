@@ -1,4 +1,4 @@
-"""The SGLang settings and model classes that a stored head of K rows can't serve correctly, each refused with its way out."""
+"""The SGLang settings and model classes that a changed head can't serve, each named with its way out."""
 
 from typing import Any
 

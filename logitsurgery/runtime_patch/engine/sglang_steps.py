@@ -151,8 +151,10 @@ def _demand_in_place(runner: Any, forward_batch: Any) -> Demand | None:
     if any(request is None or request.edits for request in batch.requests):
         return None
     needs = _needs(runner, 1)
-    if needs is None or not forward_batch.forward_mode.is_target_verify():
-        return needs and Demand(needs)
+    if needs is None:
+        return None
+    if not forward_batch.forward_mode.is_target_verify():
+        return Demand(needs)
     # A request may have any number of drafts here, so all must want the same.
     return Demand(needs[:1]) if len(set(needs)) == 1 else None
 

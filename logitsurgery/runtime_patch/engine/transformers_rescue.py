@@ -28,7 +28,8 @@ def measure_transform(model: Any) -> Transform | None:
     ids = torch.zeros((1, PROBES), dtype=torch.int64, device="cpu" if device.type == "meta" else device)
 
     def replace_output(_head: Any, _inputs: Any, logits: Tensor) -> Tensor:
-        return probe_values(torch.arange(logits.shape[-1], device=logits.device))[None]
+        values = probe_values(torch.arange(logits.shape[-1], device=logits.device))[None]
+        return head.scatter.remask(values) if hasattr(head, "scatter") else values
 
     with head.register_forward_hook(replace_output):
         logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
@@ -38,7 +39,7 @@ def measure_transform(model: Any) -> Transform | None:
 class _WatchedParameter(nn.Parameter):
     """A write through `.data` does not raise a plain parameter's version, so it would leave the screen stale."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -105,24 +106,25 @@ class RescuedLinear(nn.Linear):
         self.rescue.catch_up()
 
 
-def attach_rescue(model: Any, name: str, settings: RescueSettings) -> None:
+def attach_rescue(model: Any, name: str, settings: RescueSettings) -> str | None:
+    """Returns the reason if the model stays on its own head."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or hasattr(head, "quantization_scheme"):
-        decline(name, "its head is quantized, or is no plain linear layer")
-        return
+        return decline(name, "its head is quantized, or is no plain linear layer")
     transform = measure_transform(model)
     if transform is None:
-        decline(name, "it changes its logits after the head by more than a scale and a soft cap")
-        return
+        return decline(name, "it changes its logits after the head by more than a scale and a soft cap")
     head.__class__ = RescuedLinear
     assert isinstance(head, RescuedLinear)
     head.transform = transform
     head.rescue = Rescue(name, head.look, settings)
     if hasattr(head, "_old_forward"):  # accelerate's hook calls the method that it found at load.
         head._old_forward = RescuedLinear.forward.__get__(head)
-    original_class, model.__class__ = type(model), _rescued_class(type(model))
+    original_class: Any = type(model)
+    model.__class__ = _rescued_class(original_class)
     if hasattr(model, "_old_forward") and getattr(model._old_forward, "__func__", None) is original_class.forward:
         model._old_forward = type(model).forward.__get__(model)
+    return head.rescue.reason
 
 
 def _is_decode_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -33,8 +33,9 @@ def plan_head(name: str, config: Any, marker: Marker | None) -> HeadPlan:
     return HeadPlan(pruned=marker)
 
 
-def decline(name: str, reason: object) -> None:
+def decline(name: str, reason: object) -> str:
     LOG.warning("logitsurgery: %s is not rescued, and serves on its own head, because %s.", name, reason)
+    return str(reason)
 
 
 class Rescue:
@@ -46,6 +47,7 @@ class Rescue:
     def __init__(self, name: str, look: Callable[[], DenseHead], settings: RescueSettings) -> None:
         self.name, self.look, self.settings = name, look, settings
         self.head: RescuedHead | None = None
+        self.reason: str | None = None  # Why there is no head.
         self.may_have_changed = False  # Set this after anything that could have written to the weights.
         self.has_changed = False  # Set this if the screen must be rebuilt even though the weights look the same.
         self.rebuild()
@@ -62,7 +64,7 @@ class Rescue:
         try:
             self.head = RescuedHead(self.name, self.look(), self.settings)
         except NoGain as reason:
-            decline(self.name, reason)
+            self.reason = decline(self.name, reason)
             return
         LOG.info("logitsurgery: %s has %s", self.name, self.head.describe())
         if self.head.remark:
@@ -86,5 +88,5 @@ class Rescue:
         except NoGain as reason:
             self._retired = self.head  # A CUDA graph may still read its memory.
             self.head = None
-            decline(self.name, reason)
+            self.reason = decline(self.name, reason)
         self.may_have_changed = self.has_changed = False

@@ -200,7 +200,7 @@ def _is_recording(states: Tensor) -> bool:
 @contextmanager
 def _building(device: torch.device) -> Iterator[None]:
     """The bounds assume that a screen is built in true fp32, whatever the process has asked of its products."""
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:

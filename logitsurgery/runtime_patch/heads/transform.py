@@ -39,7 +39,7 @@ def probe_values(tokens: Tensor) -> Tensor:
 def fit_transform(answers: Tensor) -> Transform | None:
     """`answers` are the model's [PROBES, V] logits for `probe_values`. None if it does more than a `Transform` can."""
     answers = answers.float().cpu()
-    banned = (answers <= -_LARGE / 2).all(0)
+    banned = (answers <= -1000).all(0)
     tokens = (~banned).nonzero()[:, 0]
     if not len(tokens):
         return None

@@ -60,6 +60,9 @@ def check_estimates(kernel: Kernel, screen: Screen, encoder: Encoder, step: Step
 def check_logits(kernel: Kernel, screen: Screen, step: Step) -> None:
     """From the same estimates, the kernel rescores the reference's rows and gives its logits."""
     estimates = kernel.estimate(screen, step.states, step.bias)
+    # Kernels may break a tie between two seeds either way, so the estimates are nudged apart.
+    nudges = torch.arange(estimates.values.shape[1], device=step.states.device).float().square().sin()
+    estimates.values.addcmul_(estimates.values.nan_to_num(0, 0, 0).abs() + 1, nudges, value=1e-4)
     expected, expected_counts = reference.certify(screen, Estimates(estimates.values.clone(), estimates.lengths), step)
     found, counts = kernel.certify(screen, estimates, step)
     expected, found = expected.float(), found.float()

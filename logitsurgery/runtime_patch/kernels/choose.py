@@ -31,7 +31,8 @@ def choose_kernels(device: torch.device) -> tuple[list[Kernel], str | None]:
     for name in named:
         if name not in KERNELS:
             raise SurgeryError(f"{VARIABLE} names {name!r}, which is no kernel. Use {', '.join(KERNELS)}.")
-    chosen, remark = [], f"there is no kernel for {device.type} devices"
+    chosen: list[Kernel] = []
+    remark = f"there is no kernel for {device.type} devices"
     for kernel in (KERNELS[name] for name in named or KERNELS):
         if kernel.device_type != device.type:
             continue

@@ -9,8 +9,6 @@ from logitsurgery.runtime_patch.kernels.cpu_int4 import GROUP, unit_scales, whol
 from logitsurgery.runtime_patch.kernels.interface import Estimates, Kernel, Step
 from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
 
-_INT4_TILES = (8, 16, 32)  # The int4 product takes this many states at a time. Each size is a kernel of its own.
-
 
 class _TritonKernel(Kernel):
     device_type = "cuda"
@@ -68,8 +66,7 @@ class CudaInt4Kernel(_TritonKernel):
     def product(self, screen: Screen, state_codes: Tensor) -> Tensor:
         from logitsurgery.runtime_patch.kernels import cuda_int4
 
-        tile = next((tile for tile in _INT4_TILES if len(state_codes) <= tile), _INT4_TILES[-1])
-        return cuda_int4.product(state_codes, screen.packed[0], screen.packed[2], tile)
+        return cuda_int4.product(state_codes, screen.packed[0], screen.packed[2])
 
 
 class Cuda2BitKernel(_TritonKernel):

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Two 16-bit words and their group's scale and zero -> four pairs of bf16 weights. A code under the bits 0x4300 is the bf16 value
-# 128 + code. The first fma takes away 136 (0xc308), and the second applies the scale and the zero.
+TILES = (8, 16, 32)  # The product takes this many states at a time. Each size is a kernel of its own.
+# This turns two 16-bit words and their group's scale and zero into four pairs of bf16 weights. A code under the bits
+# 0x4300 is the bf16 value 128 + code. The first fma takes away 136 (0xc308), and the second applies the scale and zero.
 _DEQUANTIZE = tl.constexpr(
     "{ .reg .b32 scale, zero, one, shift, x;"
     "prmt.b32 scale, $5, 0, 0x1010; prmt.b32 zero, $5, 0, 0x3232; mov.b32 one, 0x3f803f80; mov.b32 shift, 0xc308c308;"
@@ -28,9 +29,10 @@ def pack(codes: Tensor) -> Tensor:
     return torch.stack((a | b << 4, c | d << 4), dim=-1).flatten(2).view(torch.int16)
 
 
-def product(hidden: Tensor, packed: Tensor, scales: Tensor, tile: int) -> Tensor:
-    """[M, H] bf16 -> [M, N] bf16, `tile` states at a time. N is a multiple of 64."""
+def product(hidden: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+    """[M, H] bf16 -> [M, N] bf16. N is a multiple of 64."""
     groups, width, _ = packed.shape
+    tile = next((tile for tile in TILES if len(hidden) <= tile), TILES[-1])
     out = hidden.new_empty((len(hidden), width))
     with torch.cuda.device_of(hidden):
         # Keep it under four warps. With four, Triton 3.6 turns to wgmma on Hopper, and one tile size came out wrong.

@@ -49,8 +49,12 @@ class Step:
 
     @property
     def rounding(self) -> float:
-        """Two logits this close, relative to their size, may come out as a tie, so both must be exact."""
-        return max(2 * torch.finfo(self.dtype).eps, 1e-5)
+        return rounding_of(self.dtype)
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """Two logits this close, relative to their size, may come out as a tie, so both must be exact."""
+    return max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
 def new_results(states: Tensor, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -112,7 +112,7 @@ def _threshold(seed_logits: Tensor, step: Step) -> Tensor:
 def _weigh_tail(
     values: Tensor, sigma: Tensor, in_tail: Tensor, chosen: Tensor, seed_logits: Tensor, step: Step
 ) -> tuple[Tensor, Tensor]:
-    """Returns corrected estimates, and a mask of the rows that would move the distribution by more than is tolerated."""
+    """Returns corrected estimates, and a mask of the rows that would move the distribution too much."""
     temperature, tolerance = step.needs[:, 1:2], step.needs[:, 2:]
     final, best = _final(values, step), _final(seed_logits[:, :1], step)
     slope = step.scale * (1 - (final / step.cap).square()) if step.cap else step.scale

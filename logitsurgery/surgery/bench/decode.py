@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from logitsurgery.runtime_patch.int4 import Int4Rows
-from logitsurgery.surgery.bench.head import HeadFunction, build_heads, median_ratio, quartiles, time_in_rounds
+from logitsurgery.surgery.bench.contenders import GREEDY, Contenders
+from logitsurgery.surgery.bench.products import Product
+from logitsurgery.surgery.bench.timing import median_ratio, quartiles, time_in_rounds
 from logitsurgery.surgery.inference.runner import Runner
 
 
@@ -21,7 +22,7 @@ class DecodeTiming:
 
 
 class _Swappable(nn.Module):
-    function: HeadFunction
+    function: Product
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -32,19 +33,18 @@ class _Swappable(nn.Module):
 
 
 @torch.inference_mode()
-def time_decoding(runner: Runner, keep_ids: tuple[int, ...], tokens: int, seconds: float) -> list[DecodeTiming]:
-    """One sequence, greedy, from a one-token prompt. A head's bias is left out, as it costs nothing."""
-    weight = runner.head.module.weight.detach()
-    blocks = [Int4Rows.quantize(block.cpu()) for block in weight.split(4096)]
-    int4 = Int4Rows(*(torch.cat([getattr(block, name) for block in blocks]) for name in ("codes", "scales", "zeros")))
-    heads = build_heads(weight, keep_ids, int4)
-    del heads["pruned, reused buffer"]
-    swappable = _Swappable(weight)
+def time_decoding(
+    runner: Runner, contenders: Contenders, prompt: list[int], tokens: int, seconds: float
+) -> list[DecodeTiming]:
+    """One sequence, greedy."""
+    heads = {kind: contenders.heads[kind] for kind in ("full", "pruned", "int4", "pruned int4")}
+    heads["rescue"] = contenders.heads[GREEDY]
+    swappable = _Swappable(contenders.weight)
     runner.model.set_output_embeddings(swappable)
 
     def decode(kind: str, count: int) -> None:
         swappable.function = heads[kind]
-        runner.greedy([[keep_ids[-1]]], count, ())
+        runner.greedy([prompt], count, ())
 
     for kind in heads:
         decode(kind, 2)

@@ -1,174 +1,131 @@
-"""Times the head alone, scatter included. It needs only torch: `python -m logitsurgery.surgery.bench.head`."""
+"""Times the head alone. It needs only torch: `python -m logitsurgery.surgery.bench.head`."""
 
 import argparse
-import math
+import itertools
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from logitsurgery.runtime_patch.format.marker import Marker, RescueSpec
-from logitsurgery.runtime_patch.heads.pruned import Scatter
-from logitsurgery.runtime_patch.int4 import GROUP, Int4Product, Int4Rows, round_up, screen_row_bytes
-from logitsurgery.runtime_patch.rescue import Rescue, Screen, dense_from
+from logitsurgery.runtime_patch.heads.transform import Transform
+from logitsurgery.runtime_patch.kernels.cpu_int4 import GROUP
+from logitsurgery.surgery.bench.contenders import (
+    Contenders,
+    build_contenders,
+    made_up_states,
+    random_weight,
+    spaced_ids,
+)
+from logitsurgery.surgery.bench.products import Product
+from logitsurgery.surgery.bench.timing import describe, median_ratio, quartiles, time_as_graphs, time_in_rounds
 
 BATCHES = (1, 8, 64, 512)
-CANDIDATES = 32
-
-HeadFunction = Callable[[Tensor], Tensor]
+STATES = 512  # Each round takes the next states of this many.
 
 
 @dataclass(frozen=True)
 class HeadTiming:
     kind: str
     batch: int
-    median_ms: float
-    spread_ms: tuple[float, float]  # the quartiles
-    speedup: float  # over the full head: the median of the rounds' ratios
-    speedup_limit: float  # what the weights' bytes allow
-    gb_per_s: float  # of weights read
+    median_ms: float  # On CUDA, this and the speed-up are for a graph.
+    spread_ms: tuple[float, float]  # The quartiles.
+    speedup: float  # The median of the rounds' ratios over the full head.
+    speedup_limit: float  # What the weights' bytes allow.
+    gb_per_s: float  # Of the weights that are read.
+    baseline: str  # The dense product that was fastest at this batch size, and so stands for the full head.
+    rescored_share: float | None = None  # The mean share of rows that rescue rescored, if it used its screen.
+    eager_ms: float | None = None  # On CUDA, the same call launched from Python.
+    eager_speedup: float | None = None
 
 
-def spaced_ids(vocab: int, kept: int) -> tuple[int, ...]:
-    """Spread over the vocabulary, which is the scatter's worst case."""
-    return tuple(index * vocab // kept for index in range(kept))
+@dataclass(frozen=True)
+class Agreement:
+    """With the full head, on real states."""
+
+    kind: str
+    top1: float  # The share of states with the same best token.
+    top20: float  # The share of states with the same 20 best tokens.
 
 
-def build_heads(weight: Tensor, keep_ids: tuple[int, ...], int4: Int4Rows) -> dict[str, HeadFunction]:
-    """Each kind of head, [M, H] -> [M, V], from the runtime's own arithmetic. `int4` holds all V rows."""
-    (vocab, hidden_size), device = weight.shape, weight.device
-    ids = torch.tensor(keep_ids)
-    dropped = torch.ones(vocab).index_fill_(0, ids, 0).nonzero()[:, 0]
-    short = partial(F.linear, weight=weight[ids.to(device)])
-    scatter = Scatter(Marker(keep_ids, vocab), device)
-    all_int4, kept_int4 = Int4Product(int4, device), Int4Product(int4[ids], device)
-    marker = Marker(keep_ids, vocab, rescue=RescueSpec(CANDIDATES, "", "", ""))
-    rescue = Rescue(marker, Screen(int4[dropped], torch.zeros(hidden_size)), weight, device)
-    buffers: dict[int, Tensor] = {}
-
-    def into_reused_buffer(hidden: Tensor) -> Tensor:
-        """PCK-04's way, as a yardstick. It is unsafe: a sampler's writes stay in the buffer."""
-        if len(hidden) > 16 or len(hidden) not in buffers:
-            buffers[len(hidden)] = hidden.new_full((len(hidden), vocab), -math.inf)
-        return buffers[len(hidden)].scatter_(1, scatter.keep_ids.expand(len(hidden), -1), short(hidden))
-
-    return {
-        "full": partial(F.linear, weight=weight),
-        "pruned": lambda hidden: scatter(short(hidden)),
-        "pruned, reused buffer": into_reused_buffer,
-        "int4": lambda hidden: all_int4(hidden)[:, :vocab],
-        "pruned int4": lambda hidden: scatter(kept_int4(hidden)),
-        "rescue": lambda hidden: rescue(hidden, short),
-    }
+def _on_next_states(head: Product, states: Tensor, batch: int) -> Callable[[], object]:
+    """Every head meets the same states in the same round."""
+    repeated = states.repeat(-(-batch // len(states)), 1)
+    batches = itertools.cycle(repeated[: len(repeated) // batch * batch].split(batch))
+    return lambda: head(next(batches))
 
 
-def _turns(order: list[str], seconds: float, least: int = 3) -> Iterator[list[str]]:
-    """The order of each round: `least` rounds, then more until `seconds` have passed, up to 500."""
-    done, end = 0, time.perf_counter() + seconds
-    while done < least or (time.perf_counter() < end and done < 500):
-        yield order
-        done, order = done + 1, order[1:] + order[:1]
+def _rescored_share(contenders: Contenders, kind: str, states: Tensor, batch: int) -> float | None:
+    head, counts = contenders.rescue.head, []
+    if head is None or not kind.startswith("rescue"):
+        return None
+    call = _on_next_states(contenders.heads[kind], states, batch)
+    for _ in range(max(1, min(len(states), 128) // batch)):
+        call()
+        if head.rescored is None:
+            return None
+        counts.append(float(head.rescored.float().mean()))
+    return statistics.mean(counts) / len(contenders.weight)
 
 
-def time_in_rounds(
-    jobs: Mapping[str, Callable[[], object]], device: torch.device, seconds: float, least: int = 3
-) -> dict[str, list[float]]:
-    """Seconds for each job in each round. Taking turns spreads a machine's drift over all, and evicts their caches."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for order in _turns(list(jobs), seconds, least):
-        for name in order:
-            wait(device)
-            start = time.perf_counter()
-            jobs[name]()
-            wait(device)
-            times[name].append(time.perf_counter() - start)
-    return times
-
-
-def time_as_graphs(jobs: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
-    """The same for CUDA graphs, which is how engines run a step. Eager calls this short would time Python."""
-    graphs = {name: torch.cuda.CUDAGraph() for name in jobs}
-    for name, graph in graphs.items():
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-            jobs[name]()
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(jobs) + 1)]
-    for order in _turns(list(jobs), seconds):
-        graphs[order[-1]].replay()  # keeps the GPU busy while the round is queued
-        marks[0].record()
-        for name, mark in zip(order, marks[1:], strict=True):
-            graphs[name].replay()
-            mark.record()
-        marks[-1].synchronize()
-        for name, (before, after) in zip(order, pairwise(marks), strict=True):
-            times[name].append(before.elapsed_time(after) / 1e3)
-    return times
-
-
-def quartiles(values: Sequence[float]) -> tuple[float, float]:
-    low, _, high = statistics.quantiles(values, n=4, method="inclusive")
-    return low, high
-
-
-def median_ratio(over: Sequence[float], under: Sequence[float]) -> float:
-    return statistics.median(a / b for a, b in zip(over, under, strict=True))
+def _bytes_read(contenders: Contenders, kind: str, rescored_share: float | None) -> float:
+    weight, head = contenders.weight, contenders.rescue.head
+    if head is not None and rescored_share is not None:
+        return head.options[0].screen.nbytes + rescored_share * weight.nbytes
+    if kind == "index":
+        return weight.numel() * 2 / 7
+    rows = contenders.kept if kind.startswith("pruned") else len(weight)
+    int4_row = -(-weight.shape[1] // GROUP) * (GROUP // 2 + 4)
+    return rows * (int4_row if kind.endswith("int4") else weight[0].nbytes)
 
 
 @torch.inference_mode()
-def time_heads(
-    vocab: int,
-    hidden_size: int,
-    kept: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    batches: Sequence[int],
-    seconds: float,
-) -> Iterator[HeadTiming]:
-    """With random weights, since a product's time does not depend on its values. `seconds` is for each batch size."""
-    torch.manual_seed(0)
-    weight = torch.empty(vocab, hidden_size, dtype=dtype, device=device).uniform_(-0.05, 0.05)
-    columns = round_up(hidden_size, GROUP)
-    scales = torch.full((vocab, columns // GROUP), 0.1 / 15, dtype=torch.bfloat16)
-    int4 = Int4Rows(torch.randint(256, (vocab, columns // 2), dtype=torch.uint8), scales, scales / 2)
-    heads = build_heads(weight, spaced_ids(vocab, kept), int4)
-    dense_row, int4_row = hidden_size * dtype.itemsize, screen_row_bytes(hidden_size)
+def time_heads(contenders: Contenders, states: Tensor, batches: Sequence[int], seconds: float) -> Iterator[HeadTiming]:
+    """`seconds` is for each batch size."""
+    device = states.device
     for batch in batches:
-        hidden = torch.randn(batch, hidden_size, device=device).to(dtype)
-        screened = batch < (dense_from(device, dtype) or math.inf)
-        read = {
-            "full": vocab * dense_row,
-            "int4": vocab * int4_row,
-            "pruned int4": kept * int4_row,
-            "rescue": kept * dense_row + (vocab - kept) * int4_row if screened else vocab * dense_row,
-        }
-        for head in heads.values():
-            head(hidden if device.type == "cuda" else hidden[:16])  # warm up
-        jobs = {kind: partial(head, hidden) for kind, head in heads.items()}
-        if device.type == "cuda":
+        jobs = {kind: _on_next_states(head, states, batch) for kind, head in contenders.heads.items()}
+        first = states[torch.arange(batch) % len(states)]
+        for head in contenders.heads.values():
+            head(first if states.is_cuda else first[:32])  # This warms it up, and picks the dense products.
+        times = eager = time_in_rounds(jobs, device, seconds)
+        if states.is_cuda:
+            on_device = {kind: partial(head, first) for kind, head in contenders.heads.items() if kind != "index"}
             with torch.cuda.device(device):
-                times = time_as_graphs(jobs, seconds)
-        else:
-            times = time_in_rounds(jobs, device, seconds)
+                times = time_as_graphs(on_device, seconds)
         for kind, rounds in times.items():
-            size, median = read.get(kind, kept * dense_row), statistics.median(rounds)
-            spread = quartiles([1e3 * one for one in rounds])
-            speedup = median_ratio(times["full"], rounds)
-            yield HeadTiming(kind, batch, 1e3 * median, spread, speedup, read["full"] / size, size / median / 1e9)
+            share, median = _rescored_share(contenders, kind, states, batch), statistics.median(rounds)
+            size = _bytes_read(contenders, kind, share)
+            yield HeadTiming(
+                kind=kind,
+                batch=batch,
+                median_ms=1e3 * median,
+                spread_ms=quartiles([1e3 * one for one in rounds]),
+                speedup=median_ratio(times["full"], rounds),
+                speedup_limit=contenders.weight.nbytes / size,
+                gb_per_s=size / median / 1e9,
+                baseline=contenders.dense.name_for(first),
+                rescored_share=share,
+                eager_ms=1e3 * statistics.median(eager[kind]) if states.is_cuda else None,
+                eager_speedup=median_ratio(eager["full"], eager[kind]) if states.is_cuda else None,
+            )
 
 
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    return (
-        f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads), torch {torch.__version__}"
-    )
+@torch.inference_mode()
+def measure_agreement(contenders: Contenders, kinds: Sequence[str], states: Tensor) -> list[Agreement]:
+    """A token agrees if the full head ranks it as high, so that ties in 16 bits do not count against a head."""
+    hits: dict[str, list[Tensor]] = {kind: [] for kind in kinds}
+    top = min(20, len(contenders.weight))
+    for some in states.split(4):
+        full = contenders.dense(some).float()
+        best = full.topk(top).values
+        best -= torch.finfo(states.dtype).eps * best.abs()
+        for kind in kinds:
+            chosen = full.gather(1, contenders.heads[kind](some).topk(top).indices)
+            hits[kind].append(torch.stack([chosen[:, 0] >= best[:, 0], (chosen >= best[:, -1:]).all(1)], 1))
+    return [Agreement(kind, *torch.cat(found).float().mean(0).tolist()) for kind, found in hits.items()]
 
 
 def main() -> None:
@@ -183,12 +140,14 @@ def main() -> None:
         parser.error("torch sees no CUDA device")
     vocab, hidden_size = map(int, options.shape.split("x"))
     print(f"{options.shape} bf16, K = {options.size} on {describe(device)}")
-    for one in time_heads(vocab, hidden_size, options.size, torch.bfloat16, device, BATCHES, options.seconds):
-        print(
-            f"M={one.batch:<4}{one.kind:<23}{one.median_ms:9.3f} ms ({one.spread_ms[0]:.3f} to {one.spread_ms[1]:.3f})"
-            f"  {one.speedup:.2f}x of {one.speedup_limit:.2f}x  {one.gb_per_s:.1f} GB/s",
-            flush=True,
-        )
+    weight = random_weight(vocab, hidden_size, torch.bfloat16, device)
+    contenders = build_contenders(weight, spaced_ids(vocab, options.size), Transform())
+    print(contenders.rescue.head.describe() if contenders.rescue.head else contenders.rescue.reason)
+    for one in time_heads(contenders, made_up_states(contenders, STATES), (1, 8, 32, 64, 512), options.seconds):
+        eager = f"  eager {one.eager_ms:.3f} ms, {one.eager_speedup:.2f}x" if one.eager_ms else ""
+        rescored = f"  rescored {one.rescored_share:.2%}" if one.rescored_share else ""
+        speed = f"{one.median_ms:9.3f} ms  {one.speedup:.2f}x of {one.speedup_limit:.2f}x  {one.gb_per_s:.1f} GB/s"
+        print(f"M={one.batch:<4}{one.kind:<23}{speed}{eager}{rescored}", flush=True)
 
 
 if __name__ == "__main__":

@@ -47,45 +47,66 @@ def skeleton(source: Source) -> Any:
         return None
 
 
+@dataclass(frozen=True)
+class _Modules:
+    """What transformers' class for the model says, or failing that its config."""
+
+    head: str | None
+    embedding: str | None
+    tied: bool
+    hidden_size: int
+
+
+def _modules(source: Source) -> _Modules:
+    # transformers and vLLM read the flags of different levels. If no head is stored, either flag is enough.
+    flagged = bool(source.config.get("tie_word_embeddings") or source.setting("tie_word_embeddings"))
+    model = skeleton(source)
+    if model is None:
+        hidden_size = source.setting("hidden_size", "n_embd", "d_model")
+        if type(hidden_size) is not int:
+            raise SurgeryError(f"{source.name}/config.json gives no hidden_size.")
+        return _Modules(None, None, flagged, hidden_size)
+    head = model.get_output_embeddings()
+    if model.config.is_encoder_decoder or not isinstance(head, torch.nn.Linear):
+        raise SurgeryError(_no_linear_head(source, model))
+    names, embedding = {module: name for name, module in model.named_modules()}, model.get_input_embeddings()
+    tied = flagged or head.weight is getattr(embedding, "weight", None)
+    return _Modules(names[head], names[embedding], tied, head.in_features)
+
+
+def _no_linear_head(source: Source, model: Any) -> str:
+    for name, module in model.named_modules():
+        is_language_model = name and hasattr(module, "get_output_embeddings") and not model.config.is_encoder_decoder
+        if is_language_model and isinstance(module.get_output_embeddings(), torch.nn.Linear):
+            return (
+                f"The language model of {source.name} is its part `{name}`, and transformers' {type(model).__name__} "
+                "does not expose that part's head, so a changed checkpoint could be neither loaded nor verified. "
+                f"Save `{name}` as a model of its own, or serve this one with LOGITSURGERY_RESCUE=1."
+            )
+    return f"{source.name} is a {type(model).__name__}, not a decoder with one linear head."
+
+
 def find_layout(source: Source, tensors: dict[str, Stored] | None = None) -> Layout:
     tensors = source.tensors if tensors is None else tensors
-    model = skeleton(source)
-    head_name = embedding_name = None
-    tied = bool(source.setting("tie_word_embeddings"))
-    hidden_size = source.setting("hidden_size", "n_embd", "d_model")
-    if model is not None:
-        if model.config.is_encoder_decoder or not isinstance(model.get_output_embeddings(), torch.nn.Linear):
-            raise SurgeryError(f"{source.name} is a {type(model).__name__}, not a decoder with one linear head.")
-        names = {module: name for name, module in model.named_modules()}
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        head_name, embedding_name, hidden_size = names[head], names[embedding], head.in_features
-        tied = head.weight is getattr(embedding, "weight", None)
-    # transformers and vLLM read different levels' flags. If no head is stored, either flag is enough.
-    tied = tied or bool(source.config.get("tie_word_embeddings") or source.setting("tie_word_embeddings"))
-    if type(hidden_size) is not int:
-        raise SurgeryError(f"{source.name}/config.json gives no hidden_size.")
-
-    head_prefix = source.marker.head if source.marker else _find(source, tensors, head_name, _HEAD_NAMES)
+    modules, marker = _modules(source), source.marker
+    head_prefix = marker.head if marker and marker.replaces_head else _find(source, tensors, modules.head, _HEAD_NAMES)
     stored = _under(tensors, head_prefix) if head_prefix else {}
-    if head_prefix and stored.keys() & _WEIGHT_NAMES and not tied:
-        return Layout(head_prefix, stored, None, hidden_size)
-    embedding_prefix = _find(source, tensors, embedding_name, _EMBEDDING_NAMES) if tied else None
-    rows = tensors.get(f"{embedding_prefix}.weight")
+    embedding_prefix = _find(source, tensors, modules.embedding, _EMBEDDING_NAMES) if modules.tied else None
+    embedding = f"{embedding_prefix}.weight"
+    rows = tensors.get(embedding)
     if head_prefix and stored.keys() & _WEIGHT_NAMES:
         # Engines use a stored head even if the config says tied. It is only a copy if the bytes agree.
-        copied = source.has_weights and rows and "weight" in stored and same_bytes(rows, stored["weight"])
-        return Layout(head_prefix, stored, f"{embedding_prefix}.weight" if copied else None, hidden_size)
-    if not tied:
+        is_copy = source.has_weights and rows and "weight" in stored and same_bytes(rows, stored["weight"])
+        return Layout(head_prefix, stored, embedding if is_copy else None, modules.hidden_size)
+    if not modules.tied:
         raise SurgeryError(
-            f"{source.name} stores no output head ({head_prefix or head_name or 'lm_head'}.weight), and its config "
+            f"{source.name} stores no output head ({head_prefix or modules.head or 'lm_head'}.weight), and its config "
             "does not tie one to the embedding. Use a checkpoint that was saved with its head."
         )
     if not embedding_prefix or rows is None or rows.dtype not in DENSE or len(_under(tensors, embedding_prefix)) > 1:
         raise SurgeryError(f"The head of {source.name} is tied to an embedding that is missing or quantized.")
-    head_prefix = _name_for_new_head(head_name or "lm_head", embedding_prefix)
-    return Layout(
-        head_prefix, {**_under(tensors, head_prefix), "weight": rows}, f"{embedding_prefix}.weight", hidden_size
-    )
+    head_prefix = _name_for_new_head(modules.head or "lm_head", embedding_prefix)
+    return Layout(head_prefix, {**_under(tensors, head_prefix), "weight": rows}, embedding, modules.hidden_size)
 
 
 def same_bytes(first: Stored, second: Stored) -> bool:

@@ -4,9 +4,10 @@ import copy
 import re
 from typing import Any
 
-from logitsurgery.errors import SurgeryError
+from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.runtime_patch.format.config import levels
 from logitsurgery.surgery.checkpoint.schemes import Scheme
-from logitsurgery.surgery.checkpoint.source import Source, first_line
+from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.io.storage import read_json_object
 
 _KEYS = ("quantization_config", "compression_config")
@@ -14,8 +15,7 @@ _GROUP = "lm_head"
 
 
 def _config_of(config: dict[str, Any]) -> dict[str, Any]:
-    levels = (config, config.get("text_config") or {})
-    return next((level[key] for level in levels for key in _KEYS if level.get(key)), {})
+    return next((level[key] for level in levels(config) for key in _KEYS if level.get(key)), {})
 
 
 def body_method(source: Source) -> str | None:
@@ -27,7 +27,9 @@ def body_method(source: Source) -> str | None:
         return "modelopt"
     if config:
         return str(config.get("quant_method", "an unnamed method")).replace("_", "-")
-    return "gptq" if "quantize_config.json" in source.files else "awq" if "quant_config.json" in source.files else None
+    if "quantize_config.json" in source.files:
+        return "gptq"
+    return "awq" if "quant_config.json" in source.files else None
 
 
 def body_bits(source: Source) -> int:
@@ -50,7 +52,9 @@ def head_bits(source: Source) -> int | None:
 
 
 def _matches(pattern: str, name: str) -> bool:
-    return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else pattern == name
+    from compressed_tensors.utils.match import match_name
+
+    return match_name(name, pattern)
 
 
 def _names(head: str) -> list[str]:
@@ -129,8 +133,8 @@ def with_quantized_head(config: dict[str, Any], scheme: Scheme, head: str) -> di
         "ignore": sparing_head(body.get("ignore") or []),
         "quantization_status": "compressed",
     }
-    for level in (config, config.get("text_config") or {}):
-        held = [level.pop(key, None) for key in _KEYS]
-        if level is config or any(held):
+    for level in levels(config):
+        removed = [level.pop(key, None) for key in _KEYS]
+        if level is config or any(removed):
             level["quantization_config"] = merged
     return config

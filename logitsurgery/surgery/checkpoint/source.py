@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.format.files import INDEX, SINGLE, stays_inside
+from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.runtime_patch.format.config import setting
+from logitsurgery.runtime_patch.format.files import INDEX, SINGLE, reads_index, stays_inside
 from logitsurgery.runtime_patch.format.marker import Marker, read_marker
 from logitsurgery.surgery.checkpoint.tensors import Stored, read_header
 from logitsurgery.surgery.io.storage import PathLike, read_json_object
@@ -19,11 +20,8 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", *_PICKLES)
 # Other runtimes' copies of the model. An engine that found one would load the unpruned head, or a mixture.
 _OTHER_COPIES = ("onnx", "original", "metal", "coreml", "openvino", "runs", "params.json", "__pycache__")
-_EXTRA_WEIGHTS = re.compile(r"(?!consolidated|model-\d)([^/]+|\d+_\w+/[^/]+)\.safetensors")  # a drafter's, say
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+# Weights beside the model's own, such as a drafter's. `model.fp16.safetensors` and the like are copies of the model.
+_EXTRA_WEIGHTS = re.compile(r"(?!consolidated|(pytorch_)?model(-\d|\.))([^/]+|\d+_\w+/[^/]+)\.safetensors")
 
 
 def is_side_file(name: str) -> bool:
@@ -66,12 +64,21 @@ class Source:
 
     def setting(self, *keys: str) -> Any:
         """The first of these settings that the language model has."""
-        levels = [self.config.get("text_config") or {}, self.config]
-        stated = (level.get(key) for key in keys for level in levels)
-        if (value := next((value for value in stated if value is not None), None)) is not None:
-            return value
-        text = self.hf_config and self.hf_config.get_text_config()
-        return next((value for key in keys if (value := getattr(text, key, None)) is not None), None)
+        stated = setting(self.config, *keys)
+        if stated is not None or self.hf_config is None:
+            return stated
+        return setting(self.hf_config.get_text_config(), *keys)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What every command that runs or changes this model should say about it."""
+        own_class = (self.config.get("auto_map") or {}).get("AutoModelForCausalLM")
+        if not own_class or self.trust_remote_code or self.hf_config is None:
+            return []
+        return [
+            f"{self.name} has a model class of its own ({own_class}), and transformers' class stands in for it. If the "
+            "two differ, the results do not hold for it. Pass --trust-remote-code to use its own."
+        ]
 
     @cached_property
     def vocab_size(self) -> int:
@@ -92,8 +99,8 @@ class Source:
 
     @cached_property
     def index(self) -> dict[str, Any] | None:
-        """The shard index. transformers ignores it beside a single file, and so do we."""
-        if SINGLE in self.files or INDEX not in self.files:
+        """The index of the weights files, if the weights are not in a single one."""
+        if not reads_index(self.files.__contains__):
             return None
         index = read_json_object(self.folder / INDEX)
         weight_map = index.get("weight_map")
@@ -110,7 +117,17 @@ class Source:
             name for name in folders if f"{name}config.json" in self.files and "modules.json" not in self.files
         )
         wanted = [name for name in self.files if is_side_file(name) or _EXTRA_WEIGHTS.fullmatch(name)]
-        return [name for name in wanted if not name.startswith(others) and name not in self.shards]
+        wanted = [name for name in wanted if not name.startswith(others) and name not in self.shards]
+        return [name for name in wanted if not self._repeats_the_model(name)]
+
+    def _repeats_the_model(self, name: str) -> bool:
+        """Whether another file holds tensors of the same names as the model's, whatever the file is called."""
+        if not self.has_weights or "/" in name or not name.endswith(".safetensors"):
+            return False
+        try:
+            return not self.tensors.keys().isdisjoint(read_header(self.folder / name))
+        except SurgeryError:  # No engine could load it either.
+            return False
 
     @property
     def stores_weights(self) -> bool:
@@ -160,13 +177,11 @@ class Source:
             return self
         from huggingface_hub import hf_hub_download
 
-        rescue = self.marker and self.marker.rescue
+        names = [*self.shards, *filter(_EXTRA_WEIGHTS.fullmatch, self.companions)]
+        if self.marker and self.marker.rescue and self.marker.rescue.file:
+            names.append(self.marker.rescue.file)
         with _hub_errors(self.name):
-            for name in (
-                *self.shards,
-                *filter(_EXTRA_WEIGHTS.fullmatch, self.companions),
-                *([rescue.file] if rescue else []),
-            ):
+            for name in names:
                 hf_hub_download(self.name, name, revision=self.revision)
         return replace(self, has_weights=True)
 
@@ -185,26 +200,40 @@ def open_source(model: PathLike, trust_remote_code: bool = False, revision: str 
     else:
         source = _open_hub(name, trust_remote_code, revision)
     if "config.json" not in source.files:
-        gguf = any(file.endswith(".gguf") for file in source.files)
-        raise SurgeryError(_no_safetensors(name, source.files) if gguf else f"{name} has no config.json.")
+        raise SurgeryError(_no_config(name, source.files))
     return source
+
+
+def _no_config(name: str, files: tuple[str, ...]) -> str:
+    if "adapter_config.json" in files:
+        return (
+            f"{name} is a PEFT adapter, not a whole model. Merge it into its base model first, or name the base model."
+        )
+    if any(file.endswith(".gguf") for file in files):
+        return _no_safetensors(name, files)
+    return f"{name} has no config.json."
 
 
 def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Source:
     from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 
-    with _hub_errors(name):
-        if constants.HF_HUB_OFFLINE:
-            cached = try_to_load_from_cache(name, "config.json", revision=revision)
-            if not isinstance(cached, str):
+    try:
+        with _hub_errors(name):
+            if constants.HF_HUB_OFFLINE:
                 raise OSError("HF_HUB_OFFLINE is set, and it is not in the cache.")
-            folder = Path(cached).parent
-            return Source(name, folder, _list(folder), folder.name, trust_remote_code)
-        info = model_info(name, revision=revision)
-        files = tuple(sibling.rfilename for sibling in info.siblings or ())
-        wanted = [file for file in files if is_side_file(file) or file == INDEX]
-        folder = Path(snapshot_download(name, revision=info.sha, allow_patterns=wanted))
-    return Source(name, folder, files, info.sha, trust_remote_code, has_weights=False)
+            info = model_info(name, revision=revision)
+            files = tuple(sibling.rfilename for sibling in info.siblings or ())
+            wanted = [file for file in files if is_side_file(file) or file == INDEX]
+            folder = Path(snapshot_download(name, revision=info.sha, allow_patterns=wanted))
+        return Source(name, folder, files, info.sha, trust_remote_code, has_weights=False)
+    except SurgeryError:
+        # The Hub is down or closed to us, but the model may have been downloaded before.
+        with _hub_errors(name):
+            cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            raise
+    folder = Path(cached).parent
+    return Source(name, folder, _list(folder), folder.name, trust_remote_code)
 
 
 @contextmanager
@@ -213,8 +242,10 @@ def _hub_errors(name: str) -> Iterator[None]:
         yield
     except SurgeryError:
         raise
-    except Exception as error:  # the Hub client's errors share no base class with its HTTP library's
-        raise SurgeryError(f"{name} is no folder here, and the Hub can't give it: {first_line(error)}") from error
+    except Exception as error:  # The Hub client's errors share no base class with its HTTP library's.
+        # Its first line is often only a status code. The lines after it say that a model is gated, for example.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise SurgeryError(f"{name} is no folder here, and the Hub can't give it: {cause}") from error
 
 
 def _list(folder: Path) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """A head as a checkpoint stores it, dense or quantized: its rows as they are, or as floats."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +10,15 @@ import torch
 from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format import pck04
 from logitsurgery.runtime_patch.format.files import ModelFiles
-from logitsurgery.runtime_patch.format.pck04 import find_marker
+from logitsurgery.runtime_patch.format.keepset_files import read_keepset
+from logitsurgery.runtime_patch.format.marker import RescueSpec
+from logitsurgery.runtime_patch.format.rescued_v1 import ORIGINAL_BIAS
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
 from logitsurgery.surgery.checkpoint.quantization import body_method, head_scheme
 from logitsurgery.surgery.checkpoint.schemes import decompress
-from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed, batches, read_header
 from logitsurgery.surgery.io.storage import PathLike
 
@@ -41,6 +45,10 @@ class StoredHead:
 
     def __len__(self) -> int:
         return self.weight.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.layout.tensors.values())
 
     @property
     def label(self) -> str | None:
@@ -99,6 +107,19 @@ class StoredHead:
             return pack_to_int32(unpack_from_int32(whole, bits, shape, packed_dim=0)[list(rows)], bits, packed_dim=0)
         return whole
 
+    def check_finite(self, rows: Sequence[int], tokens: Sequence[int], name: str) -> None:
+        """Refuse a NaN or an infinity in these rows, which stand for these tokens."""
+        done = 0
+        for batch in batches(rows, 8 * self.layout.hidden_size):
+            low, high = self.floats(batch).aminmax(dim=1)
+            broken = (~(low.isfinite() & high.isfinite())).nonzero()[:, 0]
+            if len(broken):
+                raise SurgeryError(
+                    f"In the head of {name}, the row of token {tokens[done + int(broken[0])]} holds NaN or infinity. "
+                    "The checkpoint is damaged: download or save it again."
+                )
+            done += len(batch)
+
     def check(self, name: str) -> None:
         """Refuse a head whose rows we can't be sure to take out correctly."""
         prefix, tensors = self.layout.head, self.layout.tensors
@@ -141,47 +162,48 @@ def open_head(source: Source) -> StoredHead:
     return head
 
 
-def row_numbers(held: Sequence[int], token_ids: Iterable[int], name: str) -> list[int]:
-    """Where these tokens lie in a head whose rows are the tokens `held`."""
-    position = {token: row for row, token in enumerate(held)}
-    token_ids = list(token_ids)
-    if gone := [token for token in token_ids if token not in position]:
+def open_rows(source: Source, pck04_keepset: PathLike | None = None) -> tuple[StoredHead, Sequence[int]]:
+    """The head to take rows from, and the token of each of its rows. This is the one rule for which token a row is."""
+    head, marker = open_head(source), source.marker
+    tokens: Sequence[int] = range(source.vocab_size)
+    if marker and marker.rescue and marker.replaces_head:
+        head = _original_head(source, marker.rescue, head)
+    elif marker:
+        tokens = marker.stored_tokens
+    elif len(head) < source.vocab_size:
+        # PCK-04 leaves no marker. Its keepset is named by the caller, lies beside the weights, or is in a variable.
+        beside = [source.folder / name for name in ("pck04_keepset.json", "keepset.json") if name in source.files]
+        path = pck04_keepset or next(iter(beside), None) or os.environ.get(pck04.VARIABLE)
+        if path:
+            tokens = read_keepset(path, source.vocab_size, row_order=True).keep_ids
+    if len(head) != len(tokens):
         raise SurgeryError(
-            f"The head of {name} has no row for {len(gone)} of these ids (first {gone[:5]}): they were pruned, or "
-            "lie outside the vocabulary. Use the unpruned model."
+            f"The head of {source.name} has {len(head)} rows, but its config describes {len(tokens)}. If PCK-04 pruned "
+            "it, name the keepset that it was pruned with: --source-keepset FILE."
         )
-    return [position[token] for token in token_ids]
+    return head, tokens
 
 
-def original_head(source: Source, head: StoredHead) -> StoredHead:
-    """All V rows of a rescued checkpoint, as a dense head."""
-    assert source.marker is not None and source.marker.rescue is not None
-    spec, files = source.marker.rescue, ModelFiles(str(source.folder))
-    rows = read_header(files.need(spec.rows_file)).get(spec.rows_tensor)
+def _original_head(source: Source, spec: RescueSpec, head: StoredHead) -> StoredHead:
+    """All V rows of a rescued checkpoint of format 1, as a dense head."""
+    files = ModelFiles(str(source.folder))
+    rows = read_header(files.need(str(spec.rows_file))).get(str(spec.rows_tensor))
     if rows is None:
         raise SurgeryError(f"{source.name}/{spec.rows_file} lacks {spec.rows_tensor}. Prune the source model again.")
-    bias = read_header(files.need(spec.file)).get("original.bias")
+    bias = read_header(files.need(str(spec.file))).get(ORIGINAL_BIAS)
     tensors = {"weight": rows, **({"bias": bias} if bias else {})}
     embedding = spec.rows_tensor if spec.tied else None
     return StoredHead(Layout(head.layout.head, tensors, embedding, head.layout.hidden_size), "dense")
 
 
-def head_rows(path: PathLike, token_ids: Iterable[int], *, trust_remote_code: bool = False) -> Tensor:
-    """The head's rows for these original token ids, in their order: [len(token_ids), H].
-
-    A dense head keeps its dtype, and a quantized one is dequantized to float32. A pruned id raises SurgeryError.
-    """
-    source = open_source(path, trust_remote_code).with_weights()
-    head, marker = open_head(source), source.marker
-    if marker is None and source.hf_config is not None:
-        marker = find_marker(source.hf_config, ModelFiles(str(source.folder)))
-    held: Sequence[int] = marker.keep_ids if marker else range(source.vocab_size)
-    if marker and marker.rescue:
-        head, held = original_head(source, head), range(source.vocab_size)
-    if len(head) != len(held):
-        raise SurgeryError(f"The head of {source.name} has {len(head)} rows, but its config describes {len(held)}.")
-    rows = row_numbers(held, map(int, token_ids), source.name)
-    if not rows:
-        return head.floats([0])[:0]
-    ascending, order = torch.tensor(rows).unique(return_inverse=True)
-    return head.floats(ascending.tolist())[order]
+def row_numbers(tokens: Sequence[int], wanted: Iterable[int], name: str) -> list[int]:
+    """Where the wanted tokens lie in a head whose rows stand for `tokens`."""
+    row_of = {token: row for row, token in enumerate(tokens)}
+    wanted = list(wanted)
+    gone = [token for token in wanted if token not in row_of]
+    if gone:
+        raise SurgeryError(
+            f"The head of {name} has no row for {len(gone)} of these ids (first {gone[:5]}): they were pruned, or "
+            "lie outside the vocabulary. Use the unpruned model."
+        )
+    return [row_of[token] for token in wanted]

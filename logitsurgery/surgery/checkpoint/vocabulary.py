@@ -1,6 +1,5 @@
 """A model's tokenizer, with the facts about it that surgery needs."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -8,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import Source, first_line
+from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.runtime_patch.format.tokens import Tokens
+from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.io.storage import read_json_object
 
 _STOP_KEY = re.compile(r"(.*_)?(eos|eot|eod|stop)(_token)?_ids?")
@@ -17,9 +17,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 @dataclass(frozen=True, eq=False)
-class Vocabulary:
-    tokenizer: Any
-    size: int  # V: the width of the logits, which may exceed the number of tokens
+class Vocabulary(Tokens):
     checkpoint: Source | None = None  # The tokenizer came from this, whose other files name stop tokens and templates.
 
     @cached_property
@@ -41,15 +39,6 @@ class Vocabulary:
     @cached_property
     def has_tokens_without_logit(self) -> bool:
         return len(self.pieces) < len(self.tokenizer)
-
-    @cached_property
-    def pieces(self) -> dict[int, str]:
-        """Every id that has both a token and a logit."""
-        return dict(sorted((token, piece) for piece, token in self.tokenizer.get_vocab().items() if token < self.size))
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return "sha256:" + hashlib.sha256(json.dumps(list(self.pieces.items())).encode()).hexdigest()
 
     @cached_property
     def backend(self) -> Any:

@@ -1,92 +1,100 @@
-"""Writes a checkpoint that equals its source but for the head, the config and a few added files."""
+"""Writes a checkpoint that equals another but for a few tensors, its config and its keepset."""
 
 import copy
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from logitsurgery.runtime_patch.format.config import levels
 from logitsurgery.runtime_patch.format.files import INDEX, SINGLE
 from logitsurgery.runtime_patch.format.marker import KEY, NO_STOCK_LOAD, Marker
-from logitsurgery.surgery.checkpoint.layout import Layout
 from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.tensors import Stored, Streamed, copy_file, read_metadata, write_tensors
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_folder, write_json
 
-_HEAD_SHARD = "model-lm-head.safetensors"
+_HEAD_FILE = "model-lm-head.safetensors"
 _REPLACED = ("config.json", "keepset.json")
 
 Tensors = dict[str, Stored | Streamed]
 
 
 @dataclass(frozen=True)
-class Surgery:
-    """What changes. The head's tensors are keyed by suffix; the others by file, then by name."""
+class Rewrite:
+    """Which of a checkpoint's tensors are replaced, and so which of its files."""
 
-    head: Tensors
+    checkpoint: Source
+    removed: Collection[str] = ()
+    adds_tensors: bool = False
+
+    @property
+    def rewritten(self) -> list[str]:
+        """New tensors join the first of these. If none is removed they get a file of their own, to spare a rewrite."""
+        checkpoint = self.checkpoint
+        paths = {checkpoint.tensors[name].path for name in self.removed}
+        holding = [name for name in checkpoint.shards if checkpoint.folder / name in paths]
+        if holding or not self.adds_tensors:
+            return holding
+        return [_HEAD_FILE if checkpoint.index else SINGLE]
+
+    @property
+    def copied(self) -> list[str]:
+        weights = [name for name in self.checkpoint.shards if name not in self.rewritten]
+        return weights + [name for name in self.checkpoint.companions if name not in _REPLACED]
+
+
+@dataclass(frozen=True)
+class Changes:
+    tensors: Tensors
     config: dict[str, Any]
-    keepset: dict[str, Any]
-    extra_files: dict[str, Tensors] = field(default_factory=dict)
+    keepset: dict[str, Any] | None
 
 
 def patched_config(config: dict[str, Any], marker: Marker) -> dict[str, Any]:
-    """Engines read one level or the other, so both carry the marker and the flag."""
+    """Engines read one level or another, so every level carries the marker."""
     config = copy.deepcopy(config)
-    for level in (config, config.get("text_config")):
-        if isinstance(level, dict):
-            level.update({"tie_word_embeddings": False, KEY: marker.to_block()})
-            if level.get("quantization_config") and marker.kept < marker.full_vocab:
-                config["transformers_weights"] = NO_STOCK_LOAD
+    for level in levels(config):
+        level[KEY] = marker.to_block()
+        if marker.replaces_head:
+            level["tie_word_embeddings"] = False
+        if level.get("quantization_config") and marker.drops_tokens:
+            config["transformers_weights"] = NO_STOCK_LOAD
+    if not marker.drops_tokens and config.get("transformers_weights") == NO_STOCK_LOAD:
+        del config["transformers_weights"]
     return config
 
 
-def head_shard(source: Source, layout: Layout) -> str:
-    """The head stays in its shard. A new one gets its own, so that no large shard has to be rewritten."""
-    return next(iter(shards_with_head(source, layout)), _HEAD_SHARD if source.index else SINGLE)
+def files_left_behind(checkpoint: Source) -> list[str]:
+    kept = {*checkpoint.shards, *checkpoint.companions, INDEX}
+    return [name for name in checkpoint.files if name not in kept and not name.startswith((".", f"{KEY}/"))]
 
 
-def shards_with_head(source: Source, layout: Layout) -> list[str]:
-    paths = {tensor.path for name, tensor in source.tensors.items() if layout.owns(name)}
-    return [shard for shard in source.shards if source.folder / shard in paths]
-
-
-def rewritten_shards(source: Source, layout: Layout) -> list[str]:
-    return shards_with_head(source, layout) or [head_shard(source, layout)]
-
-
-def copied_files(source: Source, layout: Layout) -> list[str]:
-    rewritten = rewritten_shards(source, layout)
-    side = [name for name in source.companions if name not in _REPLACED]
-    return [shard for shard in source.shards if shard not in rewritten] + side
-
-
-def files_left_behind(source: Source) -> list[str]:
-    kept = {*source.shards, *source.companions, INDEX}
-    return [name for name in source.files if name not in kept and not name.startswith((".", f"{KEY}/"))]
-
-
-def write_checkpoint(source: Source, layout: Layout, surgery: Surgery, output: Path) -> None:
-    body = {name: tensor for name, tensor in source.tensors.items() if not layout.owns(name)}
-    shards: dict[str, Tensors] = {
-        shard: {name: tensor for name, tensor in body.items() if tensor.path == source.folder / shard}
-        for shard in source.shards
+def write_checkpoint(rewrite: Rewrite, changes: Changes, output: Path) -> None:
+    checkpoint = rewrite.checkpoint
+    kept = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in rewrite.removed}
+    files: dict[str, Tensors] = {
+        file: {name: tensor for name, tensor in kept.items() if tensor.path == checkpoint.folder / file}
+        for file in checkpoint.shards
     }
-    named_head = {f"{layout.head}.{suffix}": tensor for suffix, tensor in surgery.head.items()}
-    shards.setdefault(head_shard(source, layout), {}).update(named_head)
-    size = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
+    if changes.tensors:
+        files.setdefault(rewrite.rewritten[0], {}).update(changes.tensors)
+    size = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
 
     with staged_folder(output) as folder, progress("Writing", "bytes", size) as advance:
-        for name in copied_files(source, layout):
-            copy_file(source.folder / name, folder / name, advance)
-        for shard in filter(shards.get, rewritten_shards(source, layout)):
-            metadata = read_metadata(source.folder / shard) if shard in source.shards else {"format": "pt"}
-            write_tensors(folder / shard, shards[shard], metadata, advance)
-        for name, tensors in surgery.extra_files.items():
-            write_tensors(folder / name, tensors, {"format": "pt"})
-        if source.index:
-            totals = {**(source.index.get("metadata") or {}), "total_size": size}
-            totals.pop("total_parameters", None)  # no longer true, and not countable from packed tensors
-            weight_map = dict(sorted((name, shard) for shard, tensors in shards.items() for name in tensors))
+        for name in rewrite.copied:
+            copy_file(checkpoint.folder / name, folder / name, advance)
+        for name in filter(files.get, rewrite.rewritten):
+            metadata = read_metadata(checkpoint.folder / name) if name in checkpoint.shards else {"format": "pt"}
+            write_tensors(folder / name, files[name], metadata, advance)
+        if checkpoint.index:
+            totals = {**(checkpoint.index.get("metadata") or {}), "total_size": size}
+            if changes.tensors:
+                totals.pop("total_parameters", None)  # It is no longer true, and packed tensors can't be counted.
+            weight_map = dict(sorted((name, file) for file, tensors in files.items() for name in tensors))
             write_json(folder / INDEX, {"metadata": totals, "weight_map": weight_map})
-        write_json(folder / "keepset.json", surgery.keepset, indent=None)
-        write_json(folder / "config.json", surgery.config)  # last: until it exists, nothing loads the folder
+        if changes.keepset is not None:
+            write_json(folder / "keepset.json", changes.keepset, indent=None)
+        write_json(
+            folder / "config.json", changes.config
+        )  # This comes last: until it exists, nothing loads the folder.

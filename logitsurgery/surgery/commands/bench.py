@@ -7,13 +7,26 @@ from dataclasses import dataclass
 import torch
 
 from logitsurgery.errors import SurgeryError, refuse_any
+from logitsurgery.runtime_patch.format.keepset_files import read_keepset
+from logitsurgery.runtime_patch.heads.transform import Transform
+from logitsurgery.surgery.bench.contenders import (
+    Contenders,
+    build_contenders,
+    made_up_states,
+    random_weight,
+    spaced_ids,
+)
 from logitsurgery.surgery.bench.decode import DecodeTiming, time_decoding
-from logitsurgery.surgery.bench.head import BATCHES, HeadTiming, describe, spaced_ids, time_heads
-from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.bench.head import BATCHES, STATES, Agreement, HeadTiming, measure_agreement, time_heads
+from logitsurgery.surgery.bench.timing import describe
+from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
+from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import PathLike
-from logitsurgery.surgery.keepset.exchange import read_keepset
+from logitsurgery.surgery.verify.scoring.scores import run_body
+from logitsurgery.surgery.verify.scoring.texts import TextOptions, choose_text
 
 
 @dataclass(frozen=True)
@@ -24,7 +37,9 @@ class BenchResult:
     kept: int
     dtype: str
     head: list[HeadTiming]
-    decode: list[DecodeTiming]  # empty with `shape`
+    decode: list[DecodeTiming]  # This and `agreement` are empty with `shape`.
+    agreement: list[Agreement]
+    rescue: str  # Its kernel, its memory and the batch sizes at which it is used.
 
 
 def bench(
@@ -33,6 +48,8 @@ def bench(
     shape: str | None = None,
     size: int | None = None,
     keepset: PathLike | None = None,
+    corpus: Specs = (),
+    index: bool = False,
     batches: Sequence[int] = BATCHES,
     new_tokens: int = 32,
     seconds: float = 5.0,
@@ -48,34 +65,91 @@ def bench(
     refuse_any(
         ((model is None) == (shape is None), "Give either a MODEL or --shape 262144x2560."),
         (shape is not None and not parsed, f"--shape {shape} must be V x H, such as 262144x2560."),
+        (corpus and model is None, "--corpus needs a MODEL to run on it."),
         (size is not None and keepset is not None, "--size and --keepset exclude each other."),
         (min(*batches, new_tokens, 1) < 1, "--batch and --new-tokens must be 1 or more."),
     )
     placement = Placement.choose(device, dtype or "auto")
-    runner = keep_ids = None
     if model is None:
         assert parsed is not None
-        vocab, hidden_size = int(parsed[1]), int(parsed[2])
         run_dtype = placement.dtype if isinstance(placement.dtype, torch.dtype) else torch.bfloat16
-    else:
-        source = open_source(model, trust_remote_code)
-        if marker := source.marker:  # the full head is in the model that it was made from
-            keep_ids = marker.keep_ids if marker.kept < marker.full_vocab else None
-            source = open_source(marker.source.get("model", ""), trust_remote_code, marker.source.get("revision"))
-        runner = Runner(source, placement)
-        (vocab, hidden_size), run_dtype = runner.head.module.weight.shape, runner.head.module.weight.dtype
-    if keepset is not None:
-        keep_ids = read_keepset(keepset, vocab).keep_ids
-    kept = size if size is not None else len(keep_ids) if keep_ids else vocab // 8
+        keep_ids, _ = _keep_ids(int(parsed[1]), size, keepset, None)
+        weight = random_weight(int(parsed[1]), int(parsed[2]), run_dtype, placement.device)
+        contenders = build_contenders(weight, keep_ids, Transform(), index)
+        return _result(contenders, _time(contenders, made_up_states(contenders, STATES), batches, seconds), [], [])
+
+    checkpoint, own_ids = _full_model(open_source(model, trust_remote_code))
+    keep_ids, are_chosen = _keep_ids(checkpoint.vocab_size, size, keepset, own_ids)
+    runner = Runner(checkpoint, placement)
+    states, prompt = _real_states(runner, checkpoint, corpus)
+    contenders = build_contenders(runner.head.module.weight.detach(), keep_ids, runner.head.transform, index)
+    timings = _time(contenders, states, batches, seconds)
+    # Evenly spaced ids stand in for a keepset's speed, but not for its answers.
+    kinds = [
+        kind
+        for kind in ("rescue", "int4", "index", "pruned")
+        if kind in contenders.heads and (are_chosen or kind != "pruned")
+    ]
+    agreement = measure_agreement(contenders, kinds, states)
+    return _result(contenders, timings, time_decoding(runner, contenders, prompt, new_tokens, 4 * seconds), agreement)
+
+
+def _full_model(checkpoint: Source) -> tuple[Source, tuple[int, ...] | None]:
+    """The model that has the full head, and the ids that `checkpoint` kept of it."""
+    marker = checkpoint.marker
+    if marker is None or marker.rescue:
+        return checkpoint, marker.keep_ids if marker else None
+    origin = open_source(marker.source.get("model", ""), checkpoint.trust_remote_code, marker.source.get("revision"))
+    return origin, marker.keep_ids if marker.drops_tokens else None
+
+
+def _keep_ids(
+    vocab: int, size: int | None, keepset: PathLike | None, own_ids: tuple[int, ...] | None
+) -> tuple[tuple[int, ...], bool]:
+    """The ids of the pruned heads, and whether they come from a real keepset."""
+    ids = read_keepset(keepset, vocab).keep_ids if keepset is not None else own_ids
+    if size is not None:
+        ids = None
+    kept = len(ids) if ids else vocab // 8
+    kept = kept if size is None else size
     if not 0 < kept < vocab:
         raise SurgeryError(f"K = {kept} must lie between 1 and {vocab - 1}.")
+    return ids or spaced_ids(vocab, kept), bool(ids)
 
+
+def _real_states(runner: Runner, checkpoint: Source, corpus: Specs) -> tuple[torch.Tensor, list[int]]:
+    """The model's states on the corpus or the built-in prompts, in a seeded random order, and a prompt to decode."""
+    text = choose_text(
+        TextOptions(corpus=corpus, max_tokens=4 * STATES), checkpoint, load_vocabulary(checkpoint), 256, None
+    )
+    states = run_body(runner, text.windows, "Running the model")
+    order = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))
+    return states[order[:STATES]].to(runner.device), text.windows[0].ids[:1]
+
+
+def _time(contenders: Contenders, states: torch.Tensor, batches: Sequence[int], seconds: float) -> list[HeadTiming]:
     timings = []
     with progress("Timing heads", "timings") as advance:
-        for timing in time_heads(vocab, hidden_size, kept, run_dtype, placement.device, batches, seconds):
+        for timing in time_heads(contenders, states, batches, seconds):
             timings.append(timing)
             advance(1)
-    keep_ids = keep_ids if keep_ids and size is None else spaced_ids(vocab, kept)
-    decode = time_decoding(runner, keep_ids, new_tokens, 4 * seconds) if runner else []
-    name = str(run_dtype).removeprefix("torch.")
-    return BenchResult(describe(placement.device), vocab, hidden_size, kept, name, timings, decode)
+    return timings
+
+
+def _result(
+    contenders: Contenders, timings: list[HeadTiming], decode: list[DecodeTiming], agreement: list[Agreement]
+) -> BenchResult:
+    weight, rescue = contenders.weight, contenders.rescue
+    return BenchResult(
+        hardware=describe(weight.device),
+        full_vocab=weight.shape[0],
+        hidden_size=weight.shape[1],
+        kept=contenders.kept,
+        dtype=str(weight.dtype).removeprefix("torch."),
+        head=timings,
+        decode=decode,
+        agreement=agreement,
+        rescue=f"This is {rescue.head.describe()}"
+        if rescue.head
+        else f"Rescue takes the dense product, because {rescue.reason}.",
+    )

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset_files import files_read, read_keepset
 from logitsurgery.surgery.checkpoint.source import open_source
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.storage import PathLike
-from logitsurgery.surgery.keepset.exchange import files_read, read_keepset
 from logitsurgery.surgery.keepset.exporters import EXPORTERS
 
 

@@ -1,32 +1,40 @@
 """`inspect`: is surgery worth it? An estimate from the config and the tensor headers alone."""
 
-import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.int4 import screen_row_bytes
-from logitsurgery.surgery.checkpoint.layout import Layout, find_layout, skeleton
-from logitsurgery.surgery.checkpoint.quantization import body_bits, body_method, head_bits
+from logitsurgery.runtime_patch.format.marker import Marker
+from logitsurgery.runtime_patch.kernels.screen import screen_bytes
+from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
+from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
+from logitsurgery.surgery.checkpoint.quantization import body_method
 from logitsurgery.surgery.checkpoint.schemes import choose_scheme
 from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.step_bytes import StepBytes, step_bytes, tensors_from_config
 from logitsurgery.surgery.checkpoint.tensors import DTYPES, Stored
 from logitsurgery.surgery.io.storage import PathLike
 
-# Towers run once for a prompt, drafters only if asked, and a lookup table gives one row a step.
-_NOT_IN_A_STEP = re.compile(r"vision|visual|audio|multi_modal|(^|\.)mtp\.")
-_LOOKUP = re.compile(r"(^|\.)(embed_tokens\w*|wte|wpe|embed_in|\w*embeddings?|embed_positions)\.")
-_EXPERT = re.compile(r"(^|\.)experts\.")
 _SIZES = (8192, 16384, 32768, 65536)
+_RESCORED_ROWS = 3000  # About as many as a step of a real model rescores.
+_DRAFT_TOKENS = 3
 
 
 @dataclass(frozen=True)
 class Estimate:
-    kept: int
-    scheme: str  # "dense" leaves the rows as they are stored
-    speedup: float  # the most that a decode step could gain, if its time followed its bytes
+    kept: int  # For "rescue", the rows of a keepset that are always exact. It needs none.
+    scheme: str  # "dense" leaves the rows as they are stored.
+    speedup: float  # The most that a step could gain, if its time followed its bytes.
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Estimates for one speculative step of a model with MTP layers. They assume that no draft is lost."""
+
+    draft_tokens: int
+    head_share: float  # The target reads the head once, and the drafter once more for each draft token.
+    estimates: list[Estimate]  # For a keepset on the drafter's head, and for rescue on both.
 
 
 @dataclass(frozen=True)
@@ -40,110 +48,127 @@ class InspectResult:
     dtype: str
     tied: bool
     body_quantization: str | None
-    head_bytes: int  # read in each step
+    head_bytes: int  # The bytes that each step reads.
     step_bytes: int
     head_share: float
     estimates: list[Estimate]
     verdict: str
-    surgery: dict[str, Any] | None  # what was done to a pruned checkpoint
+    surgery: dict[str, Any] | None  # What was done to a checkpoint that `prune` wrote.
     warnings: list[str]
+    drafter: str | None = None  # "EAGLE-3" or "DFlash".
+    speculation: Speculation | None = None
+
+
+@dataclass(frozen=True)
+class _HeadSize:
+    rows: int
+    hidden_size: int
+    nbytes: int
+
+    @property
+    def row_bytes(self) -> float:
+        return self.nbytes / self.rows
+
+    def rescued_bytes(self, kept: int) -> float:
+        """What a step reads of a rescued head."""
+        rescored = max(kept, min(_RESCORED_ROWS, self.rows // 16))
+        return screen_bytes(self.rows, self.hidden_size) + rescored * self.row_bytes
+
+    @property
+    def smaller_sizes(self) -> list[int]:
+        return [size for size in _SIZES if size < self.rows] or [self.rows // 4, self.rows // 2]
 
 
 def inspect(model: PathLike, *, trust_remote_code: bool = False) -> InspectResult:
     """Estimate what a smaller head would gain. No weight is downloaded."""
-    source = open_source(model, trust_remote_code)
-    warnings = [] if source.stores_weights else ["There are no weights here, so sizes are worked out from the config."]
-    tensors = source.tensors if source.stores_weights else _tensors_from_config(source)
-    layout, marker = find_layout(source, tensors), source.marker
+    checkpoint = open_source(model, trust_remote_code)
+    drafter, marker, warnings = find_drafter(checkpoint), checkpoint.marker, list(checkpoint.warnings)
+    if not checkpoint.stores_weights:
+        warnings.append("There are no weights here, so sizes are worked out from the config.")
+    tensors = checkpoint.tensors if checkpoint.stores_weights or drafter else tensors_from_config(checkpoint)
+    layout = _layout_of_drafter(checkpoint, drafter) if drafter else find_layout(checkpoint, tensors)
     weight = next(layout.tensors[name] for name in ("weight_packed", "qweight", "weight") if name in layout.tensors)
     rows = weight.shape[-1 if "qweight" in layout.tensors else 0]
-    stored = sum(tensor.nbytes for tensor in layout.tensors.values())
-    screen = (source.vocab_size - rows) * screen_row_bytes(layout.hidden_size) if marker and marker.rescue else 0
-    body = round(
-        sum(_read_in_a_step(source, name, tensor) for name, tensor in tensors.items() if not layout.owns(name))
-    )
-    head = stored + screen
-
-    surgery = None
-    if marker:
-        surgery = {key: value for key, value in marker.to_block().items() if key != "keep_bitmap"}
-        original_rows = round(stored * source.vocab_size / rows) if marker.rescue and not marker.rescue.tied else 0
-        surgery["rescue_bytes"] = screen + original_rows
-    share = head / (head + body)
+    stored = _HeadSize(rows, layout.hidden_size, sum(tensor.nbytes for tensor in layout.tensors.values()))
+    step, head_bytes = step_bytes(checkpoint, tensors, layout), stored.nbytes
+    if marker and marker.rescue:
+        whole = _HeadSize(marker.full_vocab, stored.hidden_size, round(marker.full_vocab * stored.row_bytes))
+        head_bytes = round(whole.rescued_bytes(marker.kept))
+    share = head_bytes / (head_bytes + step.body)
+    options = _options(checkpoint, stored, only_dense=drafter is not None)
     return InspectResult(
-        model=source.name,
-        architecture=next(iter(source.config.get("architectures") or ()), None),
+        model=checkpoint.name,
+        architecture=next(iter(checkpoint.config.get("architectures") or ()), None),
         head=layout.head,
         rows=rows,
-        full_vocab=source.vocab_size,
+        full_vocab=checkpoint.vocab_size,
         hidden_size=layout.hidden_size,
         dtype=str(DTYPES.get(weight.dtype, weight.dtype)).removeprefix("torch."),
         tied=layout.tied,
-        body_quantization=body_method(source),
-        head_bytes=head,
-        step_bytes=head + body,
+        body_quantization=body_method(checkpoint),
+        head_bytes=head_bytes,
+        step_bytes=head_bytes + step.body,
         head_share=share,
-        estimates=[
-            Estimate(k, name, (body + head) / (body + size)) for k, name, size in _options(source, layout, rows, stored)
-        ],
-        verdict="Already pruned." if rows < source.vocab_size else _verdict(share),
-        surgery=surgery,
+        estimates=[Estimate(kept, name, (step.body + head_bytes) / (step.body + size)) for kept, name, size in options],
+        verdict=_verdict(checkpoint, drafter, rows, share),
+        surgery=_surgery(marker, layout) if marker else None,
         warnings=warnings,
+        drafter=drafter.kind if drafter else None,
+        speculation=_speculation(step, stored, _can_rescue(checkpoint, stored)) if step.mtp_layer else None,
     )
 
 
-def _read_in_a_step(source: Source, name: str, tensor: Stored) -> float:
-    """For one sequence, and leaving out the KV cache."""
-    if _NOT_IN_A_STEP.search(name) or _LOOKUP.search(name):
-        return 0
-    if not _EXPERT.search(name):
-        return tensor.nbytes
-    active = source.setting("num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk")
-    experts = source.setting("num_local_experts", "num_experts", "n_routed_experts")
-    return tensor.nbytes * (active / experts if isinstance(active, int) and isinstance(experts, int) and experts else 1)
+def _layout_of_drafter(checkpoint: Source, drafter: Drafter) -> Layout:
+    """A drafter with no head of its own reads its target's, which is taken to be in 16 bits."""
+    vocab, hidden_size = checkpoint.vocab_size, checkpoint.setting("hidden_size")
+    weight = drafter.head or Stored("BF16", (vocab, hidden_size), 2 * vocab * hidden_size)
+    return Layout("lm_head", {"weight": weight}, None, weight.shape[1])
 
 
-def _options(source: Source, layout: Layout, rows: int, stored: int) -> list[tuple[int, str, float]]:
-    """Each K and scheme that `prune` would accept, with the head's bytes."""
-    row_bytes = {"dense": stored / rows}
-    for name in ("w8a8", "w4a16") if body_method(source) in (None, "compressed-tensors") else ():
-        try:
-            row_bytes[name] = choose_scheme(name, layout.hidden_size).row_bytes(layout.hidden_size)
-        except SurgeryError:
-            continue
-    can_rescue = rows == source.vocab_size and row_bytes["dense"] >= 2 * layout.hidden_size
-    options = []
-    for size in [size for size in _SIZES if size < rows] or [rows // 4, rows // 2]:
-        options += [(size, name, size * width) for name, width in row_bytes.items()]
-        if can_rescue:
-            options.append(
-                (size, "rescue", size * row_bytes["dense"] + (rows - size) * screen_row_bytes(layout.hidden_size))
-            )
-    return options + [
-        (rows, name, rows * width) for name, width in row_bytes.items() if width < 0.9 * row_bytes["dense"]
+def _can_rescue(checkpoint: Source, head: _HeadSize) -> bool:
+    return head.rows == checkpoint.vocab_size and head.row_bytes >= 2 * head.hidden_size
+
+
+def _options(checkpoint: Source, head: _HeadSize, only_dense: bool) -> list[tuple[int, str, float]]:
+    """Each K and scheme that `prune` would accept, with the bytes of the head that a step would read."""
+    row_bytes = {"dense": head.row_bytes}
+    if body_method(checkpoint) in (None, "compressed-tensors") and not only_dense:
+        for name in ("w8a8", "w4a16"):
+            with suppress(SurgeryError):  # No group size of the scheme may divide this hidden size.
+                row_bytes[name] = choose_scheme(name, head.hidden_size).row_bytes(head.hidden_size)
+    options = [(size, name, size * width) for size in head.smaller_sizes for name, width in row_bytes.items()]
+    if _can_rescue(checkpoint, head) and not only_dense:
+        options += [(size, "rescue", head.rescued_bytes(size)) for size in (0, *head.smaller_sizes)]
+    narrower = {name: width for name, width in row_bytes.items() if width < 0.9 * head.row_bytes}
+    return options + [(head.rows, name, head.rows * width) for name, width in narrower.items()]
+
+
+def _speculation(step: StepBytes, head: _HeadSize, can_rescue: bool) -> Speculation:
+    def total(target_head: float, draft_head: float) -> float:
+        return step.body + target_head + _DRAFT_TOKENS * (step.mtp_layer + draft_head)
+
+    now = total(head.nbytes, head.nbytes)
+    estimates = [
+        Estimate(size, "dense", now / total(head.nbytes, size * head.row_bytes)) for size in head.smaller_sizes
     ]
+    if can_rescue:
+        estimates.append(Estimate(0, "rescue", now / total(head.rescued_bytes(0), head.rescued_bytes(0))))
+    return Speculation(_DRAFT_TOKENS, (1 + _DRAFT_TOKENS) * head.nbytes / now, estimates)
 
 
-def _verdict(share: float) -> str:
-    worth = "Worth it" if share >= 0.15 else "A small gain" if share >= 0.05 else "Hardly worth it"
+def _surgery(marker: Marker, layout: Layout) -> dict[str, Any]:
+    block = {key: value for key, value in marker.to_block().items() if key != "keep_bitmap"}
+    return {**block, "rescue_bytes": screen_bytes(marker.full_vocab, layout.hidden_size) if marker.rescue else 0}
+
+
+def _verdict(checkpoint: Source, drafter: Drafter | None, rows: int, share: float) -> str:
+    if drafter:
+        return f"This is a drafter ({drafter.kind}), and its head is {share:.0%} of the bytes that a draft step reads."
+    if checkpoint.marker and checkpoint.marker.rescue:
+        return "Already rescued."
+    if rows < checkpoint.vocab_size:
+        return "Already pruned."
+    worth = next(
+        word for least, word in ((0.15, "Worth it"), (0.05, "A small gain"), (0, "Hardly worth it")) if share >= least
+    )
     return f"{worth}: the head is {share:.0%} of the bytes that a decode step reads."
-
-
-def _tensors_from_config(source: Source) -> dict[str, Stored]:
-    model = skeleton(source)
-    if model is None:
-        raise SurgeryError(f"{source.name} has no weights, and transformers can't build the model from its config.")
-    head = model.get_output_embeddings()
-    dtype = "F32" if "float32" in str(source.setting("dtype", "torch_dtype")) else "BF16"
-    width = 8 * DTYPES[dtype].itemsize
-    bits = body_bits(source) if body_method(source) else width
-    tensors = {}
-    for name, parameter in model.named_parameters():  # a tied head is not listed
-        # MXFP4 releases quantize only their experts.
-        quantized = parameter.ndim > 1 and (body_method(source) != "mxfp4" or _EXPERT.search(name))
-        size = (
-            (head_bits(source) or width) if parameter is getattr(head, "weight", None) else bits if quantized else width
-        )
-        is_table = isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.Embedding)
-        tensors[name] = Stored(dtype, tuple(parameter.shape), parameter.numel() * (width if is_table else size) // 8)
-    return tensors

@@ -7,6 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import NewerFormat, SurgeryError, refuse_any
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.runtime_patch.format.keepset_files import read_keepset
+from logitsurgery.runtime_patch.heads.settings import RescueSettings, settings_of
+from logitsurgery.runtime_patch.kernels.interface import MOST_SEEDS
 from logitsurgery.surgery.checkpoint.source import Source, open_source
 from logitsurgery.surgery.checkpoint.stored_head import open_head
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
@@ -15,8 +19,6 @@ from logitsurgery.surgery.inference.runner import CannotRun, Placement
 from logitsurgery.surgery.inference.server import Server, is_url
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.storage import PathLike, write_json
-from logitsurgery.surgery.keepset.exchange import read_keepset
-from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.origin import sources_of
 from logitsurgery.surgery.keepset.pins import stop_tokens
 from logitsurgery.surgery.verify.checks import served, structure
@@ -37,6 +39,8 @@ def verify(
     candidate: PathLike,
     *,
     reference: PathLike | None = None,
+    rescue: bool = False,
+    exact_top: int | None = None,
     corpus: Specs = (),
     max_tokens: int | None = None,
     fields: Sequence[str] = (),
@@ -81,9 +85,9 @@ def verify(
     try:
         if is_url(candidate):
             server = Server(str(candidate), served_model)
-            result = job.of_server(server, reference, keepset, tokenizer, top, decode_steps)
+            result = job.of_server(server, reference, keepset, tokenizer, top, decode_steps or rescue)
         else:
-            result = job.of_checkpoint(open_source(candidate, trust_remote_code), reference)
+            result = job.of_checkpoint(open_source(candidate, trust_remote_code), reference, rescue, exact_top)
     except CannotRun as error:
         raise SurgeryError(f"{error}\n{_through_servers(candidate, corpus)}") from error
     if save_missed is not None:
@@ -93,6 +97,19 @@ def verify(
     if report is not None:
         write_report(result, Path(report))
     return result
+
+
+def _rescue_settings(source: Source, rescue: bool, exact_top: int | None) -> RescueSettings | None:
+    marker = source.marker
+    if rescue and marker and not marker.rescue:
+        raise SurgeryError(f"The head of {source.name} is pruned or quantized. --rescue needs the source model.")
+    if not rescue and not (marker and marker.rescue):
+        refuse_any((exact_top is not None, "--exact-top is for a rescued head. Add --rescue."))
+        return None
+    settings = replace(settings_of(marker), audit=0.0)
+    if settings.candidates > MOST_SEEDS:
+        return None  # Such a head always takes the dense product.
+    return settings if exact_top is None else replace(settings, exact_top=exact_top)
 
 
 _ONLY_FOR_SERVERS = "--keepset, --decode-steps and --served-model are for a URL. A checkpoint holds its own keepset."
@@ -117,8 +134,12 @@ class _Job:
     findings: Findings
     outputs: list[PathLike | None]
 
-    def of_checkpoint(self, source: Source, reference: PathLike | None) -> VerifyResult:
+    def of_checkpoint(
+        self, source: Source, reference: PathLike | None, rescue: bool, exact_top: int | None
+    ) -> VerifyResult:
         source, findings = source.with_weights(), self.findings
+        findings.warnings += source.warnings
+        settings = _rescue_settings(source, rescue, exact_top)
         names = {"candidate": source.name, "reference": str(reference or "")}
         try:
             head = structure.open_sound_head(source)
@@ -127,7 +148,12 @@ class _Job:
         except SurgeryError as error:
             findings.problems.append(Problem("structure", str(error)))
             return unscored(names, self.limits, findings)
-        original = self._open_reference(reference, source)
+        if rescue and head.label:
+            raise SurgeryError(
+                f"The head of {source.name} is already quantized ({head.label}), so it can't be rescued."
+            )
+        is_own_reference = rescue and reference is None and source.marker is None
+        original = self._as_reference(source) if is_own_reference else self._open_reference(reference, source)
         names["reference"] = original.name if isinstance(original, Source) else str(reference)
         vocabulary = load_vocabulary(source)
         _check_same_tokenizer(original, vocabulary, source.name)
@@ -141,7 +167,9 @@ class _Job:
         same_body = candidates.compare_files(source, head, original, findings)
         scored = self._score_reference(original, vocabulary, keepset, stop_ids, CONTEXT)
         try:
-            candidate = candidates.from_checkpoint(source, scored, same_body, stop_ids, self.placement, findings)
+            candidate = candidates.from_checkpoint(
+                source, scored, same_body, stop_ids, self.placement, findings, settings
+            )
         except CannotRun as error:
             if not findings.problems:
                 raise
@@ -175,7 +203,10 @@ class _Job:
         _check_same_tokenizer(original, vocabulary, model.name)
         served.check_tokenizer(server, vocabulary, model.name)
         stop_ids = sorted(stop_tokens(model, vocabulary))
-        keepset = read_keepset(keepset_path, vocabulary.size, vocabulary) if keepset_path is not None else None
+        has_keepset = keepset_path is not None and not (
+            checkpoint and checkpoint.marker and not checkpoint.marker.keep_ids
+        )
+        keepset = read_keepset(keepset_path, vocabulary.size, vocabulary) if keepset_path and has_keepset else None
         if checkpoint and checkpoint.marker:
             if decode_steps and checkpoint.marker.drops_tokens:
                 raise SurgeryError(f"--decode-steps is for a rescued head, and {checkpoint.name} has a pruned one.")
@@ -200,7 +231,9 @@ class _Job:
             if self.text.corpus:
                 raise SurgeryError(f"{reference} holds its own text, so --corpus does not apply. Record that corpus.")
             return read_reference(Path(reference))
-        model = self._open_model(reference, checkpoint)
+        return self._as_reference(self._open_model(reference, checkpoint))
+
+    def _as_reference(self, model: Source) -> Source:
         for output in self.outputs:
             check_output_file(output, (), model.folder)
         if model.marker is None and len(open_head(model)) < model.vocab_size:
@@ -212,7 +245,9 @@ class _Job:
             return open_source(reference, self.trust_remote_code).with_weights()
         recorded: Any = checkpoint.marker.source if checkpoint and checkpoint.marker else {}
         if not recorded.get("model"):
-            raise SurgeryError("Nothing says which model this was made from. Name it with --reference MODEL or FILE.")
+            raise SurgeryError(
+                "Nothing says which model this was made from. Name it with --reference, or pass --rescue."
+            )
         try:
             return open_source(recorded["model"], self.trust_remote_code, recorded.get("revision")).with_weights()
         except SurgeryError as error:

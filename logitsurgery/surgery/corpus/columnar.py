@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.surgery.corpus.records import MAX_RECORD, TOO_LARGE, Records, Unreadable, within_limit
 
 SUFFIXES = (".parquet", ".arrow", ".feather")

@@ -8,7 +8,7 @@ from typing import Any
 
 import ijson
 
-from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.errors import first_line
 from logitsurgery.surgery.corpus.records import (
     MAX_DEPTH,
     MAX_RECORD,

@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.surgery.corpus import columnar
 from logitsurgery.surgery.corpus.files import read_records
 from logitsurgery.surgery.corpus.records import IsField, within_limit

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.errors import first_line
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.embedded import as_written
 from logitsurgery.surgery.corpus.messages import REASONING_KEYS, BadRecord, Message, Tools, parts_of

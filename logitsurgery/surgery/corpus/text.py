@@ -12,8 +12,7 @@ from typing import Any, TextIO
 
 from xopen import xopen
 
-from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import first_line
+from logitsurgery.errors import SurgeryError, first_line
 
 STDIN = Path("-")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")

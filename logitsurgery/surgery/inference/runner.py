@@ -1,17 +1,22 @@
 """The one way to run a model: its final hidden states, and what turns them into logits."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.transformers_adapter import RescuedLinear, load_model
-from logitsurgery.surgery.checkpoint.source import Source, first_line
+from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.runtime_patch.engine.transformers_rescue import RescuedLinear, attach_rescue, measure_transform
+from logitsurgery.runtime_patch.heads.rescued import RescuedHead
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
+from logitsurgery.runtime_patch.heads.transform import Transform
+from logitsurgery.runtime_patch.transformers_adapter import load_model
+from logitsurgery.surgery.checkpoint.source import Source
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -40,25 +45,29 @@ class Placement:
 
 @dataclass(frozen=True)
 class Head:
-    """Hidden states -> the model's logits. It outlives the body that it came from."""
+    """Turns hidden states into the model's logits. It outlives the body that it came from."""
 
     module: Any
-    scale: float
-    cap: float | None
+    transform: Transform
+
+    @property
+    def rescued(self) -> RescuedHead | None:
+        return self.module.rescue.head if isinstance(self.module, RescuedLinear) else None
 
     @torch.inference_mode()
     def __call__(self, hidden: Tensor) -> Tensor:
         """[N, H] -> [N, V] fp32, with dropped tokens at -inf whatever the checkpoint's fill."""
-        logits = self.module(hidden).float()
-        if self.cap is None and self.scale == 1 and not hasattr(self.module, "scatter"):
-            return logits
-        if self.scale != 1:
-            logits *= self.scale
-        if self.cap is not None:
-            logits.div_(self.cap).tanh_().mul_(self.cap)
-        scatter = getattr(self.module, "scatter", None)
-        if scatter is not None and (self.cap is not None or self.scale < 0 or math.isfinite(scatter.fill)):
-            logits.masked_fill_(scatter.dropped, -math.inf)
+        return self._finish(self.module(hidden))
+
+    @torch.inference_mode()
+    def dense(self, hidden: Tensor) -> Tensor:
+        """The same, but never through a screen."""
+        return self._finish(self.rescued.dense.product(hidden) if self.rescued else self.module(hidden))
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        logits = self.transform(logits.float())
+        if self.transform.banned:
+            logits[:, list(self.transform.banned)] = -math.inf
         return logits
 
 
@@ -67,12 +76,15 @@ class _Reached(Exception):
 
 
 class Runner:
-    def __init__(self, source: Source, placement: Placement) -> None:
+    """With `rescue`, every call of the head goes through a screen, however many states it has. Else none does."""
+
+    def __init__(self, source: Source, placement: Placement, rescue: RescueSettings | None = None) -> None:
         self.name, self.device = source.name, placement.device
         folder = source.with_weights().folder
         with self._failures():
             self.model, info = load_model(
                 folder,
+                rescue=False,
                 dtype=placement.dtype,
                 device_map={"": placement.device},
                 trust_remote_code=source.trust_remote_code,
@@ -81,10 +93,13 @@ class Runner:
             )
             if info["missing_keys"]:
                 raise CannotRun(f"transformers found no weights for {min(info['missing_keys'])} in {source.name}.")
-            module = self.model.get_output_embeddings()
-            if isinstance(module, RescuedLinear):
-                module.packed_rescue().always_screen = True
-            self.head = Head(module, *self._measure_transform(module, source.vocab_size))
+            transform = measure_transform(self.model)
+            if transform is None:
+                raise CannotRun(f"{self.name} changes its logits after the head by more than a scale and a soft cap.")
+            self.not_rescued_because = None
+            if rescue:
+                self.not_rescued_because = attach_rescue(self.model, self.name, replace(rescue, max_states=sys.maxsize))
+            self.head = Head(self.model.get_output_embeddings(), transform)
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
@@ -94,26 +109,6 @@ class Runner:
             raise
         except Exception as error:  # quantizers and model code raise anything from ImportError to KeyError
             raise CannotRun(f"transformers can't run {self.name}: {first_line(error)}") from error
-
-    def _measure_transform(self, module: nn.Module, vocab: int) -> tuple[float, float | None]:
-        """Find the scale and the soft cap that follow the head, by passing known values through the model's own code.
-
-        Configs name them in many ways, and a wrong guess would distort every figure.
-        """
-        scatter = getattr(module, "scatter", None)
-        columns = torch.arange(vocab, device=self.device) if scatter is None else scatter.keep_ids
-        ramp = torch.linspace(-60, 60, vocab, device=self.device)
-        answers = []
-        for values in (torch.full_like(ramp, 2**-10), torch.full_like(ramp, 2**14), ramp):
-            with _hooked(module.register_forward_hook(lambda *_, values=values: values.clone()[None, None])):
-                answers.append(self.logits([0])[0, columns])
-        scale, large = answers[0][0].item() * 2**10, answers[1][0].item()
-        scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-5) else scale
-        cap = None if math.isclose(large, scale * 2**14, rel_tol=1e-2) else abs(large)
-        expected = Head(nn.Identity(), scale, cap)(ramp.clone())[columns]
-        if not torch.allclose(answers[2], expected, rtol=1e-2, atol=1e-2):
-            raise CannotRun(f"{self.name} changes its logits after the head by more than a scale and a soft cap.")
-        return scale, cap
 
     @torch.inference_mode()
     def logits(self, ids: Sequence[int]) -> Tensor:
@@ -129,7 +124,7 @@ class Runner:
             seen.append(inputs[0][0])
             raise _Reached
 
-        with self._failures(), _hooked(self.head.module.register_forward_pre_hook(stop)), suppress(_Reached):
+        with self._failures(), self.head.module.register_forward_pre_hook(stop), suppress(_Reached):
             self.model(input_ids=torch.tensor([ids], device=self.device), use_cache=False)
         if not seen:
             raise CannotRun(f"{self.name} never calls its output head.")
@@ -156,11 +151,3 @@ class Runner:
 
 def _through_first(tokens: list[int], is_stop: Callable[[int], bool]) -> list[int]:
     return tokens[: next((index + 1 for index, token in enumerate(tokens) if is_stop(token)), len(tokens))]
-
-
-@contextmanager
-def _hooked(handle: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        handle.remove()

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.io.outputs import is_stream
 from logitsurgery.surgery.io.storage import staged_file, write_json
-from logitsurgery.surgery.keepset.keepset import Keepset
 
 
 @dataclass(frozen=True)

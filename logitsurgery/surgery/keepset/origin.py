@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.keepset.counts import SKETCH, is_held_out
-from logitsurgery.surgery.keepset.keepset import Keepset
 
 _REREAD = 250_000  # documents
 

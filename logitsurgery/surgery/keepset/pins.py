@@ -9,11 +9,11 @@ from typing import Any
 import regex
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset_files import TENSOR_SUFFIXES, read_keepset
 from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, ids_under, stop_tokens
 from logitsurgery.surgery.corpus.chat import ChatTemplate
 from logitsurgery.surgery.corpus.text import read_text
-from logitsurgery.surgery.keepset.exchange import TENSOR_SUFFIXES, read_keepset
 
 _ID_LIST = regex.compile(r"\s*[0-9]+(?:[\s,;]+[0-9]+)*+[\s,;]*")
 _ID_COLUMN = regex.compile(r"(?:^|[,;\t])\s*[0-9]+\s*(?:[,;\t]|$)")

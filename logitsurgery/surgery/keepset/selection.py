@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.keepset import origin
 from logitsurgery.surgery.keepset.counts import HELD_OUT, USED, Counts, SourceCounts
 from logitsurgery.surgery.keepset.coverage import Curves, tokens_to_tell
-from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.ranking import Evidence, Smoothing, rank, scores, tokenizer_prior
 
 FEWEST_DOCUMENTS = 20  # A smaller source can't spare any to hold out.

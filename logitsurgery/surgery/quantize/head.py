@@ -1,12 +1,10 @@
-"""Quantizes a head's rows a block at a time: into a compressed-tensors scheme, or into rescue's screen."""
+"""Quantizes a head's rows a block at a time, into a compressed-tensors scheme."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.int4 import Int4Rows
 from logitsurgery.surgery.checkpoint.schemes import Scheme, compress
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.tensors import Streamed, batches
@@ -55,24 +53,8 @@ def quantize_head(
     return {**{suffix: Streamed.of(tensor) for suffix, tensor in (joined.tensors | shared).items()}, **bias}
 
 
-def build_screen(head: StoredHead, dropped: Sequence[int]) -> Tensors:
-    """Rescue's int4 copy of the dropped rows. Rows share much, and taking out their mean frees the 4 bits."""
-    mean = torch.zeros(head.layout.hidden_size)
-    for block in _blocks(head, dropped, "Scanning"):
-        mean += block.sum(0) / len(dropped)
-    screen = Joined(len(dropped))
-    for block in _blocks(head, dropped, "Building the screen"):
-        screen.add(len(block), vars(Int4Rows.quantize(block - mean)))
-    return {f"screen.{name}": Streamed.of(tensor) for name, tensor in {**screen.tensors, "mean": mean}.items()}
-
-
 def _blocks(head: StoredHead, rows: Sequence[int], label: str) -> Iterator[Tensor]:
     with progress(label, "rows", len(rows)) as advance:
         for batch in batches(rows, 8 * head.layout.hidden_size):
-            block = head.floats(batch).float()
-            if not block.sum().isfinite():
-                raise SurgeryError(
-                    f"{head.layout.head} holds NaN or infinity near row {batch[0]}, so it can't be quantized."
-                )
-            yield block
+            yield head.floats(batch).float()
             advance(len(batch))

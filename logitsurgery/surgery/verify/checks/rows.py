@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from logitsurgery.runtime_patch.int4 import Int4Rows
 from logitsurgery.surgery.checkpoint.source import Source
-from logitsurgery.surgery.checkpoint.stored_head import StoredHead, original_head
+from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows
 from logitsurgery.surgery.checkpoint.tensors import batches
 from logitsurgery.surgery.verify.checks.structure import Problem
 
@@ -22,11 +20,9 @@ def check_rows(source: Source, head: StoredHead, original: StoredHead) -> list[P
     assert marker is not None
     if head.layout.hidden_size != original.layout.hidden_size:
         return [Problem("head rows", "The head's width differs from the source's.")]
-    problems = _compare(head, marker.keep_ids, original)
-    if marker.rescue:
-        if not (whole := original_head(source, head)).layout.tied:
-            problems += _compare(whole, range(marker.full_vocab), original)
-        problems += _check_screen(source, original)
+    problems = _compare(head, marker.stored_tokens, original)
+    if marker.rescue and marker.replaces_head:
+        problems += _compare(open_rows(source)[0], range(marker.full_vocab), original)
     return problems
 
 
@@ -82,19 +78,3 @@ def _nearest(rows: Tensor, original: StoredHead) -> tuple[Tensor, Tensor]:
     blocks = batches(range(len(original)), 8 * original.layout.hidden_size)
     distance, found = torch.cat([torch.cdist(rows, original.floats(block).float()) for block in blocks], 1).min(1)
     return found, distance
-
-
-def _check_screen(source: Source, original: StoredHead) -> list[Problem]:
-    assert source.marker is not None and source.marker.rescue is not None
-    dropped = sorted(set(range(source.marker.full_vocab)) - source.marker.keep_set)
-    with safe_open(source.folder / source.marker.rescue.file, "pt") as file:
-        screen = Int4Rows(*(file.get_tensor(f"screen.{name}") for name in ("codes", "scales", "zeros")))
-        mean = file.get_tensor("screen.mean")
-    for batch in batches(range(len(dropped)), 8 * len(mean)):
-        expected = original.floats([dropped[row] for row in batch]).float() - mean
-        found = screen[batch[0] : batch[-1] + 1].dequantize()[:, : len(mean)]
-        if not ((found - expected).norm(dim=1) <= _FAR / 2 * expected.norm(dim=1) + 1e-6).all():
-            return [
-                Problem("rescue screen", "The int4 screen does not match the source's rows. Prune the source again.")
-            ]
-    return []

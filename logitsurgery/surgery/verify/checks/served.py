@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.source import Source, open_source
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.inference.server import DROPPED, Server
-from logitsurgery.surgery.keepset.keepset import Keepset
 
 TOP = 20  # the most logprobs that vLLM gives by default
 _PROBE = 48  # tokens of each kind

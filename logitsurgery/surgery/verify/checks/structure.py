@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.format.files import ModelFiles
+from logitsurgery.runtime_patch.format.config import levels, named_levels
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.runtime_patch.format.keepset_files import read_keepset
+from logitsurgery.runtime_patch.format.marker import KEY
 from logitsurgery.surgery.checkpoint.layout import Layout, same_bytes
 from logitsurgery.surgery.checkpoint.source import Source
-from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head
-from logitsurgery.surgery.checkpoint.tensors import Stored, read_header
+from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head, open_rows
+from logitsurgery.surgery.checkpoint.tensors import Stored
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.keepset.exchange import read_keepset
-from logitsurgery.surgery.keepset.keepset import Keepset
 
 _STEERING = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _OUR_KEYS = (
@@ -35,34 +36,29 @@ class Problem:
 def open_sound_head(source: Source) -> StoredHead:
     """The head, if the config, the marker, the index and the tensors agree well enough to load. Else it raises."""
     marker, head = source.marker, open_head(source)
-    expected = marker.kept if marker else source.vocab_size
+    expected = len(marker.stored_tokens) if marker else source.vocab_size
     if len(head) != expected:
         raise SurgeryError(f"The head has {len(head)} rows, but the config describes {expected}.")
     if marker is None:
         return head
-    levels = [source.config, source.config.get("text_config") or source.config]
-    if any(level.get("tie_word_embeddings") is not False or "logitsurgery" not in level for level in levels):
-        raise SurgeryError("tie_word_embeddings must be false, beside the logitsurgery block, at every config level.")
+    for level in levels(source.config):
+        if KEY not in level or (marker.replaces_head and level.get("tie_word_embeddings") is not False):
+            raise SurgeryError(
+                "tie_word_embeddings must be false, beside the logitsurgery block, at every config level."
+            )
     if marker.full_vocab != source.vocab_size:
         raise SurgeryError(f"The marker's vocabulary is {marker.full_vocab}, but vocab_size is {source.vocab_size}.")
     if bool(marker.quantization) != (head.method != "dense"):
         raise SurgeryError(f"The marker's quantization is {marker.quantization}, but the head is {head.method}.")
     if source.index and (unlisted := source.tensors.keys() - source.index["weight_map"].keys()):
         raise SurgeryError(f"The index does not list {min(unlisted)}.")
-    if marker.rescue:
-        screen = read_header(ModelFiles(str(source.folder)).need(marker.rescue.file))
-        rows = {
-            screen[name].shape[:1] if name in screen else ()
-            for name in ("screen.codes", "screen.scales", "screen.zeros")
-        }
-        if rows != {(marker.full_vocab - marker.kept,)} or "screen.mean" not in screen:
-            raise SurgeryError(f"{marker.rescue.file} does not hold a whole screen row for each dropped token.")
+    open_rows(source)
     return head
 
 
 def check_keepset(source: Source, vocabulary: Vocabulary) -> tuple[Keepset | None, list[Problem]]:
     """The keepset that the checkpoint really has, with its origin if the copy beside it agrees."""
-    if source.marker is None:
+    if source.marker is None or not source.marker.keep_ids:
         return None, []
     from_marker = Keepset(source.marker.keep_ids, source.marker.full_vocab)
     try:
@@ -124,12 +120,12 @@ def changed_settings(candidate: Source, original: Source) -> list[str]:
     """The config's keys that differ, but for those that surgery changes."""
 
     def flat(source: Source) -> dict[str, object]:
-        settings = {
-            **source.config,
-            **{f"text_config.{k}": v for k, v in (source.config.get("text_config") or {}).items()},
-        }
+        by_prefix = named_levels(source.config)
+        settings = {prefix + key: value for prefix, level in by_prefix.items() for key, value in level.items()}
         return {
-            key: value for key, value in settings.items() if key.rpartition(".")[2] not in (*_OUR_KEYS, "text_config")
+            key: value
+            for key, value in settings.items()
+            if key.rpartition(".")[2] not in _OUR_KEYS and f"{key}." not in by_prefix
         }
 
     ours, theirs = flat(candidate), flat(original)

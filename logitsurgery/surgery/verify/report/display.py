@@ -8,12 +8,17 @@ COLUMNS = {
     "target_miss_rate": "target misses",
     "kl_kept": "KL kept",
 }
+GATES = {**COLUMNS, "inexact_positions": "positions with an inexact top k"}
 
 
 def number(name: str, value: float | None) -> str:
     if value is None:
         return "unknown"
-    return f"{value:.4f}" if name == "kl_kept" else f"{value:.2%}" if name in COLUMNS else f"{value:.4g}"
+    if name == "kl_kept":
+        return f"{value:.4f}"
+    if name in ("inexact_positions", "rows_rescored"):
+        return f"{value:,.0f}"
+    return f"{value:.2%}" if name in COLUMNS else f"{value:.4g}"
 
 
 def figure(figures: Figures, name: str) -> str:

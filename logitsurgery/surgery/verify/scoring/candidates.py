@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.surgery.checkpoint.source import Source, open_source
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.inference.server import DROPPED, Server
-from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.verify.checks import structure
 from logitsurgery.surgery.verify.checks.rows import check_rows
 from logitsurgery.surgery.verify.checks.served import probe_reach
@@ -74,10 +75,19 @@ def _own_source(source: Source) -> Source | None:
 
 
 def from_checkpoint(
-    source: Source, reference: Reference, same_body: bool, stop_ids: list[int], placement: Placement, findings: Findings
+    source: Source,
+    reference: Reference,
+    same_body: bool,
+    stop_ids: list[int],
+    placement: Placement,
+    findings: Findings,
+    rescue: RescueSettings | None = None,
 ) -> Candidate:
     gc.collect()  # the reference's body goes before this one comes
-    runner, text, marker = Runner(source, placement), reference.text, source.marker
+    runner, text, marker = Runner(source, placement, rescue), reference.text, source.marker
+    if runner.not_rescued_because:
+        message = f"It serves on its own head, because {runner.not_rescued_because}."
+        findings.problems.append(Problem("not rescued", message))
     ids = sample_ids(text)
     sample = reference.sample_hidden
     if not (same_body and sample is not None and _gives_those_logits(runner, ids, sample)):
@@ -91,14 +101,14 @@ def from_checkpoint(
         Computed(hidden, runner.head, runner.device),
         runner.greedy(text.prompts, text.new_tokens, stop_ids),
         marker.keep_ids if marker and marker.drops_tokens else range(source.vocab_size),
-        marker.kind if marker else "full",
+        "rescue" if rescue else marker.kind if marker else "full",
         marker.quantization if marker else None,
     )
 
 
 def _gives_those_logits(runner: Runner, ids: list[int], hidden: torch.Tensor) -> bool:
     """The figures come from the head alone. This ties them to what the whole model, as loaded, returns."""
-    whole, head = runner.logits(ids).clamp(min=DROPPED), runner.head(hidden).clamp(min=DROPPED)
+    whole, head = runner.logits(ids).clamp(min=DROPPED), runner.head.dense(hidden).clamp(min=DROPPED)
     tolerance = 4 * max(torch.finfo(hidden.dtype).eps, 1e-4)
     return torch.allclose(whole, head, rtol=tolerance, atol=tolerance)
 
@@ -118,7 +128,9 @@ def from_server(
         [token for token in stop_ids if token in reach.dropped], vocabulary
     )
     reachable: tuple[int, ...] | range | None = keepset.keep_ids if keepset else None
-    kept = set(reachable or ())
+    if keepset is None and decode_steps and not reach.dropped:
+        reachable = range(vocabulary.size)
+    kept = set(reachable or ()) if keepset else set()
     if keepset and not reach.dropped and reach.scored - kept:
         # A rescued head does this too. It must be asked a step at a time, since it answers prompt_logprobs from its
         # dense product, which is perfect by construction.

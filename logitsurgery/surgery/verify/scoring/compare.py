@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from logitsurgery.surgery.io.progress import progress
-from logitsurgery.surgery.verify.scoring.scores import Listed, Scores, chunks
+from logitsurgery.surgery.verify.scoring.scores import Computed, Listed, Scores, chunks
 
 _FLOAT_SLACK = 1e-5  # taken off lower bounds on KL, so that rounding alone never makes one positive
 
@@ -28,6 +28,8 @@ class Positions:
     kl_high: np.ndarray
     kl_variance: np.ndarray
     logit_error: np.ndarray
+    inexact: np.ndarray  # 1 where a rescued head's top k were not the dense head's.
+    rescored: np.ndarray  # The rows that it rescored.
 
     def __getitem__(self, which: np.ndarray) -> "Positions":
         return Positions(**{field.name: getattr(self, field.name)[which] for field in fields(self)})
@@ -44,13 +46,19 @@ def compare(
     device = targets.device
     # Made beforehand: small results kept between the chunks' large buffers fragment the heap by gigabytes.
     arrays = {field.name: np.zeros(len(targets)) for field in fields(Positions)}
+    arrays.update(inexact=np.full(len(targets), np.nan), rescored=np.full(len(targets), np.nan))
     token_mass = torch.zeros(vocab, dtype=torch.float64, device=device)
     with progress("Comparing", "positions", len(targets)) as advance:
         for rows in chunks(len(targets), vocab):
             ours, theirs = reference[rows].to(device), candidate[rows].to(device)
+            screen = (
+                candidate.screen_figures(rows, theirs)
+                if isinstance(candidate, Computed) and isinstance(theirs, Tensor)
+                else {}
+            )
             found, mass = _compare_chunk(ours, theirs, targets[rows], gated[rows].float(), kept, vocab)
             token_mass += mass
-            for name, values in found.items():
+            for name, values in {**found, **screen}.items():
                 arrays[name][rows] = values.double().cpu().numpy()
             advance(rows.stop - rows.start)
     arrays.update({name: arrays[name].astype(np.int64) for name in ("reference_best", "candidate_best")})

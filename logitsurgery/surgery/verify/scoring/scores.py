@@ -7,12 +7,14 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from logitsurgery.runtime_patch.heads.audit import inexact_states
+from logitsurgery.runtime_patch.kernels.interface import rounding_of
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.inference.runner import Head, Runner
 from logitsurgery.surgery.inference.server import DROPPED, Logprobs, Server
 from logitsurgery.surgery.io.progress import progress
 
-_DECODE_BATCH = 8  # below the size at which a rescued head turns to its dense product
+_DECODE_BATCH = 8  # A rescued head turns to its dense product for larger batches.
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,21 @@ class Computed:
     def __getitem__(self, rows: slice) -> Tensor:
         return self.head(self.hidden[rows].to(self.device))
 
+    def screen_figures(self, rows: slice, logits: Tensor) -> dict[str, Tensor]:
+        """For the logits that were just made: whether a rescued head's top k were inexact, and the rows rescored."""
+        rescued = self.head.rescued
+        if rescued is None or rescued.rescored is None:
+            return {}
+        rescored, dense = rescued.rescored, self.head.dense(self.hidden[rows].to(self.device))
+        top_k = torch.full((len(dense),), rescued.settings.exact_top, device=self.device)
+        return {"inexact": inexact_states(logits, dense, top_k, rounding_of(rescued.dtype)), "rescored": rescored}
+
 
 Scores = Listed | Computed
 
 
 def chunks(positions: int, vocab: int) -> Iterator[slice]:
-    step = max(64, min(512, 6_500_000 // vocab))
+    step = max(8, min(512, 6_500_000 // vocab))
     return (slice(start, min(start + step, positions)) for start in range(0, positions, step))
 
 

@@ -6,12 +6,12 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus, Specs, share_windows
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.corpus.options import ReadOptions
-from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.origin import reopen, sources_of
 
 BUILT_IN = "built-in "  # starts the source name of each built-in prompt

@@ -87,11 +87,11 @@ def advise(figures: Figures, gates: list[Gate], candidate: Candidate, damage: Da
     unexplained = agreement and (agreement.value or 0) + misses < (agreement.limit or 0)
     if "kl_kept" in failed or unexplained:
         if candidate.kind == "rescue":
-            advice.append("The screen loses too much. Prune with more --candidates, or with a larger keepset.")
+            advice.append("The screen breaks its contract, which should not happen. Do not serve it, and report this.")
         elif candidate.quantization:
             advice.append(
                 f"Quantization ({candidate.quantization}) changed the kept logits. Add --calibration, use a smaller "
-                "--group-size or an 8-bit scheme such as w8a16, or use `prune --rescue`, whose kept rows are exact."
+                "--group-size or an 8-bit scheme such as w8a16, or use `prune --rescue`."
             )
         elif candidate.reachable is None:
             advice.append("Pass the served keepset with --keepset, to tell dropped tokens from changed logits.")
@@ -131,7 +131,7 @@ def _pruning_advice(figures: Figures, damage: Damage, misses: float) -> list[str
         advice.append(
             f"K = {damage.passing_size:,} would pass on this text: build-keepset --size {damage.passing_size}."
         )
-    advice.append("`logitsurgery prune --rescue` keeps every token reachable with this same keepset.")
+    advice.append("`logitsurgery prune --rescue --keep-all` keeps the model's own answers, and needs no keepset.")
     return advice
 
 

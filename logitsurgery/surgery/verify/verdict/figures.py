@@ -24,6 +24,9 @@ class Figures:
     target_miss_rate: float | None = None
     kl_kept: float | None = None
     max_logit_error: float | None = None
+    # For a rescued head that is run here:
+    inexact_positions: int | None = None  # Where its top k tokens or their logits were not the dense head's.
+    rows_rescored: float | None = None  # The mean for a position.
     bounds: dict[str, Range] = field(default_factory=dict)  # what the stored or served lists leave open
     intervals: dict[str, Range] = field(default_factory=dict)  # 95%, treating documents as the independent unit
     kl_percentiles: dict[str, float | None] = field(default_factory=dict)
@@ -68,6 +71,8 @@ def summarise(at: Positions, documents: np.ndarray) -> Figures:
         target_miss_rate=_finite(missed.mean()),
         kl_kept=kl[1],
         max_logit_error=_finite(at.logit_error.max()),
+        inexact_positions=None if np.isnan(at.inexact).any() else int(at.inexact.sum()),
+        rows_rescored=_finite(at.rescored.mean()),
         bounds={"lost_mass": lost, "kl_kept": kl},
         intervals=intervals,
         kl_percentiles=dict(zip(_PERCENTILES, map(_finite, percentiles), strict=False)),

@@ -43,4 +43,6 @@ class Limits:
             value = figures.bounds.get(name, (None, None))[0 if self.listed_only else 1]
             waived = math.isinf(limit)
             gates.append(Gate(name, None if waived else limit, value, waived or (value is not None and value <= limit)))
+        if figures.inexact_positions is not None:
+            gates.append(Gate("inexact_positions", 0, figures.inexact_positions, figures.inexact_positions == 0))
         return gates

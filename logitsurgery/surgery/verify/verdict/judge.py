@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.keepset.keepset import Keepset
 from logitsurgery.surgery.keepset.origin import ranking_of, seen_sources
 from logitsurgery.surgery.verify.scoring.candidates import Candidate, Findings
 from logitsurgery.surgery.verify.scoring.compare import compare
@@ -56,6 +56,8 @@ def reach_verdict(
     )
 
     figures = summarise(at[gated], document_of[gated])
+    if figures.inexact_positions is not None:  # The contract holds on any text, so the built-in prompts count too.
+        figures = replace(figures, inexact_positions=int(at.inexact.sum()))
     each = {name: summarise(at[source_of == i], document_of[source_of == i]) for i, name in enumerate(sources)}
     by_source = {name: one for name, one in each.items() if not name.startswith(BUILT_IN)}
     gates = limits.judge(figures)

@@ -1,6 +1,7 @@
 """Reads a keepset in our format or in any other tool's."""
 
 import json
+import os
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -10,21 +11,18 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from xopen import xopen
 
-from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import first_line
-from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.corpus.text import read_text
-from logitsurgery.surgery.io.storage import (
-    PathLike,
-)
-from logitsurgery.surgery.keepset.keepset import Keepset, whole_number
+from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.runtime_patch.format.keepset import Keepset, whole_number
+from logitsurgery.runtime_patch.format.tokens import Tokens
 
+PathLike = str | os.PathLike[str]
 TENSOR_SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
 
 
 def read_keepset(
-    path: PathLike, vocab_size: int | None = None, vocabulary: Vocabulary | None = None, row_order: bool = False
+    path: PathLike, vocab_size: int | None = None, vocabulary: Tokens | None = None, row_order: bool = False
 ) -> Keepset:
     """Read a keepset in any known format, and check it against the model if one is given.
 
@@ -63,13 +61,13 @@ def files_read(path: PathLike) -> list[Path]:
     return [file, mask] if mask.exists() else [file]
 
 
-def _read(path: Path, vocabulary: Vocabulary | None) -> Keepset:
+def _read(path: Path, vocabulary: Tokens | None) -> Keepset:
     path = files_read(path)[0]
     if not path.is_file():
         raise SurgeryError(f"There is no keepset at {path}.")
     if path.suffix.lower() in TENSOR_SUFFIXES:
         return _from_tensors(path)
-    text = read_text(path).strip()
+    text = _read_text(path).strip()
     if not text.startswith(("{", "[")):
         words = text.replace(",", " ").replace(";", " ").split()
         return Keepset(tuple(map(whole_number, words)), None)
@@ -86,6 +84,18 @@ def _read(path: Path, vocabulary: Vocabulary | None) -> Keepset:
         by_piece = vocabulary.tokenizer.get_vocab()
         ids = [by_piece.get(piece, f"{piece} (no token)") for piece in ids]
     return Keepset(tuple(map(whole_number, ids)), None)
+
+
+def _read_text(path: Path) -> str:
+    """Compressed or not, and in any Unicode encoding."""
+    try:
+        with xopen(path, "rb", threads=0) as file:
+            content = file.read()
+        return content.decode(json.detect_encoding(content))
+    except UnicodeError as error:
+        raise SurgeryError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save the file as UTF-8.") from error
+    except Exception as error:  # Each decompressor has an error class of its own.
+        raise SurgeryError(f"Can't read {path}: {first_line(error)}.") from error
 
 
 def _load_tensors(path: Path) -> Any:

@@ -1,0 +1,82 @@
+"""Counts the bytes that one sequence's decode step reads, from the config and the tensor headers alone."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.layout import Layout, skeleton
+from logitsurgery.surgery.checkpoint.quantization import body_bits, body_method, head_bits
+from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.tensors import DTYPES, Stored
+
+# A vision or audio tower runs once for a prompt, and a lookup table gives one row a step.
+_TOWER = re.compile(r"vision|visual|audio|multi_modal")
+_LOOKUP = re.compile(r"(^|\.)(embed_tokens\w*|wte|wpe|embed_in|\w*embeddings?|embed_positions)\.")
+_EXPERT = re.compile(r"(^|\.)experts\.")
+_MTP = re.compile(r"(^|\.)mtp[._]")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class StepBytes:
+    """The head and the KV cache are left out."""
+
+    body: int
+    mtp_layer: int  # One multi-token prediction layer, which runs once for each draft token. 0 if there is none.
+
+
+def step_bytes(checkpoint: Source, tensors: dict[str, Stored], layout: Layout) -> StepBytes:
+    layers = checkpoint.setting("num_hidden_layers", "n_layer") or 1
+    mtp_layers = checkpoint.setting("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers") or 0
+    body = mtp = 0.0
+    for name, tensor in tensors.items():
+        if layout.owns(name) or ".shared_head.head." in name:
+            continue
+        layer = _LAYER.search(name)
+        # DeepSeek and GLM number their MTP layers after the ordinary ones.
+        if _MTP.search(name) or (mtp_layers and layer and int(layer[1]) >= layers):
+            mtp += read_in_a_step(checkpoint, name, tensor)
+        else:
+            body += read_in_a_step(checkpoint, name, tensor)
+    if mtp_layers and not checkpoint.stores_weights:
+        return StepBytes(round(body), round(body / layers))  # transformers builds no MTP layer, so take an average one.
+    return StepBytes(round(body), round(mtp / max(1, mtp_layers)))
+
+
+def read_in_a_step(checkpoint: Source, name: str, tensor: Stored) -> float:
+    if _TOWER.search(name) or _LOOKUP.search(name):
+        return 0
+    if not _EXPERT.search(name):
+        return tensor.nbytes
+    active = checkpoint.setting("num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk")
+    experts = checkpoint.setting("num_local_experts", "num_experts", "n_routed_experts")
+    if isinstance(active, int) and isinstance(experts, int) and experts:
+        return tensor.nbytes * active / experts
+    return tensor.nbytes
+
+
+def tensors_from_config(checkpoint: Source) -> dict[str, Stored]:
+    """The shapes and sizes that the weights would have, for a folder that holds none. A tied head is not listed."""
+    model = skeleton(checkpoint)
+    if model is None:
+        raise SurgeryError(f"{checkpoint.name} has no weights, and transformers can't build the model from its config.")
+    head_weight, method = getattr(model.get_output_embeddings(), "weight", None), body_method(checkpoint)
+    dtype = "F32" if "float32" in str(checkpoint.setting("dtype", "torch_dtype")) else "BF16"
+    dense_bits = 8 * DTYPES[dtype].itemsize
+
+    def bits_of(name: str, parameter: torch.Tensor) -> int:
+        if isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.Embedding):
+            return dense_bits
+        if parameter is head_weight:
+            return head_bits(checkpoint) or dense_bits
+        # MXFP4 releases quantize only their experts.
+        if method is None or parameter.ndim == 1 or (method == "mxfp4" and not _EXPERT.search(name)):
+            return dense_bits
+        return body_bits(checkpoint)
+
+    return {
+        name: Stored(dtype, tuple(parameter.shape), parameter.numel() * bits_of(name, parameter) // 8)
+        for name, parameter in model.named_parameters()
+    }

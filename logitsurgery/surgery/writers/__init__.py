@@ -1,0 +1,1 @@
+"""The kinds of checkpoint that `prune` writes. Each has a module that makes its plan and carries it out."""

@@ -1,0 +1,107 @@
+"""What `prune` is asked for, and the plan that it makes of that before it writes anything."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.runtime_patch.format.keepset_files import read_keepset
+from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
+from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite
+from logitsurgery.surgery.corpus.corpus import Specs
+from logitsurgery.surgery.corpus.options import ReadOptions
+from logitsurgery.surgery.inference.runner import Placement
+from logitsurgery.surgery.io.storage import PathLike
+
+DEFAULT_KEEPSET = "keepset.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantizing:
+    scheme: str
+    group_size: int | None
+    symmetric: bool
+    calibration: Specs
+    calibration_tokens: int
+    reading: ReadOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """`prune`'s arguments, once they have been checked against each other."""
+
+    checkpoint: Source
+    output: Path
+    keepset: PathLike | None
+    keep_all: bool
+    quantizing: Quantizing | None
+    candidates: int | None
+    exact_top: int | None
+    fill: str
+    source_keepset: PathLike | None
+    target: PathLike | None
+    placement: Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What the new checkpoint will be. These become fields of `prune`'s result."""
+
+    kind: str
+    head: str
+    kept: int
+    full_vocab: int
+    quantization: str | None = None
+    untied: bool = False
+    head_bytes_before: int
+    head_bytes_after: int
+    rescue_bytes: int = 0
+    added_bytes: int
+    left_out: int = 0  # The ids of the keepset for which a drafter's head has no row.
+
+
+@dataclass(frozen=True)
+class Made:
+    """The new tensors and files, and what was learnt while making them."""
+
+    changes: Changes
+    calibration_tokens: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """To add a kind of checkpoint, subclass this, and add its planning function to `commands/prune.py`."""
+
+    summary: Summary
+    rewrite: Rewrite
+    warnings: list[str]
+
+    def make(self) -> Made:
+        """The slow part, which reads the head's rows. A dry run leaves it out."""
+        raise NotImplementedError
+
+
+def load_keepset(path: PathLike | None, checkpoint: Source, vocab: int) -> tuple[Keepset, Vocabulary | None, list[str]]:
+    """The keepset, checked against the tokenizer of `checkpoint`. One that names no tokenizer can do without."""
+    if path is None and not Path(DEFAULT_KEEPSET).exists():
+        raise SurgeryError("There is no keepset.json here. Run `logitsurgery build-keepset` first, or pass --keepset.")
+    path = DEFAULT_KEEPSET if path is None else path
+    try:
+        vocabulary = load_vocabulary(checkpoint)
+    except SurgeryError as error:
+        keepset = read_keepset(path, vocab)
+        if keepset.fingerprint:
+            raise
+        return keepset, None, [f"The keepset was not checked against the tokenizer. {error}"]
+    keepset = read_keepset(path, vocab, vocabulary)
+    warnings = [] if keepset.fingerprint else [f"{path} names no tokenizer, so only its size could be checked."]
+    return keepset, vocabulary, warnings
+
+
+def origin_of(checkpoint: Source) -> dict[str, str | None]:
+    """The model that a new checkpoint is made from, as its marker records it."""
+    if checkpoint.marker:
+        return dict(checkpoint.marker.source)
+    return {"model": checkpoint.name, "revision": checkpoint.revision}

@@ -1,0 +1,185 @@
+"""A checkpoint whose head has only the keepset's rows, or is quantized, or both."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.runtime_patch.format.marker import Marker
+from logitsurgery.surgery.checkpoint.quantization import check_quantizable, with_quantized_head
+from logitsurgery.surgery.checkpoint.schemes import Scheme, choose_scheme
+from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows, row_numbers
+from logitsurgery.surgery.checkpoint.tensors import DTYPES
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
+from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors, patched_config
+from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
+from logitsurgery.surgery.inference.runner import DTYPES as RUN_DTYPES
+from logitsurgery.surgery.inference.runner import Runner
+from logitsurgery.surgery.keepset.pins import required_tokens
+from logitsurgery.surgery.quantize.calibrate import calibrate
+from logitsurgery.surgery.quantize.gptq import Calibration
+from logitsurgery.surgery.quantize.head import quantize_head
+from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset, origin_of
+
+# SGLang's classes for these skip `lm_head.weight` whatever the config says.
+_SGLANG_SKIPS_HEAD = ("gemma", "gemma2", "gemma3", "gemma3n", "cohere", "cohere2", "cohere2_moe", "gpt2", "gpt_bigcode")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrunedPlan(Plan):
+    request: Request
+    head: StoredHead
+    rows: Sequence[int]  # The rows of `head` to keep.
+    keepset: Keepset
+    marker: Marker
+    scheme: Scheme | None
+    corpus: Corpus | None
+
+    def make(self) -> Made:
+        checkpoint, prefix = self.request.checkpoint, self.head.layout.head
+        self.head.check_finite(self.rows, self.marker.keep_ids, checkpoint.name)
+        config, calibration = checkpoint.config, self._calibrate()
+        tensors: Tensors = self.head.select(self.rows)
+        if self.scheme:
+            tensors = quantize_head(self.head, self.rows, self.scheme, _model_dtype(checkpoint, self.head), calibration)
+            config = with_quantized_head(config, self.scheme, prefix)
+        named = {f"{prefix}.{suffix}": tensor for suffix, tensor in tensors.items()}
+        changes = Changes(named, patched_config(config, self.marker), self.keepset.to_json())
+        if calibration is None or self.corpus is None:
+            return Made(changes)
+        return Made(changes, calibration.positions, self.corpus.warnings())
+
+    def _calibrate(self) -> Calibration | None:
+        checkpoint, quantizing = self.request.checkpoint, self.request.quantizing
+        if self.corpus is None or quantizing is None:
+            return None
+        windows = self.corpus.windows(quantizing.calibration_tokens, min(CONTEXT, checkpoint.context_length))
+        runner = Runner(checkpoint, self.request.placement)
+        return calibrate(runner, windows, self.marker.keep_ids, self.head.layout.hidden_size)
+
+
+def plan_pruned(request: Request) -> PrunedPlan:
+    checkpoint, quantizing = request.checkpoint, request.quantizing
+    if quantizing:
+        check_quantizable(checkpoint)
+    head, tokens = open_rows(checkpoint, request.source_keepset)
+    keepset, vocabulary, warnings = _choose_keepset(request, tokens)
+    rows = row_numbers(tokens, keepset.keep_ids, checkpoint.name)
+    if checkpoint.setting("norm_head") and len(rows) < checkpoint.vocab_size:
+        raise SurgeryError(
+            f"{checkpoint.name} sets norm_head, so engines normalise its head over all rows, and dropping some would "
+            "change the logits of the others. Use --rescue."
+        )
+    scheme = corpus = None
+    if quantizing:
+        scheme = choose_scheme(quantizing.scheme, head.layout.hidden_size, quantizing.group_size, quantizing.symmetric)
+    if quantizing and quantizing.calibration:
+        corpus = Corpus(quantizing.calibration, vocabulary or load_vocabulary(checkpoint), options=quantizing.reading)
+    has_zero_points = not scheme.symmetric if scheme else head.packs_zero_points
+    if has_zero_points and len(rows) % 8:
+        raise SurgeryError(f"Engines pack zero points 8 rows at a time, and K = {len(rows)}. Use a multiple of 8.")
+
+    label = _quantization_label(checkpoint, head, scheme)
+    marker = Marker(
+        keepset.keep_ids, checkpoint.vocab_size, head.layout.head, request.fill, label, None, origin_of(checkpoint)
+    )
+    rewrite = Rewrite(checkpoint, set(filter(head.layout.owns, checkpoint.tensors)), adds_tensors=True)
+    warnings += _engine_warnings(checkpoint, marker, scheme, head.layout.hidden_size)
+    warnings += _quality_warnings(head, scheme, corpus)
+    return PrunedPlan(
+        summary=_summary(head, marker, scheme, rewrite),
+        rewrite=rewrite,
+        warnings=warnings,
+        request=request,
+        head=head,
+        rows=rows,
+        keepset=keepset,
+        marker=marker,
+        scheme=scheme,
+        corpus=corpus,
+    )
+
+
+def _choose_keepset(request: Request, tokens: Sequence[int]) -> tuple[Keepset, Vocabulary | None, list[str]]:
+    checkpoint = request.checkpoint
+    if request.keep_all:
+        keepset = Keepset(tuple(tokens), checkpoint.vocab_size)
+        with suppress(SurgeryError):  # Quantizing alone needs no tokenizer.
+            vocabulary = load_vocabulary(checkpoint)
+            return replace(keepset, fingerprint=vocabulary.fingerprint), vocabulary, []
+        return keepset, None, []
+    keepset, found, warnings = load_keepset(request.keepset, checkpoint, checkpoint.vocab_size)
+    if found is None:
+        return keepset, None, warnings
+    for reason, required in required_tokens(checkpoint, found).items():
+        lost = sorted(required - set(keepset.keep_ids))
+        if lost:
+            shown = ", ".join(f"{token} {found.text(token)!r}" for token in lost[:3])
+            path = request.keepset or DEFAULT_KEEPSET
+            warnings.append(f"{path} drops {len(lost)} {reason} tokens ({shown}), which build-keepset always keeps.")
+    return keepset, found, warnings
+
+
+def _quantization_label(checkpoint: Source, head: StoredHead, scheme: Scheme | None) -> str | None:
+    if scheme:
+        return scheme.name
+    if head.label and checkpoint.marker:
+        return checkpoint.marker.quantization
+    return head.label
+
+
+def _model_dtype(checkpoint: Source, head: StoredHead) -> torch.dtype:
+    if head.method == "dense":
+        return DTYPES[head.weight.dtype]
+    return RUN_DTYPES.get(str(checkpoint.setting("dtype", "torch_dtype")).removeprefix("torch."), torch.bfloat16)
+
+
+def _engine_warnings(checkpoint: Source, marker: Marker, scheme: Scheme | None, hidden_size: int) -> list[str]:
+    """Where this checkpoint will not run, or not at its best."""
+    warnings = []
+    if str(checkpoint.config.get("model_type")).removesuffix("_text") in _SGLANG_SKIPS_HEAD:
+        warnings.append(
+            f"SGLang's {checkpoint.config['model_type']} class skips the stored head: stock SGLang would ignore it, "
+            "and with logitsurgery it refuses this checkpoint. Serve it with vLLM or transformers."
+        )
+    if scheme and scheme.name == "w8a8":
+        warnings.append("vLLM's w8a8 kernel fails on Blackwell cards (compute capability 10.0 and up). There, use fp8.")
+    if scheme and scheme.format == "pack-quantized" and hidden_size % 64:
+        warnings.append(f"SGLang can't run {scheme.name} at a hidden size of {hidden_size}: it needs a multiple of 64.")
+    elif scheme and scheme.format == "pack-quantized" and hidden_size % 128:
+        warnings.append(
+            f"At a hidden size of {hidden_size}, SGLang runs {scheme.name} only if K, divided by the number of "
+            "tensor-parallel ranks, is a multiple of 128."
+        )
+    if marker.quantization and marker.kept % 128:
+        warnings.append(f"K = {marker.kept} is no multiple of 128, which the fastest quantized GPU kernels need.")
+    return warnings
+
+
+def _quality_warnings(head: StoredHead, scheme: Scheme | None, corpus: Corpus | None) -> list[str]:
+    warnings = []
+    if scheme and scheme.bits == 4 and corpus is None:
+        warnings.append(f"Uncalibrated {scheme.name} changes many top tokens. Use --rescue, or add --calibration.")
+    if scheme and head.label:
+        warnings.append(f"The head was already {head.label}, so the errors add up. A dense source does better.")
+    return warnings
+
+
+def _summary(head: StoredHead, marker: Marker, scheme: Scheme | None, rewrite: Rewrite) -> Summary:
+    row_bytes = scheme.row_bytes(head.layout.hidden_size) if scheme else head.nbytes / len(head)
+    after = round(marker.kept * row_bytes)
+    return Summary(
+        kind=marker.kind,
+        head=marker.head,
+        kept=marker.kept,
+        full_vocab=marker.full_vocab,
+        quantization=marker.quantization,
+        untied=head.layout.tied,
+        head_bytes_before=head.nbytes,
+        head_bytes_after=after,
+        added_bytes=after - sum(rewrite.checkpoint.tensors[name].nbytes for name in rewrite.removed),
+    )

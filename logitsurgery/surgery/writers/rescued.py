@@ -1,0 +1,91 @@
+"""A rescued checkpoint: the source's own weights, and a marker that asks for a screen to be built at load."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.runtime_patch.format.marker import DEFAULT_EXACT_TOP, Marker, RescueSpec
+from logitsurgery.runtime_patch.kernels.interface import MOST_SEEDS
+from logitsurgery.runtime_patch.kernels.screen import screen_bytes
+from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows
+from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors, patched_config
+from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset, origin_of
+
+DEFAULT_CANDIDATES = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class RescuedPlan(Plan):
+    head: StoredHead
+    keepset: Keepset | None
+    marker: Marker
+
+    def make(self) -> Made:
+        checkpoint, every_row = self.rewrite.checkpoint, range(len(self.head))
+        self.head.check_finite(every_row, every_row, checkpoint.name)
+        tensors: Tensors = {}
+        if self.rewrite.removed:
+            tensors = {f"{self.marker.head}.{suffix}": tensor for suffix, tensor in self.head.layout.tensors.items()}
+        return Made(
+            Changes(
+                tensors,
+                patched_config(checkpoint.config, self.marker),
+                self.keepset.to_json() if self.keepset else None,
+            )
+        )
+
+
+def plan_rescued(request: Request) -> RescuedPlan:
+    checkpoint = request.checkpoint
+    head, _ = open_rows(checkpoint, request.source_keepset)
+    if head.label:
+        raise SurgeryError(
+            f"The head of {checkpoint.name} is already quantized ({head.label}), and --rescue needs its original "
+            "rows. Use a release whose head is dense."
+        )
+    if len(head) != checkpoint.vocab_size:
+        raise SurgeryError(f"--rescue needs every original row, and the head of {checkpoint.name} is pruned.")
+    keepset, warnings = _always_exact(request)
+    spec = RescueSpec(request.candidates or DEFAULT_CANDIDATES, exact_top=request.exact_top or DEFAULT_EXACT_TOP)
+    if spec.candidates > MOST_SEEDS:
+        warnings.append(
+            f"With more than {MOST_SEEDS} candidates every step takes the dense product, so none is faster."
+        )
+    kept = keepset.keep_ids if keepset else ()
+    marker = Marker(kept, checkpoint.vocab_size, head.layout.head, rescue=spec, source=origin_of(checkpoint))
+    # A rescued checkpoint of format 1 stores only its kept rows as the head, so it gets the whole head back.
+    is_format_1 = checkpoint.marker is not None and checkpoint.marker.replaces_head
+    removed = set(filter(head.layout.owns, checkpoint.tensors)) if is_format_1 else set()
+    summary = Summary(
+        kind=marker.kind,
+        head=marker.head,
+        kept=marker.kept,
+        full_vocab=marker.full_vocab,
+        head_bytes_before=head.nbytes,
+        head_bytes_after=head.nbytes,
+        rescue_bytes=screen_bytes(len(head), head.layout.hidden_size),
+        added_bytes=head.nbytes - sum(checkpoint.tensors[name].nbytes for name in removed) if removed else 0,
+    )
+    rewrite = Rewrite(checkpoint, removed, adds_tensors=is_format_1)
+    return RescuedPlan(summary=summary, rewrite=rewrite, warnings=warnings, head=head, keepset=keepset, marker=marker)
+
+
+def _always_exact(request: Request) -> tuple[Keepset | None, list[str]]:
+    """Rescue needs no keepset. If there is one, its rows are rescored at every step."""
+    if request.keep_all or (request.keepset is None and not Path(DEFAULT_KEEPSET).exists()):
+        return None, []
+    vocab = request.checkpoint.vocab_size
+    try:
+        keepset, _, warnings = load_keepset(request.keepset, request.checkpoint, vocab)
+    except SurgeryError as error:
+        if request.keepset is not None:
+            raise
+        raise SurgeryError(f"{error} Rescue needs no keepset: pass --keep-all to leave this one out.") from error
+    if len(keepset.keep_ids) == vocab:
+        raise SurgeryError("The keepset makes every row exact, so --rescue has nothing to do. Pass --keep-all instead.")
+    warnings.append(
+        f"The {len(keepset.keep_ids):,} rows of {request.keepset or DEFAULT_KEEPSET} are rescored at every step, which "
+        "is slower, and the top tokens are exact without them. To use no keepset, pass --keep-all."
+    )
+    return keepset, warnings

@@ -1,0 +1,163 @@
+"""The contract as a property, proof that the property can fail, and what a head does when it can't keep it."""
+
+import logging
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from logitsurgery.runtime_patch.heads.demand import Demand, Need, Sampling, need_of, probe_roles
+from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
+from logitsurgery.runtime_patch.heads.rescued import RescuedHead
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
+from logitsurgery.runtime_patch.heads.transform import Transform, fit_transform, probe_values
+from logitsurgery.runtime_patch.kernels import choose, cpu, reference
+from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED
+from logitsurgery.runtime_patch.kernels.screen import Encoder, screen_bytes
+from tests.screens import KINDS, rescued, rows_of, states_for, top_is_exact, true_logits
+
+
+@given(st.sampled_from(KINDS), st.integers(1, 3000), st.integers(1, 200), st.integers(1, 64), st.integers(0, 999))
+def test_the_top_k_are_exact(kind, vocab, hidden_size, top_k, seed):
+    weight = rows_of(kind, vocab, hidden_size, seed)
+    states, head = states_for(weight, 8, seed), rescued(weight)
+    assert top_is_exact(head(states, Demand((Need(top_k),))), states, weight, top_k=top_k)
+
+
+@given(
+    st.sampled_from(["random", "heavy-tailed", "close", "outlier columns"]),
+    st.sampled_from([2, 4]),
+    st.integers(0, 999),
+)
+def test_errors_over_sigma_have_unit_spread(kind, bits, seed):
+    weight = rows_of(kind, 1500, 200, seed)
+    states, encoder = states_for(weight, 32, seed), Encoder(weight)
+    rounded = encoder.round(weight, bits)
+    found = reference.estimate(encoder.basis, rounded, bits, states)
+    errors = (found.values - true_logits(states, weight)) / reference.sigma_of(
+        rounded.error, rounded.lead_scale, found.lengths
+    )
+    # With outlier columns, much of sigma is the worst case of the lead's rounding, which is rarely met.
+    assert (0.5 if kind == "outlier columns" else 0.85) < errors.std() < 1.05 and errors.abs().max() < 6
+
+
+@pytest.mark.parametrize("sigmas", [6.0, 3.0])
+def test_the_property_fails_with_half_the_bound_and_no_floor(monkeypatch, sigmas):
+    """All the rows are close to a tie here, so each of the top k is missed if its own error is below the bound."""
+    weight = rows_of("random", 3000, 128)
+    states = states_for(weight, 1, spread=1.0)
+    head = rescued(weight)
+    for module in (cpu, reference):
+        monkeypatch.setattr(module, "SIGMAS", sigmas)
+    exact = []
+    for state in torch.randn(60, 1, 128, generator=torch.Generator().manual_seed(0)) * states.std():
+        head.bias = -true_logits(state, weight)[0].float() + torch.linspace(0, 0.01, 3000)
+        exact.append(top_is_exact(head(state, Demand((Need(200),))), state, weight, head.bias, top_k=200))
+    assert all(exact) == (sigmas == 6)
+
+
+@pytest.mark.parametrize(("vocab", "hidden_size"), [(49152, 576), (49152, 960), (100352, 1024), (262144, 2560)])
+def test_the_screen_is_at_most_15_percent_of_a_bf16_head(vocab, hidden_size):
+    assert screen_bytes(vocab, hidden_size) <= 0.15 * vocab * hidden_size * 2
+
+
+def test_the_screen_is_the_same_every_time_and_leaves_the_random_state_alone():
+    weight, before = rows_of("random", 500, 64), torch.get_rng_state()
+    first, second = (rescued(weight).options[0].screen.tensors() for _ in range(2))
+    assert all(map(torch.equal, first, second)) and torch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize("fault", ["estimate", "certify"])
+def test_a_wrong_kernel_gives_way(monkeypatch, fault):
+    kernel = choose.choose_kernels(torch.device("cpu"))[0][0]
+    right = getattr(kernel, fault)
+
+    def wrong(*args):
+        result = right(*args)
+        (result.values if fault == "estimate" else result[0])[:, 64:128] += 1
+        return result
+
+    monkeypatch.setattr(kernel, fault, wrong)
+    with pytest.raises(NoGain, match="failed its check"):
+        rescued(rows_of("random", 200, 64))
+
+
+@pytest.mark.parametrize(("screen_cost", "largest"), [(0.15, 4), (0.001, 128), (2.0, 0)])
+def test_the_screen_is_used_only_where_it_is_faster(monkeypatch, screen_cost, largest):
+    """The clock is made up: the dense product costs 1 at any size, and the screen a fixed amount for each state."""
+    weight, clock = rows_of("random", 200, 32), [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def product(states):
+        clock[0] += 1e-3
+        return states @ weight.T
+
+    def run(kernel, screen, step):
+        clock[0] += 1e-3 * screen_cost * len(step.states)
+
+    monkeypatch.setattr("logitsurgery.runtime_patch.heads.tuning.run", run)
+    dense = DenseHead(weight, None, product, Transform(), range(200))
+    if not largest:
+        with pytest.raises(NoGain, match="too small to gain"):
+            RescuedHead("test", dense, RescueSettings())
+        return
+    head = RescuedHead("test", dense, RescueSettings())
+    assert head(torch.ones(largest, 32), head.contract) is not None
+    assert head(torch.ones(largest + 1, 32), head.contract) is None
+
+
+def test_a_head_that_is_no_plain_product_is_declined():
+    weight = rows_of("random", 200, 32)
+    dense = DenseHead(
+        weight, None, lambda states: states @ torch.nn.functional.normalize(weight + 1).T, Transform(), range(200)
+    )
+    with pytest.raises(NoGain, match="not the plain product"):
+        RescuedHead("test", dense, RescueSettings())
+
+
+def test_the_audit_counts_steps_and_catches_a_stale_screen(caplog):
+    weight = rows_of("random", 2000, 64)
+    head, states = rescued(weight, audit=0.25), states_for(weight, 2)
+    with caplog.at_level(logging.INFO, "logitsurgery"):
+        for _ in range(16):
+            head(states, head.contract)
+        assert "4 steps checked, 0 mismatches, a mean of" in caplog.messages[-1]
+        weight.copy_(weight.flip(0))
+        assert top_is_exact(head(states, head.contract), states, weight)
+        assert caplog.records[-1].levelname == "ERROR" and "5 steps checked, 2 mismatches" in caplog.messages[-1]
+
+
+def test_roles_follow_what_the_sampler_does():
+    def edit(logits):
+        logits[:, 1] = -torch.inf
+        logits[0, 2] = (logits[0, 2] + 1) / 2
+
+    assert probe_roles(edit, 2, 4, "cpu").tolist() == [[0, UNRANKED, UNRANKED | EXACT, 0], [0, UNRANKED, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "top_k"),
+    [
+        (Sampling(0), 1),
+        (Sampling(0, edits=True), 1),
+        (Sampling(1, 64), 64),
+        (Sampling(1), 20),
+        (Sampling(0, logprobs=50), 50),
+        (Sampling(1, 5000), None),
+        (Sampling(1, logprobs=0), None),
+        (Sampling(0, logprobs=-1), None),
+        (Sampling(0, logprobs=1, edits=True), None),
+    ],
+)
+def test_what_each_kind_of_request_needs(sampling, top_k):
+    assert getattr(need_of(sampling, 20), "top_k", None) == top_k
+
+
+def test_finding_a_models_scale_cap_and_banned_tokens():
+    values = probe_values(torch.arange(500))
+    found = fit_transform((30 * torch.tanh(values / 30) * 0.5).index_fill(1, torch.tensor([7]), -torch.inf))
+    assert (found.scale, found.cap, found.banned) == (pytest.approx(0.5), pytest.approx(15), (7,))
+    assert fit_transform(values * torch.linspace(1, 2, 500)) is None
+    assert fit_transform(values + torch.arange(500).eq(3)) is None
