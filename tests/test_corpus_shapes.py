@@ -113,6 +113,8 @@ ENVELOPES = {
     "spans": ({"context": "C", "question": "Q", "answers": {"text": ["A", "A"], "answer_start": [1, 1]}}, f"A{END}"),
     "generated text": ({"prompt": "Q", "generated_text": "A"}, f"A{END}"),
     "text before ids": ({"text": "T", "tokens": [700, 701]}, "T"),
+    "table of contents": ({"text": "T", "contents": ["one", "two"]}, "T"),
+    "answer with usage": ({"output": '{"usage":1,"choices":[{"a":2}]}'}, '{"usage":1,"choices":[{"a":2}]}' + END),
     "answer with from": ({"prompt": "Q", "completion": FLIGHTS}, FLIGHTS + END),
     "answer with role": (
         {"prompt": "Q", "completion": '[{"name":"Ann","role":"user"}]'},

@@ -100,6 +100,11 @@ def test_a_refused_prompt_is_named_or_skipped(generate, server):
     assert result.sources[0].documents == 2 and "Skipped 1" in result.warnings[0] and server.asked.count("b") == 1
 
 
+def test_a_prompt_that_cannot_be_sent_is_named(generate):
+    with pytest.raises(logitsurgery.SurgeryError, match=r"line 2: .*surrogate"):
+        generate(["a", "\ud83d"])
+
+
 @pytest.mark.parametrize("skip", [False, True])
 def test_empty_replies_are_an_error(generate, server, skip):
     server.reply = lambda _: {"content": None}

@@ -16,7 +16,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.chat import ChatTemplate, Rendered, is_counted
 from logitsurgery.surgery.corpus.documents import Document, Untokenized, tokenize
-from logitsurgery.surgery.corpus.messages import BadRecord, Message, Tools, parts_of
+from logitsurgery.surgery.corpus.messages import BadRecord, Message, Tools, parts_of, whole_characters
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.corpus.records import TOO_DEEP, Notice, Unreadable
 from logitsurgery.surgery.corpus.shapes import KNOWN_FIELDS, Reading, Sample, read_fields, read_record
@@ -138,9 +138,9 @@ class Corpus:
         if sample.ids is not None:
             return [Untokenized(self._document_of_ids(sample, source), sample.key)]
         if sample.messages is None:
-            return [Untokenized(_whole_characters(sample.text), sample.key)] if sample.text else []
+            return [Untokenized(whole_characters(sample.text), sample.key)] if sample.text else []
         rendered = self._rendered(sample.messages, sample.tools, self.summaries[source])
-        return [Untokenized(Rendered(_whole_characters(one.text), one.spans), sample.key) for one in rendered]
+        return [Untokenized(Rendered(whole_characters(one.text), one.spans), sample.key) for one in rendered]
 
     def _rendered(self, messages: list[Message], tools: Tools, summary: ReadSummary) -> list[Rendered]:
         replies = [message for message in messages if message["role"] == "assistant" and "weight" not in message]
@@ -272,13 +272,3 @@ def _in_turn(
             return
         given[stream] += size(document)
         limit -= size(document)
-
-
-def _whole_characters(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which the tokenizer refuses."""
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRecord(f"the text holds {text[error.start]!a}, half of a Unicode surrogate pair") from error
-    return text

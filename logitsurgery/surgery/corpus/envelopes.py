@@ -86,7 +86,8 @@ def replies_of_response(response: dict[str, Any], lenient: bool = False) -> tupl
             continue
         choices = [lower_keys(choice) for choice in stored]
         has_sign = "object" in response or "usage" in response or any(map(_is_generation, stored))
-        has_message = any(isinstance(choice.get(key), dict) for choice in choices for key in _REPLY_KEYS)
+        has_sign = has_sign and any(str(key).lower() in _REPLY_KEYS for choice in stored for key in choice)
+        has_message = any(_is_reply(choice.get(key)) for choice in choices for key in _REPLY_KEYS)
         if has_sign or has_message or (lenient and all(one.get("text") and "label" not in one for one in choices)):
             return field, [_innermost(_reply_of(choice)) for choice in choices]
     return None
@@ -133,10 +134,15 @@ def _is_part(value: Any) -> bool:
     return "name" in value if value["type"] in CALL_PARTS else not value.keys().isdisjoint(("text", "thinking"))
 
 
+def _is_reply(value: Any) -> bool:
+    """Inside a response, a message need not name its role."""
+    return isinstance(value, dict) and is_message({**value, "role": "assistant"})
+
+
 def _reply_of(choice: dict[str, Any]) -> Message:
-    reply = choice.get(first_filled(choice, _REPLY_KEYS) or "text")
-    if is_message({"role": "assistant", **reply} if isinstance(reply, dict) else None):
-        return read_message({**reply, "role": "assistant"})  # type: ignore[dict-item]
+    reply: Any = choice.get(first_filled(choice, _REPLY_KEYS) or "text")
+    if _is_reply(reply):
+        return read_message({**reply, "role": "assistant"})
     return read_reply(choice.get("text") if isinstance(reply, dict) else reply)
 
 

@@ -178,3 +178,13 @@ def parts_of(message: Message) -> list[str]:
     """What a message says, as plain text: its reasoning, its content and each tool call."""
     calls = [as_written(call["function"]) for call in message.get("tool_calls", ())]
     return [part for part in (message.get("reasoning_content"), message["content"], *calls) if part]
+
+
+def whole_characters(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which the tokenizer refuses."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRecord(f"the text holds {text[error.start]!a}, half of a Unicode surrogate pair") from error
+    return text

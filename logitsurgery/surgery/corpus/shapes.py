@@ -199,7 +199,8 @@ def _conversation(record: Record) -> Reading | None:
     key = first_filled(record, _CONVERSATION)
     if key is None:
         return None
-    if key == "messages" or isinstance(unpack(record[key]), list):
+    # A list called `contents` may as well be a table of contents, so it has to hold real messages.
+    if key == "messages" or (key != "contents" and isinstance(unpack(record[key]), list)):
         return _exchange(record, read_conversation(record[key]), [key])
     found = open_envelopes(record[key])
     return _exchange(record, _joined([], found)[0], [key]) if found else None

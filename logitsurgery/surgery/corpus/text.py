@@ -71,7 +71,11 @@ def read_text(path: Path) -> str:
 
 
 def has_undecodable(text: str) -> bool:
-    return not text.isascii() and UNDECODABLE.search(text) is not None
+    try:
+        text.encode()  # This is many times faster than a search.
+    except UnicodeEncodeError:
+        return True
+    return False
 
 
 def _encoding(start: bytes, stated: str | None) -> str:

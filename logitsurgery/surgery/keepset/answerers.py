@@ -29,8 +29,6 @@ class Answer:
 class LocalAnswerer:
     """Greedy answers from transformers. The model is not loaded until there is a prompt to answer."""
 
-    takes_ids = True
-
     def __init__(self, checkpoint: Source, vocabulary: Vocabulary, max_new_tokens: int, placement: Placement) -> None:
         self._checkpoint, self._vocabulary, self._placement = checkpoint, vocabulary, placement
         self._max_new_tokens = max_new_tokens
@@ -49,6 +47,11 @@ class LocalAnswerer:
     def _runner(self) -> Runner:
         return Runner(self._checkpoint, self._placement)
 
+    def check(self, prompt: Sample) -> None:
+        """Raise `BadRecord` for a prompt that can't be asked."""
+        if prompt.messages:
+            self._template.prompt(prompt.messages, prompt.tools)
+
     def answer(self, prompts: list[Sample]) -> Iterator[Answer | BadRecord]:
         contexts = [self._context(prompt) for prompt in prompts]
         stop_ids = sorted(stop_tokens(self._checkpoint, self._vocabulary))
@@ -65,8 +68,6 @@ class LocalAnswerer:
 class ServerAnswerer:
     """Greedy answers through OpenAI's chat API."""
 
-    takes_ids = False
-
     def __init__(self, checkpoint: Source, vocabulary: Vocabulary, max_new_tokens: int, server: Server) -> None:
         self._vocabulary, self._server, self._max_new_tokens = vocabulary, server, max_new_tokens
         self.warnings: list[str] = []
@@ -76,6 +77,10 @@ class ServerAnswerer:
                 "The counts are of that model's answers. To choose another of its models, pass --served-model."
             )
         self.identity = [server.url, server.model, server.root, _file_stamps(Path(server.root)), max_new_tokens]
+
+    def check(self, prompt: Sample) -> None:
+        if prompt.ids:
+            raise BadRecord("a chat server takes no token ids; run --generate without --server")
 
     def answer(self, prompts: list[Sample]) -> Iterator[Answer | BadRecord]:
         # Unlike concurrent.futures, this pool does not wait for its threads, so Ctrl-C does not wait for the server.

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.corpus.corpus import Corpus
-from logitsurgery.surgery.corpus.messages import BadRecord
+from logitsurgery.surgery.corpus.messages import whole_characters
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.corpus.shapes import Sample, read_record
 from logitsurgery.surgery.corpus.sources import CorpusSource
@@ -71,7 +71,7 @@ def _answer_source(
 ) -> set[int]:
     """Answer the prompts that the file lacks. Returns the sample keys of the answers to count."""
     saved = _read_saved(file)
-    waiting = _distinct_prompts(prompts, source, answerer.takes_ids)
+    waiting = _distinct_prompts(prompts, source, answerer)
     tokens, sample_keys = 0, set()
     while tokens < budget and (batch := list(islice(waiting, _BATCH))):
         new = [(place, key, prompt) for place, key, prompt in batch if key not in saved]
@@ -94,10 +94,10 @@ def _answer_source(
     return sample_keys
 
 
-def _distinct_prompts(prompts: Corpus, source: CorpusSource, takes_ids: bool) -> Iterator[tuple[str, int, Sample]]:
+def _distinct_prompts(prompts: Corpus, source: CorpusSource, answerer: Answerer) -> Iterator[tuple[str, int, Sample]]:
     """Each prompt once, after its file and line and its key. The tools on offer are part of a prompt."""
     seen = set()
-    for place, prompt in prompts.each(source, partial(_prompt_of, takes_ids=takes_ids)):
+    for place, prompt in prompts.each(source, partial(_checked_prompt, answerer)):
         if prompt is None:
             continue
         key = prompt.key ^ Sample(messages=prompt.tools).key if prompt.tools else prompt.key
@@ -106,11 +106,17 @@ def _distinct_prompts(prompts: Corpus, source: CorpusSource, takes_ids: bool) ->
             yield place, key, prompt
 
 
-def _prompt_of(sample: Sample, takes_ids: bool) -> Sample | None:
+def _checked_prompt(answerer: Answerer, sample: Sample) -> Sample | None:
+    prompt = _prompt_of(sample)
+    if prompt is not None:
+        whole_characters(json.dumps([prompt.messages, prompt.tools], ensure_ascii=False, default=str))
+        answerer.check(prompt)
+    return prompt
+
+
+def _prompt_of(sample: Sample) -> Sample | None:
     """A conversation up to its last question, the context of token ids, or plain text as a question."""
     if sample.ids is not None:
-        if not takes_ids:
-            raise BadRecord("a chat server takes no token ids; run --generate without --server")
         answer_at = sample.counted.index(True) if sample.counted and any(sample.counted) else 0
         return Sample(ids=sample.ids[:answer_at] or sample.ids) if sample.ids else None
     messages = list(sample.messages or [{"role": "user", "content": sample.text}])
