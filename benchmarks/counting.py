@@ -16,7 +16,7 @@ import logitsurgery
 from benchmarks.common import parser, scratch, table, target
 from benchmarks.memory import in_fresh_process
 from logitsurgery.surgery.bench.head import median_ratio, time_in_rounds
-from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.files import read_records
@@ -26,7 +26,7 @@ from logitsurgery.surgery.keepset.counts import count
 def plain_text(options):
     lines = [line for path in sorted(options.corpora.glob("prose_*")) for line in path.read_bytes().splitlines()]
     text = "".join(json.loads(line)["text"] + "\n" for line in lines) * 3
-    vocabulary = load_vocabulary(open_source(options.model))
+    vocabulary = load_vocabulary(open_checkpoint(options.model))
     with scratch() as folder:
         small, large = Path(folder, "small.txt"), Path(folder, "large.txt")
         small.write_text(text)
@@ -56,7 +56,7 @@ def plain_text(options):
 
 
 def conversations(options):
-    vocabulary = load_vocabulary(open_source(options.model))
+    vocabulary = load_vocabulary(open_checkpoint(options.model))
     with scratch() as folder:
         jobs = {}
         for exchanges in (100, 1000):

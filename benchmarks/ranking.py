@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.common import parser, table, target
-from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.options import ReadOptions
@@ -22,7 +22,7 @@ SIZE = 16384
 
 class Study:
     def __init__(self, model, corpora):
-        source = open_source(model)
+        source = open_checkpoint(model)
         self.vocabulary = load_vocabulary(source)
         self.pinned = set().union(*required_tokens(source, self.vocabulary).values())
         self.prior = tokenizer_prior(self.vocabulary)

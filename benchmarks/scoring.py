@@ -1,6 +1,6 @@
 """`verify`'s figures for several heads on one body, which runs once."""
 
-from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import Placement
@@ -14,7 +14,7 @@ from logitsurgery.surgery.verify.verdict.judge import reach_verdict
 
 class Scorer:
     def __init__(self, model, corpus, positions, prompts=0, new_tokens=1):
-        source, self.placement = open_source(model), Placement.choose()
+        source, self.placement = open_checkpoint(model), Placement.choose()
         self.vocabulary = load_vocabulary(source)
         self.stop_ids = sorted(stop_tokens(source, self.vocabulary))
         options = TextOptions(list(corpus), positions, prompts=prompts, new_tokens=new_tokens)
@@ -24,7 +24,7 @@ class Scorer:
     def __call__(self, checkpoint):
         findings, names = Findings(), {"candidate": str(checkpoint), "reference": self.reference.model}
         candidate = from_checkpoint(
-            open_source(checkpoint), self.reference, True, self.stop_ids, self.placement, findings
+            open_checkpoint(checkpoint), self.reference, True, self.stop_ids, self.placement, findings
         )
         assert not findings.problems, findings.problems
         limits, device = Limits(0.99, 0.01, 0.02), self.placement.device

@@ -10,7 +10,7 @@ from pathlib import Path
 import logitsurgery
 from benchmarks.common import parser, scratch, split_corpora, target
 from benchmarks.memory import in_fresh_process
-from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import Placement, Runner
@@ -24,7 +24,7 @@ def main():
         corpus, keepset = [unseen["chat"], unseen["prose"]], Path(folder, "keepset.json")
         logitsurgery.build_keepset(options.model, corpus=seen["chat"], size=16384, output=keepset)
         pruned = logitsurgery.prune(options.model, keepset=keepset, output=Path(folder, "pruned")).output
-        source = open_source(options.model)
+        source = open_checkpoint(options.model)
         windows = choose_text(TextOptions(corpus), source, load_vocabulary(source), CONTEXT, None).windows
         runner = Runner(source, Placement.choose())
 

@@ -48,10 +48,10 @@ def keepset(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vocabulary(saved):
-    from logitsurgery.surgery.checkpoint.source import open_source
+    from logitsurgery.surgery.checkpoint.folder import open_checkpoint
     from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 
-    return load_vocabulary(open_source(saved()))
+    return load_vocabulary(open_checkpoint(saved()))
 
 
 @pytest.fixture(scope="session")

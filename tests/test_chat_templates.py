@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 import logitsurgery
-from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.chat import ChatTemplate
 from logitsurgery.surgery.corpus.corpus import Corpus
@@ -135,7 +135,7 @@ def test_a_model_may_stop_on_the_token_that_opens_the_next_turn(saved, tmp_path)
     model = copy_of(saved(), tmp_path / "model")
     tiny.tokenizer(chat_template=tiny.CHATML.replace(END, "")).save_pretrained(model)
     edit_json(model / "generation_config.json", lambda config: config.update(eos_token_id=[1, 2]))
-    (rendered,), _ = ChatTemplate(load_vocabulary(open_source(model))).render([USER, REPLY], None)
+    (rendered,), _ = ChatTemplate(load_vocabulary(open_checkpoint(model))).render([USER, REPLY], None)
     assert rendered.text[slice(*rendered.spans[0])] == "A<|im_start|>"
 
 

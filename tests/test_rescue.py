@@ -61,10 +61,8 @@ def test_scoring_is_always_exact_and_only_decode_steps_use_the_screen(peaked):
     original, model = stock(peaked), logitsurgery.load_model(peaked, rescue=True)
     for ids in (IDS, IDS[:, :1], IDS.T):
         assert model(ids).logits.equal(original(ids).logits)
-    step = model(IDS[:, :1], past_key_values=model(IDS).past_key_values).logits
-    assert used_screen(model) and not step.equal(
-        original(IDS[:, :1], past_key_values=original(IDS).past_key_values).logits
-    )
+    step = model(IDS[:, :1], cache=model(IDS).past_key_values).logits
+    assert used_screen(model) and not step.equal(original(IDS[:, :1], cache=original(IDS).past_key_values).logits)
     assert not is_exact(model.lm_head(some_states(8)), some_states(8), model.lm_head.weight).all()
     assert model.lm_head(some_states(9)).equal(original.lm_head(some_states(9)))
 
@@ -78,7 +76,7 @@ def test_gradients_come_from_the_dense_product(peaked):
 
 
 def unlikely_tokens(folder):
-    return stock(folder)(IDS).logits[0].mean(0).argsort()[:400].tolist()
+    return stock(folder)(IDS).logits[0].mean(0).argsort()[:24].tolist()
 
 
 def requests(folder):

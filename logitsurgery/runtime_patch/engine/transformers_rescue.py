@@ -135,8 +135,8 @@ def _is_decode_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     if _IN_GENERATE.get() is not None:
         return True
-    cache = kwargs.get("past_key_values")
-    return cache is not None and int(cache.get_seq_length()) > 0
+    cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))  # The second is its name in older releases.
+    return hasattr(cache, "get_seq_length") and int(cache.get_seq_length()) > 0
 
 
 @functools.cache

@@ -190,16 +190,19 @@ def _grade(
     harm = tl.where(chosen, 0.0, mass * tl.minimum(0.4 * spread, 1.0))
     level = tl.minimum(tl.maximum((harm.to(tl.int32, bitcast=True) >> 23) - (128 - _LEVELS), 0), _LEVELS - 1)
 
-    value = tl.where(weighs, value - sigma * spread / 2, value)
+    if weighs:
+        value -= sigma * spread / 2
+    else:
+        level = tl.full((_BLOCK,), -1, tl.int32)
     tl.store(logits + state * V + row, tl.minimum(tl.maximum(value, -largest), largest), row < V)
-    tl.store(levels + state * V + row, tl.where(chosen, _CHOSEN, tl.where(ranked & weighs, level, -1)), row < V)
+    tl.store(levels + state * V + row, tl.where(chosen, _CHOSEN, tl.where(ranked, level, -1)), row < V)
     if weighs:
         my_sums = sums + (state * tl.num_programs(0) + block) * (_LEVELS + 1)
         for one in range(_LEVELS):
             tl.store(my_sums + one, tl.sum(tl.where(level == one, harm, 0.0)))
         seed_mass = tl.exp((_final(seed_logits, scale, cap, CAPPED) - best) / temperature)
-        seed_mass = tl.where((block == 0) & (seed_logits > -_INFINITY), seed_mass, 0.0)
-        tl.store(my_sums + _LEVELS, tl.sum(mass) + tl.sum(seed_mass))
+        seed_mass = tl.where(seed_logits > -_INFINITY, seed_mass, 0.0)
+        tl.store(my_sums + _LEVELS, tl.sum(mass) + tl.sum(seed_mass) / tl.num_programs(0))
 
 
 @triton.jit
@@ -215,7 +218,7 @@ def _cut(
     totals = tl.zeros((2 * _LEVELS,), tl.float32)
     for start in range(0, BLOCKS, 64):
         block = start + tl.arange(0, 64)[:, None]
-        written = (block < BLOCKS) & (level[None, :] <= _LEVELS) & (tolerance < _INFINITY)
+        written = (block < tl.where(tolerance < _INFINITY, BLOCKS, 0)) & (level[None, :] <= _LEVELS)
         totals += tl.sum(tl.load(sums + (state * BLOCKS + block) * (_LEVELS + 1) + level[None, :], written, 0.0), 0)
     allowed = tolerance * tl.sum(tl.where(level == _LEVELS, totals, 0.0))
     tolerated = (level < _LEVELS) & (tl.cumsum(totals, 0) <= allowed)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.tensors import Stored
 
 HEAD, ROW_TO_TOKEN, TOKEN_MASK = "lm_head.weight", "d2t", "t2d"
@@ -27,7 +27,7 @@ class Drafter:
         return vocab if self.head is None else self.head.shape[0]
 
 
-def find_drafter(checkpoint: Source) -> Drafter | None:
+def find_drafter(checkpoint: Checkpoint) -> Drafter | None:
     """None for an ordinary model. No weight is read."""
     config = checkpoint.config
     names = [
@@ -50,7 +50,7 @@ def find_drafter(checkpoint: Source) -> Drafter | None:
     return Drafter(kind, tensors.get(HEAD), verifier.get("name_or_path"))
 
 
-def drafter_tokens(checkpoint: Source, drafter: Drafter) -> Sequence[int]:
+def drafter_tokens(checkpoint: Checkpoint, drafter: Drafter) -> Sequence[int]:
     """The token of each row of the drafter's head. Raises unless the head, the maps and the config agree."""
     vocab, tensors, name = checkpoint.vocab_size, checkpoint.tensors, checkpoint.name
     rows = drafter.rows(vocab)

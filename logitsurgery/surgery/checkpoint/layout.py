@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored
 
 # For models that transformers has no class for, or whose stored names it translates.
@@ -32,18 +32,18 @@ class Layout:
         return name.startswith(f"{self.head}.")
 
 
-def skeleton(source: Source) -> Any:
+def skeleton(checkpoint: Checkpoint) -> Any:
     """The model without weights, or None if transformers can't build it."""
     from logitsurgery.runtime_patch.transformers_adapter import model_class
 
-    if source.hf_config is None:
+    if checkpoint.hf_config is None:
         return None
     try:
         with torch.device("meta"):
-            build = model_class(source.hf_config, str(source.folder), source.trust_remote_code)
-            return build(copy.deepcopy(source.hf_config))
+            build = model_class(checkpoint.hf_config, str(checkpoint.folder), checkpoint.trust_remote_code)
+            return build(copy.deepcopy(checkpoint.hf_config))
     except Exception as error:  # a missing optional package, say. The files alone then have to tell.
-        logging.getLogger(__name__).debug("no skeleton for %s: %r", source.name, error)
+        logging.getLogger(__name__).debug("no skeleton for %s: %r", checkpoint.name, error)
         return None
 
 
@@ -57,54 +57,56 @@ class _Modules:
     hidden_size: int
 
 
-def _modules(source: Source) -> _Modules:
+def _modules(checkpoint: Checkpoint) -> _Modules:
     # transformers and vLLM read the flags of different levels. If no head is stored, either flag is enough.
-    flagged = bool(source.config.get("tie_word_embeddings") or source.setting("tie_word_embeddings"))
-    model = skeleton(source)
+    flagged = bool(checkpoint.config.get("tie_word_embeddings") or checkpoint.setting("tie_word_embeddings"))
+    model = skeleton(checkpoint)
     if model is None:
-        hidden_size = source.setting("hidden_size", "n_embd", "d_model")
+        hidden_size = checkpoint.setting("hidden_size", "n_embd", "d_model")
         if type(hidden_size) is not int:
-            raise SurgeryError(f"{source.name}/config.json gives no hidden_size.")
+            raise SurgeryError(f"{checkpoint.name}/config.json gives no hidden_size.")
         return _Modules(None, None, flagged, hidden_size)
     head = model.get_output_embeddings()
     if model.config.is_encoder_decoder or not isinstance(head, torch.nn.Linear):
-        raise SurgeryError(_no_linear_head(source, model))
+        raise SurgeryError(_no_linear_head(checkpoint, model))
     names, embedding = {module: name for name, module in model.named_modules()}, model.get_input_embeddings()
     tied = flagged or head.weight is getattr(embedding, "weight", None)
     return _Modules(names[head], names[embedding], tied, head.in_features)
 
 
-def _no_linear_head(source: Source, model: Any) -> str:
+def _no_linear_head(checkpoint: Checkpoint, model: Any) -> str:
     for name, module in model.named_modules():
         is_language_model = name and hasattr(module, "get_output_embeddings") and not model.config.is_encoder_decoder
         if is_language_model and isinstance(module.get_output_embeddings(), torch.nn.Linear):
             return (
-                f"The language model of {source.name} is its part `{name}`, and transformers' {type(model).__name__} "
+                f"The language model of {checkpoint.name} is its part `{name}`, and its class in transformers "
                 "does not expose that part's head, so a changed checkpoint could be neither loaded nor verified. "
                 f"Save `{name}` as a model of its own, or serve this one with LOGITSURGERY_RESCUE=1."
             )
-    return f"{source.name} is a {type(model).__name__}, not a decoder with one linear head."
+    return f"{checkpoint.name} is a {type(model).__name__}, not a decoder with one linear head."
 
 
-def find_layout(source: Source, tensors: dict[str, Stored] | None = None) -> Layout:
-    tensors = source.tensors if tensors is None else tensors
-    modules, marker = _modules(source), source.marker
-    head_prefix = marker.head if marker and marker.replaces_head else _find(source, tensors, modules.head, _HEAD_NAMES)
+def find_layout(checkpoint: Checkpoint, tensors: dict[str, Stored] | None = None) -> Layout:
+    tensors = checkpoint.tensors if tensors is None else tensors
+    modules, marker = _modules(checkpoint), checkpoint.marker
+    head_prefix = (
+        marker.head if marker and marker.replaces_head else _find(checkpoint, tensors, modules.head, _HEAD_NAMES)
+    )
     stored = _under(tensors, head_prefix) if head_prefix else {}
-    embedding_prefix = _find(source, tensors, modules.embedding, _EMBEDDING_NAMES) if modules.tied else None
+    embedding_prefix = _find(checkpoint, tensors, modules.embedding, _EMBEDDING_NAMES) if modules.tied else None
     embedding = f"{embedding_prefix}.weight"
     rows = tensors.get(embedding)
     if head_prefix and stored.keys() & _WEIGHT_NAMES:
         # Engines use a stored head even if the config says tied. It is only a copy if the bytes agree.
-        is_copy = source.has_weights and rows and "weight" in stored and same_bytes(rows, stored["weight"])
+        is_copy = checkpoint.has_weights and rows and "weight" in stored and same_bytes(rows, stored["weight"])
         return Layout(head_prefix, stored, embedding if is_copy else None, modules.hidden_size)
     if not modules.tied:
         raise SurgeryError(
-            f"{source.name} stores no output head ({head_prefix or modules.head or 'lm_head'}.weight), and its config "
-            "does not tie one to the embedding. Use a checkpoint that was saved with its head."
+            f"{checkpoint.name} stores no output head ({head_prefix or modules.head or 'lm_head'}.weight), and its "
+            "config does not tie one to the embedding. Use a checkpoint that was saved with its head."
         )
     if not embedding_prefix or rows is None or rows.dtype not in DENSE or len(_under(tensors, embedding_prefix)) > 1:
-        raise SurgeryError(f"The head of {source.name} is tied to an embedding that is missing or quantized.")
+        raise SurgeryError(f"The head of {checkpoint.name} is tied to an embedding that is missing or quantized.")
     head_prefix = _name_for_new_head(modules.head or "lm_head", embedding_prefix)
     return Layout(head_prefix, {**_under(tensors, head_prefix), "weight": rows}, embedding, modules.hidden_size)
 
@@ -119,7 +121,7 @@ def _under(tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
     return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}
 
 
-def _find(source: Source, tensors: dict[str, Stored], module: str | None, usual: tuple[str, ...]) -> str | None:
+def _find(checkpoint: Checkpoint, tensors: dict[str, Stored], module: str | None, usual: tuple[str, ...]) -> str | None:
     """The stored prefix of a module. Checkpoints nest it in their own ways, but keep its last name."""
     prefixes = {name.rpartition(".")[0] for name in tensors if name.rpartition(".")[2] in _WEIGHT_NAMES}
     if module in prefixes:
@@ -129,9 +131,11 @@ def _find(source: Source, tensors: dict[str, Stored], module: str | None, usual:
         # Names in a numbered layer, or under `mtp`, belong to attention blocks and to drafters.
         found = [prefix for prefix in found if not any(part.isdigit() or part == "mtp" for part in prefix.split("."))]
         if len(found) > 1 or leaf in ("output", "head", "embeddings"):
-            found = [prefix for prefix in found if _rows(tensors, prefix) == source.vocab_size]
+            found = [prefix for prefix in found if _rows(tensors, prefix) == checkpoint.vocab_size]
         if len(found) > 1:
-            raise SurgeryError(f"{source.name} stores both {found[0]} and {found[1]}; can't tell which one decodes.")
+            raise SurgeryError(
+                f"{checkpoint.name} stores both {found[0]} and {found[1]}; can't tell which one decodes."
+            )
         if found:
             return found[0]
     return None

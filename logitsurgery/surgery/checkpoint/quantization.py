@@ -6,8 +6,8 @@ from typing import Any
 
 from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.runtime_patch.format.config import levels
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.schemes import Scheme
-from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.io.storage import read_json_object
 
 _KEYS = ("quantization_config", "compression_config")
@@ -18,25 +18,25 @@ def _config_of(config: dict[str, Any]) -> dict[str, Any]:
     return next((level[key] for level in levels(config) for key in _KEYS if level.get(key)), {})
 
 
-def body_method(source: Source) -> str | None:
+def body_method(checkpoint: Checkpoint) -> str | None:
     """The library that quantized the checkpoint, or None."""
-    config = _config_of(source.config)
-    if "hf_quant_config.json" in source.files or "modelopt" in str(
+    config = _config_of(checkpoint.config)
+    if "hf_quant_config.json" in checkpoint.files or "modelopt" in str(
         (config.get("quant_method"), config.get("producer"))
     ):
         return "modelopt"
     if config:
         return str(config.get("quant_method", "an unnamed method")).replace("_", "-")
-    if "quantize_config.json" in source.files:
+    if "quantize_config.json" in checkpoint.files:
         return "gptq"
-    return "awq" if "quant_config.json" in source.files else None
+    return "awq" if "quant_config.json" in checkpoint.files else None
 
 
-def body_bits(source: Source) -> int:
+def body_bits(checkpoint: Checkpoint) -> int:
     """A rough width of the quantized weights, for estimates made from a config alone."""
-    config = _config_of(source.config)
-    if "hf_quant_config.json" in source.files:
-        config = {**read_json_object(source.folder / "hf_quant_config.json").get("quantization", {}), **config}
+    config = _config_of(checkpoint.config)
+    if "hf_quant_config.json" in checkpoint.files:
+        config = {**read_json_object(checkpoint.folder / "hf_quant_config.json").get("quantization", {}), **config}
     widths = [
         (group.get("weights") or {}).get("num_bits", 16) for group in (config.get("config_groups") or {}).values()
     ]
@@ -44,9 +44,9 @@ def body_bits(source: Source) -> int:
     return int(config.get("bits") or min(widths, default=4 if "fp4" in named else 8))
 
 
-def head_bits(source: Source) -> int | None:
+def head_bits(checkpoint: Checkpoint) -> int | None:
     """The width of the head's weights, if the config names it as quantized."""
-    groups = (_config_of(source.config).get("config_groups") or {}).values()
+    groups = (_config_of(checkpoint.config).get("config_groups") or {}).values()
     named = (group for group in groups if any(_matches(target, "lm_head") for target in group.get("targets", ())))
     return next((group["weights"]["num_bits"] for group in named), None)
 
@@ -63,11 +63,11 @@ def _names(head: str) -> list[str]:
     return [head, leaf, "lm_head", f"language_model.{leaf}"]
 
 
-def head_scheme(source: Source, head: str) -> Any:
+def head_scheme(checkpoint: Checkpoint, head: str) -> Any:
     """The compressed-tensors scheme of the stored head. A group that names it wins over one that takes `Linear`."""
     from compressed_tensors.quantization import QuantizationScheme
 
-    config = _config_of(source.config)
+    config = _config_of(checkpoint.config)
     groups = [group for group in (config.get("config_groups") or {}).values() if isinstance(group, dict)]
     for names in (_names(head), ["Linear"]):
         for group in groups:
@@ -77,24 +77,26 @@ def head_scheme(source: Source, head: str) -> Any:
                         {**group, "format": group.get("format") or config["format"]}
                     )
                 except (ValueError, KeyError) as error:
-                    raise SurgeryError(f"Can't read the head's scheme in {source.name}: {first_line(error)}") from error
+                    raise SurgeryError(
+                        f"Can't read the head's scheme in {checkpoint.name}: {first_line(error)}"
+                    ) from error
     return None
 
 
-def check_quantizable(source: Source) -> None:
-    method = body_method(source)
+def check_quantizable(checkpoint: Checkpoint) -> None:
+    method = body_method(checkpoint)
     if method not in (None, "compressed-tensors"):
         raise SurgeryError(
-            f"The body of {source.name} is quantized with {method}, and engines take one method a checkpoint, so "
+            f"The body of {checkpoint.name} is quantized with {method}, and engines take one method a checkpoint, so "
             "--quantize can't add a compressed-tensors head. Prune without --quantize, use --rescue, or start from "
             "a dense or compressed-tensors release."
         )
-    config = _config_of(source.config)
+    config = _config_of(checkpoint.config)
     unpacked = config and config.get("quantization_status", "compressed") != "compressed"
     if unpacked or config.get("transform_config") or config.get("sparsity_config"):
         raise SurgeryError(
-            f"{source.name} uses compressed-tensors with transforms, sparsity or uncompressed weights, beside which "
-            "a quantized head is not supported. Prune without --quantize."
+            f"{checkpoint.name} uses compressed-tensors with transforms, sparsity or uncompressed weights, beside "
+            "which a quantized head is not supported. Prune without --quantize."
         )
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.layout import Layout, skeleton
 from logitsurgery.surgery.checkpoint.quantization import body_bits, body_method, head_bits
-from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.tensors import DTYPES, Stored
 
 # A vision or audio tower runs once for a prompt, and a lookup table gives one row a step.
@@ -27,7 +27,7 @@ class StepBytes:
     mtp_layer: int  # One multi-token prediction layer, which runs once for each draft token. 0 if there is none.
 
 
-def step_bytes(checkpoint: Source, tensors: dict[str, Stored], layout: Layout) -> StepBytes:
+def step_bytes(checkpoint: Checkpoint, tensors: dict[str, Stored], layout: Layout) -> StepBytes:
     layers = checkpoint.setting("num_hidden_layers", "n_layer") or 1
     mtp_layers = checkpoint.setting("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers") or 0
     body = mtp = 0.0
@@ -45,7 +45,7 @@ def step_bytes(checkpoint: Source, tensors: dict[str, Stored], layout: Layout) -
     return StepBytes(round(body), round(mtp / max(1, mtp_layers)))
 
 
-def read_in_a_step(checkpoint: Source, name: str, tensor: Stored) -> float:
+def read_in_a_step(checkpoint: Checkpoint, name: str, tensor: Stored) -> float:
     if _TOWER.search(name) or _LOOKUP.search(name):
         return 0
     if not _EXPERT.search(name):
@@ -57,7 +57,7 @@ def read_in_a_step(checkpoint: Source, name: str, tensor: Stored) -> float:
     return tensor.nbytes
 
 
-def tensors_from_config(checkpoint: Source) -> dict[str, Stored]:
+def tensors_from_config(checkpoint: Checkpoint) -> dict[str, Stored]:
     """The shapes and sizes that the weights would have, for a folder that holds none. A tied head is not listed."""
     model = skeleton(checkpoint)
     if model is None:

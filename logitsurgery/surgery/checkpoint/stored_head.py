@@ -15,10 +15,10 @@ from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.runtime_patch.format.marker import RescueSpec
 from logitsurgery.runtime_patch.format.rescued_v1 import ORIGINAL_BIAS
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
 from logitsurgery.surgery.checkpoint.quantization import body_method, head_scheme
 from logitsurgery.surgery.checkpoint.schemes import decompress
-from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed, batches, read_header
 from logitsurgery.surgery.io.storage import PathLike
 
@@ -149,47 +149,51 @@ def _row_blocks(tensor: Stored, rows: Sequence[int]) -> Iterable[Tensor]:
     return map(tensor.rows, batches(rows, tensor.row_bytes))
 
 
-def open_head(source: Source) -> StoredHead:
-    layout = find_layout(source)
+def open_head(checkpoint: Checkpoint) -> StoredHead:
+    layout = find_layout(checkpoint)
     head = StoredHead(layout, "dense")
     if "weight_scale" in layout.tensors:
-        method = body_method(source)
+        method = body_method(checkpoint)
         if method == "modelopt":
             head = StoredHead(layout, method)
-        elif method == "compressed-tensors" and (scheme := head_scheme(source, layout.head)):
+        elif method == "compressed-tensors" and (scheme := head_scheme(checkpoint, layout.head)):
             head = StoredHead(layout, method, scheme)
-    head.check(source.name)
+    head.check(checkpoint.name)
     return head
 
 
-def open_rows(source: Source, pck04_keepset: PathLike | None = None) -> tuple[StoredHead, Sequence[int]]:
+def open_rows(checkpoint: Checkpoint, pck04_keepset: PathLike | None = None) -> tuple[StoredHead, Sequence[int]]:
     """The head to take rows from, and the token of each of its rows. This is the one rule for which token a row is."""
-    head, marker = open_head(source), source.marker
-    tokens: Sequence[int] = range(source.vocab_size)
+    head, marker = open_head(checkpoint), checkpoint.marker
+    tokens: Sequence[int] = range(checkpoint.vocab_size)
     if marker and marker.rescue and marker.replaces_head:
-        head = _original_head(source, marker.rescue, head)
+        head = _original_head(checkpoint, marker.rescue, head)
     elif marker:
         tokens = marker.stored_tokens
-    elif len(head) < source.vocab_size:
+    elif len(head) < checkpoint.vocab_size:
         # PCK-04 leaves no marker. Its keepset is named by the caller, lies beside the weights, or is in a variable.
-        beside = [source.folder / name for name in ("pck04_keepset.json", "keepset.json") if name in source.files]
+        beside = [
+            checkpoint.folder / name for name in ("pck04_keepset.json", "keepset.json") if name in checkpoint.files
+        ]
         path = pck04_keepset or next(iter(beside), None) or os.environ.get(pck04.VARIABLE)
         if path:
-            tokens = read_keepset(path, source.vocab_size, row_order=True).keep_ids
+            tokens = read_keepset(path, checkpoint.vocab_size, row_order=True).keep_ids
     if len(head) != len(tokens):
         raise SurgeryError(
-            f"The head of {source.name} has {len(head)} rows, but its config describes {len(tokens)}. If PCK-04 pruned "
-            "it, name the keepset that it was pruned with: --source-keepset FILE."
+            f"The head of {checkpoint.name} has {len(head)} rows, but its config describes {len(tokens)}. If PCK-04 "
+            "pruned it, name the keepset that it was pruned with: --source-keepset FILE."
         )
     return head, tokens
 
 
-def _original_head(source: Source, spec: RescueSpec, head: StoredHead) -> StoredHead:
+def _original_head(checkpoint: Checkpoint, spec: RescueSpec, head: StoredHead) -> StoredHead:
     """All V rows of a rescued checkpoint of format 1, as a dense head."""
-    files = ModelFiles(str(source.folder))
+    files = ModelFiles(str(checkpoint.folder))
     rows = read_header(files.need(str(spec.rows_file))).get(str(spec.rows_tensor))
     if rows is None:
-        raise SurgeryError(f"{source.name}/{spec.rows_file} lacks {spec.rows_tensor}. Prune the source model again.")
+        raise SurgeryError(
+            f"{checkpoint.name}/{spec.rows_file} lacks {spec.rows_tensor}. Prune the source model again."
+        )
     bias = read_header(files.need(str(spec.file))).get(ORIGINAL_BIAS)
     tensors = {"weight": rows, **({"bias": bias} if bias else {})}
     embedding = spec.rows_tensor if spec.tied else None

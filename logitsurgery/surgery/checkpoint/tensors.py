@@ -163,17 +163,17 @@ def write_tensors(
     read_header(path)
 
 
-def copy_file(source: Path, target: Path, advance: Callable[[int], None]) -> None:
+def copy_file(original: Path, target: Path, advance: Callable[[int], None]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb") as out:
-        _copy_range(source, 0, source.stat().st_size, out, advance)
+        _copy_range(original, 0, original.stat().st_size, out, advance)
 
 
-def _copy_range(source: Path, offset: int, size: int, out: BinaryIO, advance: Callable[[int], None]) -> None:
+def _copy_range(original: Path, offset: int, size: int, out: BinaryIO, advance: Callable[[int], None]) -> None:
     """Copy inside the kernel where it can. On Btrfs, XFS and the like, that makes a reflink of whole files."""
     out.flush()
     in_kernel = getattr(os, "copy_file_range", None)
-    with source.open("rb") as file:
+    with original.open("rb") as file:
         while size:
             done = 0
             if in_kernel:
@@ -186,6 +186,6 @@ def _copy_range(source: Path, offset: int, size: int, out: BinaryIO, advance: Ca
                 in_kernel = None
                 done = out.write(os.pread(file.fileno(), min(size, CHUNK_BYTES), offset))
             if not done:
-                raise SurgeryError(f"{source} shrank while it was being copied.")
+                raise SurgeryError(f"{original} shrank while it was being copied.")
             offset, size = offset + done, size - done
             advance(done)

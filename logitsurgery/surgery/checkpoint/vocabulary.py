@@ -9,7 +9,7 @@ from typing import Any
 
 from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.runtime_patch.format.tokens import Tokens
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.io.storage import read_json_object
 
 _STOP_KEY = re.compile(r"(.*_)?(eos|eot|eod|stop)(_token)?_ids?")
@@ -18,7 +18,9 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary(Tokens):
-    checkpoint: Source | None = None  # The tokenizer came from this, whose other files name stop tokens and templates.
+    checkpoint: Checkpoint | None = (
+        None  # The tokenizer came from this, whose other files name stop tokens and templates.
+    )
 
     @cached_property
     def stop_strings(self) -> list[str]:
@@ -85,7 +87,7 @@ class Vocabulary(Tokens):
         return spelled.decode(errors="backslashreplace")
 
 
-def load_vocabulary(checkpoint: Source) -> Vocabulary:
+def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     from transformers import AutoTokenizer
 
     try:
@@ -101,7 +103,7 @@ def load_vocabulary(checkpoint: Source) -> Vocabulary:
     return Vocabulary(tokenizer, checkpoint.vocab_size, checkpoint)
 
 
-def stop_tokens(checkpoint: Source, vocabulary: Vocabulary) -> set[int]:
+def stop_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> set[int]:
     """Every id that ends an answer, from the config at any level, the generation config and the tokenizer."""
     text_config = checkpoint.hf_config.get_text_config() if checkpoint.hf_config else None
     defaults = [{"eos_token_id": getattr(level, "eos_token_id", None)} for level in (vocabulary.tokenizer, text_config)]

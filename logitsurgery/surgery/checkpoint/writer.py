@@ -9,7 +9,7 @@ from typing import Any
 from logitsurgery.runtime_patch.format.config import levels
 from logitsurgery.runtime_patch.format.files import INDEX, SINGLE
 from logitsurgery.runtime_patch.format.marker import KEY, NO_STOCK_LOAD, Marker
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.tensors import Stored, Streamed, copy_file, read_metadata, write_tensors
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_folder, write_json
@@ -24,7 +24,7 @@ Tensors = dict[str, Stored | Streamed]
 class Rewrite:
     """Which of a checkpoint's tensors are replaced, and so which of its files."""
 
-    checkpoint: Source
+    checkpoint: Checkpoint
     removed: Collection[str] = ()
     adds_tensors: bool = False
 
@@ -33,14 +33,14 @@ class Rewrite:
         """New tensors join the first of these. If none is removed they get a file of their own, to spare a rewrite."""
         checkpoint = self.checkpoint
         paths = {checkpoint.tensors[name].path for name in self.removed}
-        holding = [name for name in checkpoint.shards if checkpoint.folder / name in paths]
+        holding = [name for name in checkpoint.weights_files if checkpoint.folder / name in paths]
         if holding or not self.adds_tensors:
             return holding
         return [_HEAD_FILE if checkpoint.index else SINGLE]
 
     @property
     def copied(self) -> list[str]:
-        weights = [name for name in self.checkpoint.shards if name not in self.rewritten]
+        weights = [name for name in self.checkpoint.weights_files if name not in self.rewritten]
         return weights + [name for name in self.checkpoint.companions if name not in _REPLACED]
 
 
@@ -65,8 +65,8 @@ def patched_config(config: dict[str, Any], marker: Marker) -> dict[str, Any]:
     return config
 
 
-def files_left_behind(checkpoint: Source) -> list[str]:
-    kept = {*checkpoint.shards, *checkpoint.companions, INDEX}
+def files_left_behind(checkpoint: Checkpoint) -> list[str]:
+    kept = {*checkpoint.weights_files, *checkpoint.companions, INDEX}
     return [name for name in checkpoint.files if name not in kept and not name.startswith((".", f"{KEY}/"))]
 
 
@@ -75,7 +75,7 @@ def write_checkpoint(rewrite: Rewrite, changes: Changes, output: Path) -> None:
     kept = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in rewrite.removed}
     files: dict[str, Tensors] = {
         file: {name: tensor for name, tensor in kept.items() if tensor.path == checkpoint.folder / file}
-        for file in checkpoint.shards
+        for file in checkpoint.weights_files
     }
     if changes.tensors:
         files.setdefault(rewrite.rewritten[0], {}).update(changes.tensors)
@@ -85,7 +85,7 @@ def write_checkpoint(rewrite: Rewrite, changes: Changes, output: Path) -> None:
         for name in rewrite.copied:
             copy_file(checkpoint.folder / name, folder / name, advance)
         for name in filter(files.get, rewrite.rewritten):
-            metadata = read_metadata(checkpoint.folder / name) if name in checkpoint.shards else {"format": "pt"}
+            metadata = read_metadata(checkpoint.folder / name) if name in checkpoint.weights_files else {"format": "pt"}
             write_tensors(folder / name, files[name], metadata, advance)
         if checkpoint.index:
             totals = {**(checkpoint.index.get("metadata") or {}), "total_size": size}

@@ -19,7 +19,7 @@ from logitsurgery.surgery.bench.contenders import (
 from logitsurgery.surgery.bench.decode import DecodeTiming, time_decoding
 from logitsurgery.surgery.bench.head import BATCHES, STATES, Agreement, HeadTiming, measure_agreement, time_heads
 from logitsurgery.surgery.bench.timing import describe
-from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.inference.runner import Placement, Runner
@@ -78,7 +78,7 @@ def bench(
         contenders = build_contenders(weight, keep_ids, Transform(), index)
         return _result(contenders, _time(contenders, made_up_states(contenders, STATES), batches, seconds), [], [])
 
-    checkpoint, own_ids = _full_model(open_source(model, trust_remote_code))
+    checkpoint, own_ids = _full_model(open_checkpoint(model, trust_remote_code))
     keep_ids, are_chosen = _keep_ids(checkpoint.vocab_size, size, keepset, own_ids)
     runner = Runner(checkpoint, placement)
     states, prompt = _real_states(runner, checkpoint, corpus)
@@ -94,12 +94,14 @@ def bench(
     return _result(contenders, timings, time_decoding(runner, contenders, prompt, new_tokens, 4 * seconds), agreement)
 
 
-def _full_model(checkpoint: Source) -> tuple[Source, tuple[int, ...] | None]:
+def _full_model(checkpoint: Checkpoint) -> tuple[Checkpoint, tuple[int, ...] | None]:
     """The model that has the full head, and the ids that `checkpoint` kept of it."""
     marker = checkpoint.marker
     if marker is None or marker.rescue:
         return checkpoint, marker.keep_ids if marker else None
-    origin = open_source(marker.source.get("model", ""), checkpoint.trust_remote_code, marker.source.get("revision"))
+    origin = open_checkpoint(
+        marker.source.get("model", ""), checkpoint.trust_remote_code, marker.source.get("revision")
+    )
     return origin, marker.keep_ids if marker.drops_tokens else None
 
 
@@ -117,7 +119,7 @@ def _keep_ids(
     return ids or spaced_ids(vocab, kept), bool(ids)
 
 
-def _real_states(runner: Runner, checkpoint: Source, corpus: Specs) -> tuple[torch.Tensor, list[int]]:
+def _real_states(runner: Runner, checkpoint: Checkpoint, corpus: Specs) -> tuple[torch.Tensor, list[int]]:
     """The model's states on the corpus or the built-in prompts, in a seeded random order, and a prompt to decode."""
     text = choose_text(
         TextOptions(corpus=corpus, max_tokens=4 * STATES), checkpoint, load_vocabulary(checkpoint), 256, None

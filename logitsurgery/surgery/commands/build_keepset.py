@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from logitsurgery.errors import SurgeryError, refuse_any
-from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus, Specs, as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
@@ -103,7 +103,7 @@ def build_keepset(
         fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding,
         shard=_parse_shard(shard), by_line=generate,
     )  # fmt: skip
-    plan = _plan(open_source(model, trust_remote_code), request, reading, generation if generate else None)
+    plan = _plan(open_checkpoint(model, trust_remote_code), request, reading, generation if generate else None)
     return _carry_out(plan)
 
 
@@ -147,7 +147,7 @@ class _Plan:
 
     request: _Request
     generation: _Generation | None
-    checkpoint: Source
+    checkpoint: Checkpoint
     corpus: Corpus
     saved_counts: list[Counts]
     weights: dict[str, float]  # by source
@@ -174,7 +174,7 @@ def _check(request: _Request, generation: _Generation, generate: bool, shard: st
         raise SurgeryError(f"--plot {plot} must be .png, .svg or .pdf.")
 
 
-def _plan(checkpoint: Source, request: _Request, reading: ReadOptions, generation: _Generation | None) -> _Plan:
+def _plan(checkpoint: Checkpoint, request: _Request, reading: ReadOptions, generation: _Generation | None) -> _Plan:
     vocabulary = load_vocabulary(checkpoint)
     corpus = Corpus(request.corpus, vocabulary, options=reading)
     inputs = [*corpus.paths, *map(str, request.keep), *request.counts]
@@ -276,7 +276,7 @@ def _parse_shard(shard: str | None) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _pins(checkpoint: Source, vocabulary: Vocabulary, request: _Request) -> dict[str, set[int]]:
+def _pins(checkpoint: Checkpoint, vocabulary: Vocabulary, request: _Request) -> dict[str, set[int]]:
     by_script = {f"script:{script}": script_tokens(script, vocabulary) for script in request.keep_scripts}
     named = named_tokens(request.keep, vocabulary)
     return {**required_tokens(checkpoint, vocabulary), "user": named, **by_script}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset_files import files_read, read_keepset
-from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.storage import PathLike
@@ -31,7 +31,7 @@ def export(
     for file in files:
         check_output_file(file, files_read(keepset), model)
 
-    vocabulary = load_vocabulary(open_source(model, trust_remote_code)) if model is not None else None
+    vocabulary = load_vocabulary(open_checkpoint(model, trust_remote_code)) if model is not None else None
     kept = read_keepset(keepset, vocabulary.size if vocabulary else None, vocabulary)
     if exporter.needs_vocab_size and kept.full_vocab is None:
         raise SurgeryError(f"{keepset} does not give the vocabulary's size, which {format} needs. Pass --model.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from logitsurgery.surgery.checkpoint.source import open_source
+from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.stored_head import open_rows, row_numbers
 from logitsurgery.surgery.io.storage import PathLike
 
@@ -15,7 +15,7 @@ def head_rows(path: PathLike, token_ids: Iterable[int], *, trust_remote_code: bo
 
     A dense head keeps its dtype, and a quantized one is dequantized to float32. A pruned id raises SurgeryError.
     """
-    checkpoint = open_source(path, trust_remote_code).with_weights()
+    checkpoint = open_checkpoint(path, trust_remote_code).with_weights()
     head, tokens = open_rows(checkpoint)
     rows = row_numbers(tokens, map(int, token_ids), checkpoint.name)
     if not rows:

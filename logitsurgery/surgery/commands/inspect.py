@@ -8,10 +8,10 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
 from logitsurgery.surgery.checkpoint.quantization import body_method
 from logitsurgery.surgery.checkpoint.schemes import choose_scheme
-from logitsurgery.surgery.checkpoint.source import Source, open_source
 from logitsurgery.surgery.checkpoint.step_bytes import StepBytes, step_bytes, tensors_from_config
 from logitsurgery.surgery.checkpoint.tensors import DTYPES, Stored
 from logitsurgery.surgery.io.storage import PathLike
@@ -81,7 +81,7 @@ class _HeadSize:
 
 def inspect(model: PathLike, *, trust_remote_code: bool = False) -> InspectResult:
     """Estimate what a smaller head would gain. No weight is downloaded."""
-    checkpoint = open_source(model, trust_remote_code)
+    checkpoint = open_checkpoint(model, trust_remote_code)
     drafter, marker, warnings = find_drafter(checkpoint), checkpoint.marker, list(checkpoint.warnings)
     if not checkpoint.stores_weights:
         warnings.append("There are no weights here, so sizes are worked out from the config.")
@@ -118,18 +118,18 @@ def inspect(model: PathLike, *, trust_remote_code: bool = False) -> InspectResul
     )
 
 
-def _layout_of_drafter(checkpoint: Source, drafter: Drafter) -> Layout:
+def _layout_of_drafter(checkpoint: Checkpoint, drafter: Drafter) -> Layout:
     """A drafter with no head of its own reads its target's, which is taken to be in 16 bits."""
     vocab, hidden_size = checkpoint.vocab_size, checkpoint.setting("hidden_size")
     weight = drafter.head or Stored("BF16", (vocab, hidden_size), 2 * vocab * hidden_size)
     return Layout("lm_head", {"weight": weight}, None, weight.shape[1])
 
 
-def _can_rescue(checkpoint: Source, head: _HeadSize) -> bool:
+def _can_rescue(checkpoint: Checkpoint, head: _HeadSize) -> bool:
     return head.rows == checkpoint.vocab_size and head.row_bytes >= 2 * head.hidden_size
 
 
-def _options(checkpoint: Source, head: _HeadSize, only_dense: bool) -> list[tuple[int, str, float]]:
+def _options(checkpoint: Checkpoint, head: _HeadSize, only_dense: bool) -> list[tuple[int, str, float]]:
     """Each K and scheme that `prune` would accept, with the bytes of the head that a step would read."""
     row_bytes = {"dense": head.row_bytes}
     if body_method(checkpoint) in (None, "compressed-tensors") and not only_dense:
@@ -161,7 +161,7 @@ def _surgery(marker: Marker, layout: Layout) -> dict[str, Any]:
     return {**block, "rescue_bytes": screen_bytes(marker.full_vocab, layout.hidden_size) if marker.rescue else 0}
 
 
-def _verdict(checkpoint: Source, drafter: Drafter | None, rows: int, share: float) -> str:
+def _verdict(checkpoint: Checkpoint, drafter: Drafter | None, rows: int, share: float) -> str:
     if drafter:
         return f"This is a drafter ({drafter.kind}), and its head is {share:.0%} of the bytes that a draft step reads."
     if checkpoint.marker and checkpoint.marker.rescue:

@@ -8,7 +8,7 @@ from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.runtime_patch.format.marker import FILLS
 from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K
 from logitsurgery.surgery.checkpoint.drafter import find_drafter
-from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.writer import files_left_behind, write_checkpoint
 from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.corpus.options import ReadOptions
@@ -71,7 +71,7 @@ def prune(
     _check_pruning(keepset, keep_all, quantizing, rescue, fill)
     _check_rescuing(rescue, quantize, fill, candidates, exact_top)
     placement = Placement.choose(device, dtype)
-    checkpoint = open_source(model, trust_remote_code)
+    checkpoint = open_checkpoint(model, trust_remote_code)
     folder = _checked_output(output, model, checkpoint)
     # A dry run of an ordinary model reads only tensor headers, so a Hub model's weights are not downloaded.
     if not dry_run or checkpoint.marker or find_drafter(checkpoint):
@@ -122,14 +122,14 @@ def _check_rescuing(
     )
 
 
-def _checked_output(output: PathLike | None, model: PathLike, checkpoint: Source) -> Path:
+def _checked_output(output: PathLike | None, model: PathLike, checkpoint: Checkpoint) -> Path:
     folder = _default_output(model, checkpoint) if output is None else Path(output)
     refuse_existing(folder)
     check_output(folder, (), checkpoint.folder)
     return folder
 
 
-def _default_output(model: PathLike, checkpoint: Source) -> Path:
+def _default_output(model: PathLike, checkpoint: Checkpoint) -> Path:
     if checkpoint.revision:
         return Path(f"{checkpoint.name.rpartition('/')[2]}-pruned")
     folder = Path(model).expanduser()

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from logitsurgery.errors import refuse_any
+from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.layout import find_layout
-from logitsurgery.surgery.checkpoint.source import open_source
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Specs, as_list
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
 from logitsurgery.surgery.inference.server import Server, is_url
-from logitsurgery.surgery.io.blocks import Joined
+from logitsurgery.surgery.io.blocks import RowBuffer
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.pins import stop_tokens
@@ -66,25 +66,25 @@ def record(
     options = TextOptions(corpus, max_tokens, fields, all_roles, skip_bad_records, encoding, prompts, new_tokens)
     server = Server(str(model), served_model) if is_url(model) else None
     if server and tokenizer is None:
-        source = served.tokenizer_source(server, trust_remote_code)
+        checkpoint = served.tokenizer_source(server, trust_remote_code)
     else:
-        source = open_source(tokenizer or model, trust_remote_code)
-    check_output_file(output, as_list(corpus), source.folder)
-    vocabulary = load_vocabulary(source)
-    stop_ids = sorted(stop_tokens(source, vocabulary))
+        checkpoint = open_checkpoint(tokenizer or model, trust_remote_code)
+    check_output_file(output, as_list(corpus), checkpoint.folder)
+    vocabulary = load_vocabulary(checkpoint)
+    stop_ids = sorted(stop_tokens(checkpoint, vocabulary))
     context = min(CONTEXT, server.context - 1) if server and server.context else CONTEXT
-    text = choose_text(options, source, vocabulary, context, None)
+    text = choose_text(options, checkpoint, vocabulary, context, None)
     warnings = text.warnings
 
     if server:
-        served.check_tokenizer(server, vocabulary, source.name)
+        served.check_tokenizer(server, vocabulary, checkpoint.name)
         pruned = bool(served.probe_reach(server, vocabulary, None, stop_ids).dropped)
-        reference = from_server(server, source, vocabulary.fingerprint, text, stop_ids, top or served.TOP)
+        reference = from_server(server, checkpoint, vocabulary.fingerprint, text, stop_ids, top or served.TOP)
     else:
-        source = source.with_weights()
-        pruned = source.marker is not None
+        checkpoint = checkpoint.with_weights()
+        pruned = checkpoint.marker is not None
         try:
-            reference = from_model(source, vocabulary.fingerprint, text, stop_ids, Placement.choose(device, dtype))
+            reference = from_model(checkpoint, vocabulary.fingerprint, text, stop_ids, Placement.choose(device, dtype))
         except CannotRun as error:
             raise CannotRun(
                 f"{error}\nServe it with vLLM, and run: logitsurgery record http://localhost:8000 ..."
@@ -92,7 +92,7 @@ def record(
         reference = replace(
             reference,
             scores=_listed(reference, top or _affordable_top(text)),
-            body_digest=body_digest(source, find_layout(source)),
+            body_digest=body_digest(checkpoint, find_layout(checkpoint)),
         )
     if pruned:
         warnings = [*warnings, "This model's head is already pruned. A reference should come from the original."]
@@ -102,7 +102,7 @@ def record(
     size = Path(output).stat().st_size / positions
     if size > _BUDGET:
         warnings = [*warnings, f"The text is mostly prompts, or very short, so a position takes {size:,.0f} bytes."]
-    return RecordResult(str(output), source.name, positions, listed, size, warnings)
+    return RecordResult(str(output), checkpoint.name, positions, listed, size, warnings)
 
 
 def _affordable_top(text: Text) -> int:
@@ -119,7 +119,7 @@ def _listed(reference: Reference, top: int) -> Listed:
         [token for window in reference.text.windows for token in window.targets], device=scores.device
     )
     random = torch.Generator().manual_seed(0)
-    whole = Joined(len(targets))
+    whole = RowBuffer(len(targets))
     for rows in chunks(len(targets), reference.full_vocab):
         whole.add(rows.stop - rows.start, Listed.of_logits(scores[rows], targets[rows], top, DRAWS, random).tensors())
     return Listed(**whole.tensors)

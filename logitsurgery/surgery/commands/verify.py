@@ -11,7 +11,7 @@ from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.runtime_patch.heads.settings import RescueSettings, settings_of
 from logitsurgery.runtime_patch.kernels.interface import MOST_SEEDS
-from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.stored_head import open_head
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Specs, as_list
@@ -87,7 +87,7 @@ def verify(
             server = Server(str(candidate), served_model)
             result = job.of_server(server, reference, keepset, tokenizer, top, decode_steps or rescue)
         else:
-            result = job.of_checkpoint(open_source(candidate, trust_remote_code), reference, rescue, exact_top)
+            result = job.of_checkpoint(open_checkpoint(candidate, trust_remote_code), reference, rescue, exact_top)
     except CannotRun as error:
         raise SurgeryError(f"{error}\n{_through_servers(candidate, corpus)}") from error
     if save_missed is not None:
@@ -99,7 +99,7 @@ def verify(
     return result
 
 
-def _rescue_settings(source: Source, rescue: bool, exact_top: int | None) -> RescueSettings | None:
+def _rescue_settings(source: Checkpoint, rescue: bool, exact_top: int | None) -> RescueSettings | None:
     marker = source.marker
     if rescue and marker and not marker.rescue:
         raise SurgeryError(f"The head of {source.name} is pruned or quantized. --rescue needs the source model.")
@@ -135,7 +135,7 @@ class _Job:
     outputs: list[PathLike | None]
 
     def of_checkpoint(
-        self, source: Source, reference: PathLike | None, rescue: bool, exact_top: int | None
+        self, source: Checkpoint, reference: PathLike | None, rescue: bool, exact_top: int | None
     ) -> VerifyResult:
         source, findings = source.with_weights(), self.findings
         findings.warnings += source.warnings
@@ -154,10 +154,10 @@ class _Job:
             )
         is_own_reference = rescue and reference is None and source.marker is None
         original = self._as_reference(source) if is_own_reference else self._open_reference(reference, source)
-        names["reference"] = original.name if isinstance(original, Source) else str(reference)
+        names["reference"] = original.name if isinstance(original, Checkpoint) else str(reference)
         vocabulary = load_vocabulary(source)
         _check_same_tokenizer(original, vocabulary, source.name)
-        models = [source, original] if isinstance(original, Source) else [source]
+        models = [source, original] if isinstance(original, Checkpoint) else [source]
         stop_ids = sorted(set().union(*(stop_tokens(model, vocabulary) for model in models)))
 
         keepset, problems = structure.check_keepset(source, vocabulary)
@@ -189,16 +189,16 @@ class _Job:
         decode_steps: bool,
     ) -> VerifyResult:
         is_checkpoint = keepset_path is not None and Path(keepset_path, "config.json").exists()
-        checkpoint = open_source(keepset_path, self.trust_remote_code) if keepset_path and is_checkpoint else None
+        checkpoint = open_checkpoint(keepset_path, self.trust_remote_code) if keepset_path and is_checkpoint else None
         original = self._open_reference(reference, checkpoint)
         if tokenizer is not None:
-            model = open_source(tokenizer, self.trust_remote_code)
-        elif isinstance(original, Source):
+            model = open_checkpoint(tokenizer, self.trust_remote_code)
+        elif isinstance(original, Checkpoint):
             model = original
         elif checkpoint or not Path(original.model).is_dir():
             model = checkpoint or served.tokenizer_source(server, self.trust_remote_code)
         else:
-            model = open_source(original.model, self.trust_remote_code)
+            model = open_checkpoint(original.model, self.trust_remote_code)
         vocabulary = load_vocabulary(model)
         _check_same_tokenizer(original, vocabulary, model.name)
         served.check_tokenizer(server, vocabulary, model.name)
@@ -220,36 +220,36 @@ class _Job:
         )
         names = {
             "candidate": server.url,
-            "reference": original.name if isinstance(original, Source) else str(reference),
+            "reference": original.name if isinstance(original, Checkpoint) else str(reference),
         }
         return reach_verdict(
             names, scored, candidate, keepset, vocabulary, self.limits, self.findings, self.placement.device
         )
 
-    def _open_reference(self, reference: PathLike | None, checkpoint: Source | None) -> Source | Reference:
+    def _open_reference(self, reference: PathLike | None, checkpoint: Checkpoint | None) -> Checkpoint | Reference:
         if reference is not None and (Path(reference).is_file() or str(reference).endswith(".safetensors")):
             if self.text.corpus:
                 raise SurgeryError(f"{reference} holds its own text, so --corpus does not apply. Record that corpus.")
             return read_reference(Path(reference))
         return self._as_reference(self._open_model(reference, checkpoint))
 
-    def _as_reference(self, model: Source) -> Source:
+    def _as_reference(self, model: Checkpoint) -> Checkpoint:
         for output in self.outputs:
             check_output_file(output, (), model.folder)
         if model.marker is None and len(open_head(model)) < model.vocab_size:
             raise SurgeryError(f"{model.name} was itself pruned by PCK-04. Name the original model with --reference.")
         return model
 
-    def _open_model(self, reference: PathLike | None, checkpoint: Source | None) -> Source:
+    def _open_model(self, reference: PathLike | None, checkpoint: Checkpoint | None) -> Checkpoint:
         if reference is not None:
-            return open_source(reference, self.trust_remote_code).with_weights()
+            return open_checkpoint(reference, self.trust_remote_code).with_weights()
         recorded: Any = checkpoint.marker.source if checkpoint and checkpoint.marker else {}
         if not recorded.get("model"):
             raise SurgeryError(
                 "Nothing says which model this was made from. Name it with --reference, or pass --rescue."
             )
         try:
-            return open_source(recorded["model"], self.trust_remote_code, recorded.get("revision")).with_weights()
+            return open_checkpoint(recorded["model"], self.trust_remote_code, recorded.get("revision")).with_weights()
         except SurgeryError as error:
             raise SurgeryError(
                 f"The checkpoint's source model is not at hand. Name it with --reference. {error}"
@@ -257,7 +257,7 @@ class _Job:
 
     def _score_reference(
         self,
-        original: Source | Reference,
+        original: Checkpoint | Reference,
         vocabulary: Vocabulary,
         keepset: Keepset | None,
         stop_ids: list[int],
@@ -274,8 +274,8 @@ class _Job:
         return from_model(original, vocabulary.fingerprint, text, stop_ids, self.placement)
 
 
-def _check_same_tokenizer(original: Source | Reference, vocabulary: Vocabulary, name: str) -> None:
-    if isinstance(original, Source):
+def _check_same_tokenizer(original: Checkpoint | Reference, vocabulary: Vocabulary, name: str) -> None:
+    if isinstance(original, Checkpoint):
         theirs = (original.name, original.vocab_size, load_vocabulary(original).fingerprint)
     else:
         theirs = (original.model, original.full_vocab, original.fingerprint)

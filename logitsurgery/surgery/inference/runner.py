@@ -16,7 +16,7 @@ from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.transformers_adapter import load_model
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -78,21 +78,21 @@ class _Reached(Exception):
 class Runner:
     """With `rescue`, every call of the head goes through a screen, however many states it has. Else none does."""
 
-    def __init__(self, source: Source, placement: Placement, rescue: RescueSettings | None = None) -> None:
-        self.name, self.device = source.name, placement.device
-        folder = source.with_weights().folder
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, rescue: RescueSettings | None = None) -> None:
+        self.name, self.device = checkpoint.name, placement.device
+        folder = checkpoint.with_weights().folder
         with self._failures():
             self.model, info = load_model(
                 folder,
                 rescue=False,
                 dtype=placement.dtype,
                 device_map={"": placement.device},
-                trust_remote_code=source.trust_remote_code,
+                trust_remote_code=checkpoint.trust_remote_code,
                 use_safetensors=True,
                 output_loading_info=True,
             )
             if info["missing_keys"]:
-                raise CannotRun(f"transformers found no weights for {min(info['missing_keys'])} in {source.name}.")
+                raise CannotRun(f"transformers found no weights for {min(info['missing_keys'])} in {checkpoint.name}.")
             transform = measure_transform(self.model)
             if transform is None:
                 raise CannotRun(f"{self.name} changes its logits after the head by more than a scale and a soft cap.")

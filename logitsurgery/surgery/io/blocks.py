@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 
-class Joined:
+class RowBuffer:
     """Tensors that are filled in place.
 
     A list of parts would lie between the blocks' large temporaries, and fragment the heap by gigabytes.

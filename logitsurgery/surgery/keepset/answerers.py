@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, stop_tokens
 from logitsurgery.surgery.corpus.chat import ChatTemplate, is_counted
 from logitsurgery.surgery.corpus.corpus import CONTEXT
@@ -29,7 +29,9 @@ class Answer:
 class LocalAnswerer:
     """Greedy answers from transformers. The model is not loaded until there is a prompt to answer."""
 
-    def __init__(self, checkpoint: Source, vocabulary: Vocabulary, max_new_tokens: int, placement: Placement) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, vocabulary: Vocabulary, max_new_tokens: int, placement: Placement
+    ) -> None:
         self._checkpoint, self._vocabulary, self._placement = checkpoint, vocabulary, placement
         self._max_new_tokens = max_new_tokens
         self._template = ChatTemplate(vocabulary)
@@ -68,7 +70,7 @@ class LocalAnswerer:
 class ServerAnswerer:
     """Greedy answers through OpenAI's chat API."""
 
-    def __init__(self, checkpoint: Source, vocabulary: Vocabulary, max_new_tokens: int, server: Server) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, max_new_tokens: int, server: Server) -> None:
         self._vocabulary, self._server, self._max_new_tokens = vocabulary, server, max_new_tokens
         self.warnings: list[str] = []
         if not server.seems_to_serve(checkpoint.name):

@@ -10,7 +10,7 @@ import regex
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset_files import TENSOR_SUFFIXES, read_keepset
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, ids_under, stop_tokens
 from logitsurgery.surgery.corpus.chat import ChatTemplate
 from logitsurgery.surgery.corpus.text import read_text
@@ -20,7 +20,7 @@ _ID_COLUMN = regex.compile(r"(?:^|[,;\t])\s*[0-9]+\s*(?:[,;\t]|$)")
 _TOKEN_KEY = regex.compile(r".*_token_(ids?|index)")
 
 
-def required_tokens(checkpoint: Source, vocabulary: Vocabulary) -> dict[str, set[int]]:
+def required_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> dict[str, set[int]]:
     """By reason. No id lacks a token."""
     tokenizer = vocabulary.tokenizer
     strings = checkpoint.generation_config.get("stop_strings") or []

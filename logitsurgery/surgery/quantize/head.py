@@ -9,7 +9,7 @@ from logitsurgery.surgery.checkpoint.schemes import Scheme, compress
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.tensors import Streamed, batches
 from logitsurgery.surgery.checkpoint.writer import Tensors
-from logitsurgery.surgery.io.blocks import Joined
+from logitsurgery.surgery.io.blocks import RowBuffer
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.quantize.gptq import Calibration, compensate
 from logitsurgery.surgery.quantize.grid import fit_grid
@@ -27,7 +27,7 @@ def quantize_head(
         largest = max(block.abs().max() for block in _blocks(head, rows, "Scanning"))
         global_scale = generate_gparam(-largest, largest).to(device)
 
-    joined, shared = Joined(len(rows)), {}
+    joined, shared = RowBuffer(len(rows)), {}
     for weight in _blocks(head, rows, "Quantizing"):
         weight = weight.to(device)
         grid = fit_grid(weight, scheme, dtype, global_scale, calibration.importance if calibration else None)

@@ -9,7 +9,7 @@ from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.surgery.checkpoint.drafter import HEAD, ROW_TO_TOKEN, TOKEN_MASK, Drafter, drafter_tokens
-from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.stored_head import open_rows, row_numbers
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed
 from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors
@@ -81,12 +81,12 @@ def plan_drafter(request: Request, drafter: Drafter) -> DrafterPlan:
     )
 
 
-def _open_target(request: Request, drafter: Drafter) -> Source | None:
+def _open_target(request: Request, drafter: Drafter) -> Checkpoint | None:
     """The target is fetched only if it was named, or if its head is needed."""
     name = request.target or (drafter.target if drafter.head is None else None)
     if name is None:
         return None
-    target = open_source(name, request.checkpoint.trust_remote_code)
+    target = open_checkpoint(name, request.checkpoint.trust_remote_code)
     if target.vocab_size != request.checkpoint.vocab_size:
         raise SurgeryError(
             f"{request.checkpoint.name} drafts for a vocabulary of {request.checkpoint.vocab_size}, and {target.name} "
@@ -95,7 +95,9 @@ def _open_target(request: Request, drafter: Drafter) -> Source | None:
     return target
 
 
-def _head_to_shorten(checkpoint: Source, drafter: Drafter, target: Source | None) -> tuple[Stored, Sequence[int]]:
+def _head_to_shorten(
+    checkpoint: Checkpoint, drafter: Drafter, target: Checkpoint | None
+) -> tuple[Stored, Sequence[int]]:
     tokens = drafter_tokens(checkpoint, drafter)
     if drafter.head is not None:
         if drafter.head.dtype not in DENSE:
@@ -111,7 +113,7 @@ def _head_to_shorten(checkpoint: Source, drafter: Drafter, target: Source | None
     return head.weight, tokens
 
 
-def _load_keepset(request: Request, target: Source | None) -> tuple[Keepset, list[str]]:
+def _load_keepset(request: Request, target: Checkpoint | None) -> tuple[Keepset, list[str]]:
     """Most drafters come without a tokenizer."""
     checkpoint = request.checkpoint
     if target is None and "tokenizer.json" not in checkpoint.files:

@@ -6,7 +6,7 @@ from pathlib import Path
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite
 from logitsurgery.surgery.corpus.corpus import Specs
@@ -31,7 +31,7 @@ class Quantizing:
 class Request:
     """`prune`'s arguments, once they have been checked against each other."""
 
-    checkpoint: Source
+    checkpoint: Checkpoint
     output: Path
     keepset: PathLike | None
     keep_all: bool
@@ -83,7 +83,9 @@ class Plan:
         raise NotImplementedError
 
 
-def load_keepset(path: PathLike | None, checkpoint: Source, vocab: int) -> tuple[Keepset, Vocabulary | None, list[str]]:
+def load_keepset(
+    path: PathLike | None, checkpoint: Checkpoint, vocab: int
+) -> tuple[Keepset, Vocabulary | None, list[str]]:
     """The keepset, checked against the tokenizer of `checkpoint`. One that names no tokenizer can do without."""
     if path is None and not Path(DEFAULT_KEEPSET).exists():
         raise SurgeryError("There is no keepset.json here. Run `logitsurgery build-keepset` first, or pass --keepset.")
@@ -100,7 +102,7 @@ def load_keepset(path: PathLike | None, checkpoint: Source, vocab: int) -> tuple
     return keepset, vocabulary, warnings
 
 
-def origin_of(checkpoint: Source) -> dict[str, str | None]:
+def origin_of(checkpoint: Checkpoint) -> dict[str, str | None]:
     """The model that a new checkpoint is made from, as its marker records it."""
     if checkpoint.marker:
         return dict(checkpoint.marker.source)

@@ -9,9 +9,9 @@ import torch
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.marker import Marker
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.quantization import check_quantizable, with_quantized_head
 from logitsurgery.surgery.checkpoint.schemes import Scheme, choose_scheme
-from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows, row_numbers
 from logitsurgery.surgery.checkpoint.tensors import DTYPES
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
@@ -124,7 +124,7 @@ def _choose_keepset(request: Request, tokens: Sequence[int]) -> tuple[Keepset, V
     return keepset, found, warnings
 
 
-def _quantization_label(checkpoint: Source, head: StoredHead, scheme: Scheme | None) -> str | None:
+def _quantization_label(checkpoint: Checkpoint, head: StoredHead, scheme: Scheme | None) -> str | None:
     if scheme:
         return scheme.name
     if head.label and checkpoint.marker:
@@ -132,13 +132,13 @@ def _quantization_label(checkpoint: Source, head: StoredHead, scheme: Scheme | N
     return head.label
 
 
-def _model_dtype(checkpoint: Source, head: StoredHead) -> torch.dtype:
+def _model_dtype(checkpoint: Checkpoint, head: StoredHead) -> torch.dtype:
     if head.method == "dense":
         return DTYPES[head.weight.dtype]
     return RUN_DTYPES.get(str(checkpoint.setting("dtype", "torch_dtype")).removeprefix("torch."), torch.bfloat16)
 
 
-def _engine_warnings(checkpoint: Source, marker: Marker, scheme: Scheme | None, hidden_size: int) -> list[str]:
+def _engine_warnings(checkpoint: Checkpoint, marker: Marker, scheme: Scheme | None, hidden_size: int) -> list[str]:
     """Where this checkpoint will not run, or not at its best."""
     warnings = []
     if str(checkpoint.config.get("model_type")).removesuffix("_text") in _SGLANG_SKIPS_HEAD:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows
 from logitsurgery.surgery.checkpoint.tensors import batches
 from logitsurgery.surgery.verify.checks.structure import Problem
@@ -14,15 +14,15 @@ _FAR = 0.6  # of a row's length. Four-bit rounding moves a row by 0.1 to 0.3, an
 _EXAMPLES = 64
 
 
-def check_rows(source: Source, head: StoredHead, original: StoredHead) -> list[Problem]:
+def check_rows(checkpoint: Checkpoint, head: StoredHead, original: StoredHead) -> list[Problem]:
     """`original` has all V rows."""
-    marker = source.marker
+    marker = checkpoint.marker
     assert marker is not None
     if head.layout.hidden_size != original.layout.hidden_size:
         return [Problem("head rows", "The head's width differs from the source's.")]
     problems = _compare(head, marker.stored_tokens, original)
     if marker.rescue and marker.replaces_head:
-        problems += _compare(open_rows(source)[0], range(marker.full_vocab), original)
+        problems += _compare(open_rows(checkpoint)[0], range(marker.full_vocab), original)
     return problems
 
 

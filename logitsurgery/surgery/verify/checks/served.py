@@ -6,7 +6,7 @@ import numpy as np
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
-from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.inference.server import DROPPED, Server
 
@@ -14,9 +14,9 @@ TOP = 20  # the most logprobs that vLLM gives by default
 _PROBE = 48  # tokens of each kind
 
 
-def tokenizer_source(server: Server, trust_remote_code: bool) -> Source:
+def tokenizer_source(server: Server, trust_remote_code: bool) -> Checkpoint:
     try:
-        return open_source(server.root, trust_remote_code)
+        return open_checkpoint(server.root, trust_remote_code)
     except SurgeryError as error:
         raise SurgeryError(
             f"The tokenizer of {server.url} is not at hand. Name it with --tokenizer MODEL. {error}"

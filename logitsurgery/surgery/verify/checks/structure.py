@@ -9,8 +9,8 @@ from logitsurgery.runtime_patch.format.config import levels, named_levels
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.runtime_patch.format.marker import KEY
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.layout import Layout, same_bytes
-from logitsurgery.surgery.checkpoint.source import Source
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head, open_rows
 from logitsurgery.surgery.checkpoint.tensors import Stored
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
@@ -33,36 +33,38 @@ class Problem:
     message: str
 
 
-def open_sound_head(source: Source) -> StoredHead:
+def open_sound_head(checkpoint: Checkpoint) -> StoredHead:
     """The head, if the config, the marker, the index and the tensors agree well enough to load. Else it raises."""
-    marker, head = source.marker, open_head(source)
-    expected = len(marker.stored_tokens) if marker else source.vocab_size
+    marker, head = checkpoint.marker, open_head(checkpoint)
+    expected = len(marker.stored_tokens) if marker else checkpoint.vocab_size
     if len(head) != expected:
         raise SurgeryError(f"The head has {len(head)} rows, but the config describes {expected}.")
     if marker is None:
         return head
-    for level in levels(source.config):
+    for level in levels(checkpoint.config):
         if KEY not in level or (marker.replaces_head and level.get("tie_word_embeddings") is not False):
             raise SurgeryError(
                 "tie_word_embeddings must be false, beside the logitsurgery block, at every config level."
             )
-    if marker.full_vocab != source.vocab_size:
-        raise SurgeryError(f"The marker's vocabulary is {marker.full_vocab}, but vocab_size is {source.vocab_size}.")
+    if marker.full_vocab != checkpoint.vocab_size:
+        raise SurgeryError(
+            f"The marker's vocabulary is {marker.full_vocab}, but vocab_size is {checkpoint.vocab_size}."
+        )
     if bool(marker.quantization) != (head.method != "dense"):
         raise SurgeryError(f"The marker's quantization is {marker.quantization}, but the head is {head.method}.")
-    if source.index and (unlisted := source.tensors.keys() - source.index["weight_map"].keys()):
+    if checkpoint.index and (unlisted := checkpoint.tensors.keys() - checkpoint.index["weight_map"].keys()):
         raise SurgeryError(f"The index does not list {min(unlisted)}.")
-    open_rows(source)
+    open_rows(checkpoint)
     return head
 
 
-def check_keepset(source: Source, vocabulary: Vocabulary) -> tuple[Keepset | None, list[Problem]]:
+def check_keepset(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tuple[Keepset | None, list[Problem]]:
     """The keepset that the checkpoint really has, with its origin if the copy beside it agrees."""
-    if source.marker is None or not source.marker.keep_ids:
+    if checkpoint.marker is None or not checkpoint.marker.keep_ids:
         return None, []
-    from_marker = Keepset(source.marker.keep_ids, source.marker.full_vocab)
+    from_marker = Keepset(checkpoint.marker.keep_ids, checkpoint.marker.full_vocab)
     try:
-        beside = read_keepset(source.folder / "keepset.json", source.vocab_size, vocabulary)
+        beside = read_keepset(checkpoint.folder / "keepset.json", checkpoint.vocab_size, vocabulary)
     except SurgeryError as error:
         return from_marker, [Problem("keepset", str(error))]
     if beside.keep_ids == from_marker.keep_ids:
@@ -83,7 +85,7 @@ def check_stop_tokens(dropped: Sequence[int], vocabulary: Vocabulary) -> list[Pr
     ]
 
 
-def check_side_files(candidate: Source, original: Source, warnings: list[str]) -> list[Problem]:
+def check_side_files(candidate: Checkpoint, original: Checkpoint, warnings: list[str]) -> list[Problem]:
     """The files that steer generation. One that is missing is a problem; one that was edited may be meant."""
     problems = []
     for name in filter(original.files.__contains__, _STEERING):
@@ -94,11 +96,11 @@ def check_side_files(candidate: Source, original: Source, warnings: list[str]) -
     return problems
 
 
-def _body(source: Source, layout: Layout) -> dict[str, Stored]:
-    return {name: tensor for name, tensor in source.tensors.items() if not layout.owns(name)}
+def _body(checkpoint: Checkpoint, layout: Layout) -> dict[str, Stored]:
+    return {name: tensor for name, tensor in checkpoint.tensors.items() if not layout.owns(name)}
 
 
-def body_difference(candidate: Source, layout: Layout, original: Source, original_layout: Layout) -> str | None:
+def body_difference(candidate: Checkpoint, layout: Layout, original: Checkpoint, original_layout: Layout) -> str | None:
     """The first way in which two bodies differ, if any."""
     ours, theirs = _body(candidate, layout), _body(original, original_layout)
     if odd := ours.keys() ^ theirs.keys():
@@ -107,20 +109,20 @@ def body_difference(candidate: Source, layout: Layout, original: Source, origina
     return (name := next(changed, None)) and f"The body tensor {name} differs from that of {original.name}."
 
 
-def body_digest(source: Source, layout: Layout) -> str:
+def body_digest(checkpoint: Checkpoint, layout: Layout) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(_body(source, layout).items()):
+    for name, tensor in sorted(_body(checkpoint, layout).items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
         for chunk in tensor.chunks():
             digest.update(chunk)
     return f"sha256:{digest.hexdigest()}"
 
 
-def changed_settings(candidate: Source, original: Source) -> list[str]:
+def changed_settings(candidate: Checkpoint, original: Checkpoint) -> list[str]:
     """The config's keys that differ, but for those that surgery changes."""
 
-    def flat(source: Source) -> dict[str, object]:
-        by_prefix = named_levels(source.config)
+    def flat(checkpoint: Checkpoint) -> dict[str, object]:
+        by_prefix = named_levels(checkpoint.config)
         settings = {prefix + key: value for prefix, level in by_prefix.items() for key, value in level.items()}
         return {
             key: value

@@ -9,7 +9,7 @@ import torch
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
-from logitsurgery.surgery.checkpoint.source import Source, open_source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.inference.runner import Placement, Runner
@@ -37,19 +37,23 @@ class Candidate:
     quantization: str | None = None
 
 
-def compare_files(source: Source, head: StoredHead, original: Source | Reference, findings: Findings) -> bool:
+def compare_files(
+    checkpoint: Checkpoint, head: StoredHead, original: Checkpoint | Reference, findings: Findings
+) -> bool:
     """Check a checkpoint against its reference's files, or their recorded digest. True if one body can serve both."""
     if isinstance(original, Reference):
-        same = original.body_digest in (None, source.marker and structure.body_digest(source, head.layout))
+        same = original.body_digest in (None, checkpoint.marker and structure.body_digest(checkpoint, head.layout))
         difference = None if same else f"A body tensor differs from that of {original.model} when it was recorded."
     else:
         original_head = open_head(original)
-        difference = structure.body_difference(source, head.layout, original, original_head.layout)
-    if source.marker is None:
-        return isinstance(original, Source) and not difference and not structure.changed_settings(source, original)
+        difference = structure.body_difference(checkpoint, head.layout, original, original_head.layout)
+    if checkpoint.marker is None:
+        return (
+            isinstance(original, Checkpoint) and not difference and not structure.changed_settings(checkpoint, original)
+        )
 
-    own_source = _own_source(source) if difference else None
-    if own_source and not structure.body_difference(source, head.layout, own_source, open_head(own_source).layout):
+    own_source = _own_source(checkpoint) if difference else None
+    if own_source and not structure.body_difference(checkpoint, head.layout, own_source, open_head(own_source).layout):
         findings.warnings.append(
             f"The reference has another body than {own_source.name}, which this checkpoint was made from. The figures "
             "include that difference."
@@ -58,24 +62,24 @@ def compare_files(source: Source, head: StoredHead, original: Source | Reference
     elif difference:
         findings.problems.append(Problem("changed body", f"{difference} Surgery changes only the head."))
     if isinstance(original, Reference):  # it holds no rows, but the source may still be at hand
-        if (own_source := _own_source(source)) is None or difference:
+        if (own_source := _own_source(checkpoint)) is None or difference:
             return False
         original, original_head, difference = own_source, open_head(own_source), "recorded"
-    findings.problems += structure.check_side_files(source, original, findings.warnings)
-    if len(original_head) == source.vocab_size:
-        findings.problems += check_rows(source, head, original_head)
-    if settings := structure.changed_settings(source, original):
+    findings.problems += structure.check_side_files(checkpoint, original, findings.warnings)
+    if len(original_head) == checkpoint.vocab_size:
+        findings.problems += check_rows(checkpoint, head, original_head)
+    if settings := structure.changed_settings(checkpoint, original):
         findings.warnings.append(f"The config differs from the source's in: {', '.join(settings[:8])}.")
     return not difference and not settings
 
 
-def _own_source(source: Source) -> Source | None:
-    name = source.marker.source.get("model") if source.marker else None
-    return open_source(name, source.trust_remote_code) if name and Path(name, "config.json").exists() else None
+def _own_source(checkpoint: Checkpoint) -> Checkpoint | None:
+    name = checkpoint.marker.source.get("model") if checkpoint.marker else None
+    return open_checkpoint(name, checkpoint.trust_remote_code) if name and Path(name, "config.json").exists() else None
 
 
 def from_checkpoint(
-    source: Source,
+    checkpoint: Checkpoint,
     reference: Reference,
     same_body: bool,
     stop_ids: list[int],
@@ -84,7 +88,7 @@ def from_checkpoint(
     rescue: RescueSettings | None = None,
 ) -> Candidate:
     gc.collect()  # the reference's body goes before this one comes
-    runner, text, marker = Runner(source, placement, rescue), reference.text, source.marker
+    runner, text, marker = Runner(checkpoint, placement, rescue), reference.text, checkpoint.marker
     if runner.not_rescued_because:
         message = f"It serves on its own head, because {runner.not_rescued_because}."
         findings.problems.append(Problem("not rescued", message))
@@ -100,7 +104,7 @@ def from_checkpoint(
     return Candidate(
         Computed(hidden, runner.head, runner.device),
         runner.greedy(text.prompts, text.new_tokens, stop_ids),
-        marker.keep_ids if marker and marker.drops_tokens else range(source.vocab_size),
+        marker.keep_ids if marker and marker.drops_tokens else range(checkpoint.vocab_size),
         "rescue" if rescue else marker.kind if marker else "full",
         marker.quantization if marker else None,
     )

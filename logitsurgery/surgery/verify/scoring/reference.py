@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from logitsurgery.errors import SurgeryError, check_format_version
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.inference.server import Server
@@ -39,7 +39,9 @@ def sample_ids(text: Text) -> list[int]:
     return text.windows[0].ids[:_SAMPLE]
 
 
-def from_model(source: Source, fingerprint: str, text: Text, stop_ids: list[int], placement: Placement) -> Reference:
+def from_model(
+    source: Checkpoint, fingerprint: str, text: Text, stop_ids: list[int], placement: Placement
+) -> Reference:
     """Only the head outlives this call."""
     runner = Runner(source, placement)
     scores = Computed(run_body(runner, text.windows, "Running the reference"), runner.head, runner.device)
@@ -50,7 +52,7 @@ def from_model(source: Source, fingerprint: str, text: Text, stop_ids: list[int]
 
 
 def from_server(
-    server: Server, source: Source, fingerprint: str, text: Text, stop_ids: list[int], top: int
+    server: Server, source: Checkpoint, fingerprint: str, text: Text, stop_ids: list[int], top: int
 ) -> Reference:
     scores = ask_server(server, text.windows, top, decode_steps=False)
     answers = server.greedy(text.prompts, text.new_tokens, stop_ids)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
-from logitsurgery.surgery.checkpoint.source import Source
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus, Specs, share_windows
 from logitsurgery.surgery.corpus.documents import Document
@@ -54,7 +54,7 @@ class Text:
 
 
 def choose_text(
-    options: TextOptions, model: Source, vocabulary: Vocabulary, context: int, keepset: Keepset | None
+    options: TextOptions, model: Checkpoint, vocabulary: Vocabulary, context: int, keepset: Keepset | None
 ) -> Text:
     """The corpus; or else the keepset's held-out documents, and the built-in prompts."""
     limit, context = options.max_tokens or MAX_TOKENS, min(context, model.context_length)

@@ -32,7 +32,7 @@ def is_side_file(name: str) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Checkpoint:
     name: str  # an absolute path, or a Hub id
     folder: Path  # for a Hub id, a snapshot that holds the side files, and the weights after `with_weights`
     files: tuple[str, ...]
@@ -117,7 +117,7 @@ class Source:
             name for name in folders if f"{name}config.json" in self.files and "modules.json" not in self.files
         )
         wanted = [name for name in self.files if is_side_file(name) or _EXTRA_WEIGHTS.fullmatch(name)]
-        wanted = [name for name in wanted if not name.startswith(others) and name not in self.shards]
+        wanted = [name for name in wanted if not name.startswith(others) and name not in self.weights_files]
         return [name for name in wanted if not self._repeats_the_model(name)]
 
     def _repeats_the_model(self, name: str) -> bool:
@@ -134,50 +134,52 @@ class Source:
         return any(name.endswith(_WEIGHTS) for name in self.files)
 
     @cached_property
-    def shards(self) -> list[str]:
+    def weights_files(self) -> list[str]:
         if self.index is None:
             if SINGLE not in self.files:
                 raise SurgeryError(_no_safetensors(self.name, self.files))
             return [SINGLE]
-        shards = sorted(set(self.index["weight_map"].values()))
-        for shard in shards:
-            if not stays_inside(shard):
-                raise SurgeryError(f"{self.name}/{INDEX} names {shard!r}, which lies outside the folder.")
-            if shard not in self.files:
-                raise SurgeryError(f"{self.name}/{INDEX} names the shard {shard}, which is missing. Download it.")
-        return shards
+        weights_files = sorted(set(self.index["weight_map"].values()))
+        for weights_file in weights_files:
+            if not stays_inside(weights_file):
+                raise SurgeryError(f"{self.name}/{INDEX} names {weights_file!r}, which lies outside the folder.")
+            if weights_file not in self.files:
+                raise SurgeryError(
+                    f"{self.name}/{INDEX} names the shard {weights_file}, which is missing. Download it."
+                )
+        return weights_files
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:
         tensors: dict[str, Stored] = {}
-        for shard in self.shards:
-            header = read_header(self.folder / shard) if self.has_weights else self._remote_header(shard)
+        for weights_file in self.weights_files:
+            header = read_header(self.folder / weights_file) if self.has_weights else self._remote_header(weights_file)
             if twice := header.keys() & tensors.keys():
                 raise SurgeryError(f"{self.name} stores {min(twice)} in two shards. Save the model again.")
             tensors.update(header)
-        for name, shard in self.index["weight_map"].items() if self.index else ():
-            if name not in tensors or tensors[name].path != self.folder / shard:
-                raise SurgeryError(f"{self.name}/{INDEX} puts {name} in {shard}, which does not hold it.")
+        for name, weights_file in self.index["weight_map"].items() if self.index else ():
+            if name not in tensors or tensors[name].path != self.folder / weights_file:
+                raise SurgeryError(f"{self.name}/{INDEX} puts {name} in {weights_file}, which does not hold it.")
         return tensors
 
-    def _remote_header(self, shard: str) -> dict[str, Stored]:
+    def _remote_header(self, weights_file: str) -> dict[str, Stored]:
         from huggingface_hub import parse_safetensors_file_metadata
 
         with _hub_errors(self.name):
-            remote = parse_safetensors_file_metadata(self.name, shard, revision=self.revision).tensors
+            remote = parse_safetensors_file_metadata(self.name, weights_file, revision=self.revision).tensors
         return {
             name: Stored(
-                info.dtype, tuple(info.shape), info.data_offsets[1] - info.data_offsets[0], self.folder / shard
+                info.dtype, tuple(info.shape), info.data_offsets[1] - info.data_offsets[0], self.folder / weights_file
             )
             for name, info in remote.items()
         }
 
-    def with_weights(self) -> "Source":
+    def with_weights(self) -> "Checkpoint":
         if self.has_weights:
             return self
         from huggingface_hub import hf_hub_download
 
-        names = [*self.shards, *filter(_EXTRA_WEIGHTS.fullmatch, self.companions)]
+        names = [*self.weights_files, *filter(_EXTRA_WEIGHTS.fullmatch, self.companions)]
         if self.marker and self.marker.rescue and self.marker.rescue.file:
             names.append(self.marker.rescue.file)
         with _hub_errors(self.name):
@@ -186,22 +188,22 @@ class Source:
         return replace(self, has_weights=True)
 
 
-def open_source(model: PathLike, trust_remote_code: bool = False, revision: str | None = None) -> Source:
+def open_checkpoint(model: PathLike, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
     """Open a folder, or fetch a Hub model's small files. No weight is read or downloaded yet."""
     name = os.fspath(model)
     path = Path(name).expanduser()
     if path.is_dir():
         folder = path.resolve()
-        source = Source(str(folder), folder, _list(folder), None, trust_remote_code)
+        checkpoint = Checkpoint(str(folder), folder, _list(folder), None, trust_remote_code)
     elif path.is_file():
         raise SurgeryError(_no_safetensors(name, (name,)) if name.endswith(".gguf") else f"{name} is no folder.")
     elif path.is_absolute() or name.startswith((".", "~")) or name.endswith("/") or name.count("/") > 1 or not name:
         raise SurgeryError(f"There is no model folder {name}.")
     else:
-        source = _open_hub(name, trust_remote_code, revision)
-    if "config.json" not in source.files:
-        raise SurgeryError(_no_config(name, source.files))
-    return source
+        checkpoint = _open_hub(name, trust_remote_code, revision)
+    if "config.json" not in checkpoint.files:
+        raise SurgeryError(_no_config(name, checkpoint.files))
+    return checkpoint
 
 
 def _no_config(name: str, files: tuple[str, ...]) -> str:
@@ -214,7 +216,7 @@ def _no_config(name: str, files: tuple[str, ...]) -> str:
     return f"{name} has no config.json."
 
 
-def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Source:
+def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Checkpoint:
     from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 
     try:
@@ -225,7 +227,7 @@ def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Sourc
             files = tuple(sibling.rfilename for sibling in info.siblings or ())
             wanted = [file for file in files if is_side_file(file) or file == INDEX]
             folder = Path(snapshot_download(name, revision=info.sha, allow_patterns=wanted))
-        return Source(name, folder, files, info.sha, trust_remote_code, has_weights=False)
+        return Checkpoint(name, folder, files, info.sha, trust_remote_code, has_weights=False)
     except SurgeryError:
         # The Hub is down or closed to us, but the model may have been downloaded before.
         with _hub_errors(name):
@@ -233,7 +235,7 @@ def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Sourc
         if not isinstance(cached, str):
             raise
     folder = Path(cached).parent
-    return Source(name, folder, _list(folder), folder.name, trust_remote_code)
+    return Checkpoint(name, folder, _list(folder), folder.name, trust_remote_code)
 
 
 @contextmanager
