@@ -193,3 +193,48 @@ def rescued_format_1(source, folder, ids):
     (folder / "config.json").write_text(json.dumps(config))
     write_keepset(folder / "keepset.json", ids)
     return folder
+
+
+def save_drafter(folder, kind, ids=None, speculators=False):
+    """An "eagle3" or a "dflash" drafter for the tiny Llama. With `ids` it has a head of its own, with those rows."""
+    layer = {**_TEXT, "num_hidden_layers": 1, "model_type": "llama" if kind == "eagle3" else "qwen3"}
+    layer |= {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "dtype": "float32"}
+    taken, attended = (3, 2 * HIDDEN) if kind == "eagle3" else (2, HIDDEN)
+    shapes = {f"self_attn.{name}_proj": (HIDDEN, attended) for name in "qkv"} | {"self_attn.o_proj": (HIDDEN, HIDDEN)}
+    shapes |= {"mlp.gate_proj": (256, HIDDEN), "mlp.up_proj": (256, HIDDEN), "mlp.down_proj": (HIDDEN, 256)}
+    shapes |= {"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,)}
+    shapes |= {"hidden_norm": (HIDDEN,)} if kind == "eagle3" else {"self_attn.q_norm": (64,), "self_attn.k_norm": (64,)}
+    shapes = {f"layers.0.{name}": shape for name, shape in shapes.items()}
+    shapes |= {"fc": (HIDDEN, taken * HIDDEN), "norm": (HIDDEN,)} | (
+        {} if kind == "eagle3" else {"hidden_norm": (HIDDEN,)}
+    )
+    shapes |= {"lm_head": (len(ids), HIDDEN)} if ids else {}
+    generator = torch.Generator().manual_seed(0)
+    tensors = {f"{name}.weight": torch.randn(shape, generator=generator) / 10 for name, shape in shapes.items()}
+    config = {"draft_vocab_size": len(ids)} if ids else {}
+    if ids:
+        tensors["d2t"] = torch.tensor(ids) - torch.arange(len(ids))
+        tensors["t2d"] = torch.zeros(VOCAB, dtype=torch.bool).index_fill(0, torch.tensor(ids), True)
+    if speculators:
+        proposals = [{"proposal_type": "greedy", "speculative_tokens": 1}]
+        config |= {"speculators_model_type": kind, "transformer_layer_config": layer, "mask_token_id": 0}
+        config["speculators_config"] = {
+            "algorithm": kind,
+            "proposal_methods": proposals,
+            "verifier": {"name_or_path": "tiny"},
+        }
+        config |= {"eagle_aux_hidden_state_layer_ids": [0, 1, 2], "aux_hidden_state_layer_ids": [1, 2]}
+    else:
+        config |= {**layer, "architectures": ["LlamaForCausalLMEagle3" if kind == "eagle3" else "DFlashDraftModel"]}
+        config |= {"dflash_config": {"mask_token_id": 0, "target_layer_ids": [0, 1]}} if kind == "dflash" else {}
+    Path(folder).mkdir()
+    save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return Path(folder)
+
+
+def drafter_head(folder, ids):
+    """[V, H] a drafter's rows by token, with zeros where it has none."""
+    return torch.zeros(VOCAB, HIDDEN).index_copy(
+        0, torch.tensor(ids), load_file(Path(folder, "model.safetensors"))["lm_head.weight"]
+    )

@@ -37,6 +37,10 @@ def build_keepset(
     answers: Annotated[str, Option(metavar="DIR", help="Where answers are saved, and resumed from.")] = "answers",
     max_new_tokens: Annotated[int, Option(help="The longest answer to generate.")] = 256,
     plot: Annotated[str | None, Option(metavar="FILE", help="Draw coverage against K (.png, .svg, .pdf).")] = None,
+    draft_tokens: Annotated[int | None, Option(metavar="N", help="Estimate a drafter's accepted tokens.")] = None,
+    acceptance: Annotated[
+        float | None, Option(help="The chance that a draft of the full head is accepted.", show_default="0.7")
+    ] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -65,6 +69,10 @@ def _show(result: "KeepsetResult") -> None:
         return
     if result.coverage_by_size:
         _show_coverage(result)
+    if result.acceptance:
+        say("\nEstimate, not a measurement: tokens accepted in a speculative step, the target's own included")
+        rows = ((one.source, f"{one.with_full_head:.2f}", f"{one.with_keepset:.2f}") for one in result.acceptance)
+        table(("Source", "full head", "this keepset"), rows)
     if result.dropped:
         dropped = ", ".join(f"{token.text!r} ({token.count})" for token in result.dropped[:12])
         say(f"\nMost frequent dropped tokens: {dropped}")

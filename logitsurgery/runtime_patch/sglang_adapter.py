@@ -7,6 +7,7 @@ This file decides what to do with a model as it loads, and serves a pruned head.
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -18,9 +19,12 @@ from logitsurgery.runtime_patch.engine.loading import BUILDING, Build
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.runtime_patch.format.pck04 import find_marker
-from logitsurgery.runtime_patch.heads.choose import decline, plan_head
+from logitsurgery.runtime_patch.heads.choose import LOG, decline, plan_head
 from logitsurgery.runtime_patch.heads.dense import NoGain
+from logitsurgery.runtime_patch.heads.draft import VARIABLE as DRAFT_VARIABLE
+from logitsurgery.runtime_patch.heads.draft import draft_keepset_path
 from logitsurgery.runtime_patch.heads.pruned import Scatter, announce
+from logitsurgery.runtime_patch.heads.settings import find_settings
 
 TESTED = "1.0.1"
 _LOADERS = "sglang.srt.model_loader.loader"
@@ -31,6 +35,8 @@ _UPDATE_GUARD = (
     "sglang.srt.model_executor.model_runner_components.weight_updater",
     "_unsupported_derived_weight_cache_error",
 )
+# A scheduler loads its target first, and a drafter is not told which model it drafts for.
+_TARGET: ContextVar[Any] = ContextVar("logitsurgery_target", default=None)
 
 
 def register() -> None:
@@ -110,16 +116,25 @@ def _load_runners_model(original: Original, runner: Any, *args: Any, **kwargs: A
     return result
 
 
-def attach(model: Any, model_config: Any, is_drafter: bool) -> None:
-    """Rescue a loaded model if something asks for that, and tell a drafter that it is one."""
+def attach(model: Any, model_config: Any, is_drafter: bool = False) -> None:
+    """Rescue a loaded model, or shorten a drafter's head, if something asks for that."""
     from sglang.srt.runtime_context import get_spec
 
     name, algorithm = model_config.model_path, get_spec().speculative_algorithm
     settings = plan_head(name, model_config.hf_config, _marker(model_config)).rescue
-    if is_drafter:
-        sglang_drafters.attach(model)
-    # Of the drafters only a separate model keeps the head that it loads. The others use the target's screen.
-    if settings is None or not model_config.is_generation or (is_drafter and str(algorithm).upper() != "STANDALONE"):
+    if not is_drafter:
+        _TARGET.set(model_config)
+        if draft_keepset_path(model_config.hf_config) and str(algorithm).upper() in ("NONE", "NGRAM"):
+            LOG.warning("logitsurgery: %s has no effect, because no model drafts for this one.", DRAFT_VARIABLE)
+    else:
+        target = _TARGET.get() or model_config
+        keep_ids = sglang_drafters.keep_ids_for(target, model_config)
+        if keep_ids or settings or find_settings(target.hf_config, _marker(target)):
+            sglang_drafters.attach(model, model_config, keep_ids)
+        # Of the drafters only a separate model keeps the head that it loads. The others use the target's screen.
+        if keep_ids or str(algorithm).upper() != "STANDALONE":
+            return
+    if settings is None or not model_config.is_generation:
         return
     try:
         sglang_limits.check_rescue(model, model_config)

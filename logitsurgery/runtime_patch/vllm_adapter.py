@@ -111,7 +111,10 @@ def _load_model(original: Original, loader: Any, vllm_config: Any, model_config:
         vllm_pruned.attach(build.marker, build, model, model_config)
     if is_drafter:
         vllm_limits.check_drafter(_marker(vllm_config.model_config), vllm_config, model)
-        vllm_drafters.attach(model, vllm_config)
+        if vllm_drafters.attach(model, vllm_config, model_config).keep_ids:
+            return model
+    elif model_config.runner_type == "generate":
+        vllm_drafters.warn_if_unused(vllm_config)
     if settings and _has_head_to_rescue(vllm_config, model_config):
         _rescue(model, vllm_config, model_config, settings)
     return model

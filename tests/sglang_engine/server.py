@@ -45,6 +45,7 @@ def serve(model, *flags, **variables):
             if not _comes_up(process, client):
                 raise StartError(Path(log.name).read_text(errors="replace")[-12000:])
             try:
+                client.log = Path(log.name)
                 yield client
             except httpx.HTTPError as error:
                 error.add_note(Path(log.name).read_text(errors="replace")[-6000:])

@@ -4,22 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from sglang.srt import runtime_context as context
 from sglang.srt.beam_search.trie_config import TRIE_OUTPUT_HEAD_CONFIG_KEY
-from sglang.srt.configs.device_config import DeviceConfig
-from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.logits_processor import LogitsMetadata, LogitsProcessor
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.model_loader import get_model
-from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_utils import load_token_map
 from torch._subclasses import FakeTensorMode
 
@@ -28,35 +20,14 @@ from logitsurgery import SurgeryError
 from logitsurgery.runtime_patch import sglang_adapter
 from tests import tiny
 from tests.sglang_engine.conftest import DROPPED, KEPT, SCHEMES, assert_right
+from tests.sglang_engine.loader import decode, load
 
 TOKENS = list(range(300, 312))
-DENSE = ["pruned", "finite", "rescued"]
+DENSE = ["pruned", "finite"]
 every_head = pytest.mark.parametrize("head", DENSE)
-both_kinds = pytest.mark.parametrize("head", ["pruned", "rescued"])
 
 
-@pytest.fixture(scope="module", autouse=True)
-def runtime(zoo, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tmp_path_factory.mktemp('ranks')}/file")
-        load_plugins()
-        arguments = ServerArgs(model_path=str(zoo.path("llama")), device="cpu", attention_backend="torch_native")
-        context.publish(arguments, role="scheduler", ranks=context.SpawnRanks(world_rank=0, gpu_id=0))
-        bootstrap.init_parallel_runtime(server_args=arguments, device="cpu", dist_port=0)
-    with torch.no_grad():
-        yield
-
-
-def load(path, load_format="auto", dtype="float32", **settings):
-    return get_model(
-        model_config=ModelConfig(str(path), dtype=dtype, **settings),
-        load_config=LoadConfig(load_format=load_format),
-        device_config=DeviceConfig("cpu"),
-    )
-
-
-def decode(model, hidden, mode=ForwardMode.DECODE, **metadata):
-    return model.logits_processor(None, hidden, model.lm_head, LogitsMetadata(mode, **metadata)).next_token_logits
+pytestmark = pytest.mark.usefixtures("runtime")
 
 
 def edited(path, folder, **changes):
@@ -71,26 +42,21 @@ def edited(path, folder, **changes):
 def test_next_token_logits(zoo, family, head):
     model = load(zoo.path(family, head))
     hidden, expected = zoo.run(family, TOKENS, head)
+    assert type(model).__name__ == tiny.FAMILIES[family][0] and type(model).__module__.startswith("sglang.")
     assert model.lm_head.weight.shape == (512, tiny.HIDDEN)
-    assert_right(decode(model, hidden), expected, head)
+    assert_right(decode(model, hidden), expected)
 
 
-@both_kinds
-def test_multimodal_wrapper(zoo, head):
-    hidden, expected = zoo.run("gemma4_multimodal", TOKENS, head)
-    assert_right(decode(load(zoo.path("gemma4_multimodal", head)), hidden), expected, head)
-
-
-def test_a_rescued_head_is_exact_on_a_large_batch(zoo):
-    hidden, expected = zoo.run("gemma4", list(range(300, 400)))
-    assert_right(decode(load(zoo.path("gemma4", "rescued")), hidden), expected, None)
+def test_multimodal_wrapper(zoo):
+    hidden, expected = zoo.run("gemma4_multimodal", TOKENS, "pruned")
+    assert_right(decode(load(zoo.path("gemma4_multimodal", "pruned")), hidden), expected)
 
 
 @every_head
 def test_bfloat16(zoo, head):
     hidden, expected = zoo.run("llama", TOKENS, head)
     logits = decode(load(zoo.path("llama", head), dtype="bfloat16"), hidden.bfloat16())
-    torch.testing.assert_close(logits, expected, atol=1 if head == "rescued" else 0.05, rtol=0)
+    torch.testing.assert_close(logits, expected, atol=0.05, rtol=0)
 
 
 @every_head
@@ -100,11 +66,11 @@ def test_shared_buffer(zoo, family, head):
     hidden, expected = zoo.run(family, TOKENS, head)
     buffer = torch.full_like(expected, torch.nan)  # whatever a sampler left in it
     logits = decode(model, hidden, next_token_logits_buffer=buffer)
-    assert_right(logits, expected, head)
-    assert logits is buffer or (family, head) == ("gemma4", "rescued")  # on a CPU, SGLang's own cap makes a copy
+    assert_right(logits, expected)
+    assert logits is buffer
 
     before = buffer.clone()
-    assert_right(decode(model, hidden[:3], next_token_logits_buffer=buffer), expected[:3], head)
+    assert_right(decode(model, hidden[:3], next_token_logits_buffer=buffer), expected[:3])
     metadata = LogitsMetadata(ForwardMode.DECODE, next_token_logits_buffer=buffer)
     model.logits_processor._get_logits(-hidden, model.lm_head, metadata, use_logits_buffer=False)
     assert torch.equal(buffer, before)
@@ -116,13 +82,12 @@ def test_shared_buffer_when_the_padded_head_is_as_wide_as_the_vocabulary(zoo, tm
     hidden, expected = zoo.run("llama", TOKENS)
     expected[:, 400:410] = -torch.inf
     logits = decode(load(tmp_path / "model"), hidden, next_token_logits_buffer=torch.empty_like(expected))
-    assert_right(logits, expected, "pruned")
+    assert_right(logits, expected)
 
 
-@both_kinds
-def test_no_host_sync(zoo, head):
+def test_no_host_sync(zoo):
     """Fake tensors have no values, so any read of one, and any shape that depends on one, raises."""
-    model = load(zoo.path("gemma4", head))
+    model = load(zoo.path("gemma4", "pruned"))
     with FakeTensorMode(allow_non_fake_inputs=True):
         logits = decode(model, torch.empty(4, tiny.HIDDEN), next_token_logits_buffer=torch.empty(4, tiny.VOCAB))
     assert logits.shape == (4, tiny.VOCAB)
@@ -143,15 +108,14 @@ def test_multi_item_scoring(zoo, head, method, offset):
         token_ids_logprobs=[list(range(tiny.VOCAB))],
     )
     output = getattr(model.logits_processor, method)(torch.tensor(TOKENS), hidden, model.lm_head, metadata, [positions])
-    assert_right(output.input_token_ids_logprobs_val[0], logits[positions + offset].log_softmax(-1), head)
+    assert_right(output.input_token_ids_logprobs_val[0], logits[positions + offset].log_softmax(-1))
 
 
-@both_kinds
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
-def test_verify_logits(zoo, head, algorithm):
-    hidden, expected = zoo.run("llama", TOKENS, head)
+def test_verify_logits(zoo, algorithm):
+    hidden, expected = zoo.run("llama", TOKENS, "pruned")
     with context.get_spec().override(speculative_algorithm=algorithm):
-        assert_right(decode(load(zoo.path("llama", head)), hidden, ForwardMode.TARGET_VERIFY), expected, head)
+        assert_right(decode(load(zoo.path("llama", "pruned")), hidden, ForwardMode.TARGET_VERIFY), expected)
 
 
 def test_a_quantized_head_loads(zoo):
@@ -179,6 +143,19 @@ def test_every_scheme_reaches_the_head(zoo, scheme, monkeypatch):
     assert not [name for name in stored if name.startswith("lm_head.")]
 
 
+def test_the_marlin_repack_of_an_nvfp4_head(zoo, monkeypatch):
+    """Its Python runs. Only the two calls that need a GPU are replaced."""
+    module = "sglang.srt.layers.quantization.compressed_tensors.compressed_tensors"
+    monkeypatch.setattr(f"{module}._is_cpu", False)
+    monkeypatch.setattr(f"{module}.CompressedTensorsConfig._check_scheme_supported", lambda *_, **__: True)
+    marlin, repacked = "sglang.srt.layers.quantization.marlin_utils_fp4", []
+    monkeypatch.setattr(f"{marlin}.marlin_make_workspace", lambda *_: None)
+    repack = lambda b_q_weight, **sizes: repacked.append(sizes["size_n"]) or b_q_weight  # noqa: E731
+    monkeypatch.setattr(f"{marlin}.gptq_marlin_repack", repack, raising=False)
+    load(zoo.path("qwen3", "nvfp4"), dtype="bfloat16")
+    assert repacked == [512]
+
+
 def test_an_ordinary_model_beside_a_pruned_one(zoo):
     sglang_adapter.register()  # again
     pruned = load(zoo.path("llama", "pruned"))
@@ -186,14 +163,14 @@ def test_an_ordinary_model_beside_a_pruned_one(zoo):
         ordinary, gemma = load(zoo.path("llama")), load(zoo.path("gemma3"))
     for model, family, head in ((ordinary, "llama", None), (pruned, "llama", "pruned"), (gemma, "gemma3", None)):
         hidden, expected = zoo.run(family, TOKENS, head)
-        assert_right(decode(model, hidden), expected, head)
+        assert_right(decode(model, hidden), expected)
 
 
 def test_pck04_checkpoint(zoo, tmp_path, monkeypatch):
     monkeypatch.setenv("PCK04_KEEPSET", str(zoo.keepset))
     hidden, expected = zoo.run("llama", TOKENS, "pruned")
     model = load(edited(zoo.path("llama", "pruned"), tmp_path, logitsurgery=None))
-    assert_right(decode(model, hidden), expected, "pruned")
+    assert_right(decode(model, hidden), expected)
 
 
 def test_dummy_weights(zoo):
@@ -209,7 +186,7 @@ def test_exported_token_map(zoo, tmp_path):
 
 SETTINGS = {
     **{
-        name: (context.get_spec, {"speculative_algorithm": name}, f"{name}.*--speculative-token-map")
+        name: (context.get_spec, {"speculative_algorithm": name}, f"{name}.*LOGITSURGERY_DRAFT_KEEPSET")
         for name in ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "DFLASH", "DSPARK")
     },
     "lora": (context.get_lora, {"enable_lora": True}, "--lora-target-modules"),
@@ -223,50 +200,43 @@ SETTINGS = {
 }
 
 
-@both_kinds
 @pytest.mark.parametrize("name", SETTINGS)
-def test_refused_setting(zoo, head, name):
+def test_refused_setting(zoo, name):
     settings, values, message = SETTINGS[name]
     with settings().override(**values), pytest.raises(SurgeryError, match=message):
-        load(zoo.path("llama", head))
+        load(zoo.path("llama", "pruned"))
 
 
-@both_kinds
-def test_sharded_verify_is_refused(zoo, head, monkeypatch):
+def test_sharded_verify_is_refused(zoo, monkeypatch):
     monkeypatch.setenv("SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION", "1")
     with pytest.raises(SurgeryError, match="sharded verify"):
-        load(zoo.path("llama", head))
+        load(zoo.path("llama", "pruned"))
 
 
-@both_kinds
-def test_a_beam_trie_is_refused(zoo, head, tmp_path):
+def test_a_beam_trie_is_refused(zoo, tmp_path):
     with pytest.raises(SurgeryError, match="beam trie"):
-        load(edited(zoo.path("llama", head), tmp_path, **{TRIE_OUTPUT_HEAD_CONFIG_KEY: True}))
+        load(edited(zoo.path("llama", "pruned"), tmp_path, **{TRIE_OUTPUT_HEAD_CONFIG_KEY: True}))
 
 
-@both_kinds
 @pytest.mark.parametrize("load_format", ["layered", "runai_streamer"])
-def test_refused_loader(zoo, head, load_format):
+def test_refused_loader(zoo, load_format):
     with pytest.raises(SurgeryError, match="Use the default load format"):
-        load(zoo.path("llama", head), load_format)
+        load(zoo.path("llama", "pruned"), load_format)
 
 
-@both_kinds
-def test_lora_on_the_body_is_not_refused(zoo, head):
+def test_lora_on_the_body_is_not_refused(zoo):
     with context.get_lora().override(enable_lora=True, lora_target_modules={"qkv_proj", "o_proj"}):
-        load(zoo.path("llama", head))
+        load(zoo.path("llama", "pruned"))
 
 
 @every_head
 def test_fp32_head(zoo, head):
-    refusal = pytest.raises(SurgeryError, match="--enable-fp32-lm-head") if head == "rescued" else nullcontext()
     hidden, expected = zoo.run("llama", TOKENS, head)
-    with context.get_exec().features.override(enable_fp32_lm_head=True), refusal:
+    with context.get_exec().features.override(enable_fp32_lm_head=True):
         logits = decode(load(zoo.path("llama", head), dtype="bfloat16"), hidden.bfloat16())
         torch.testing.assert_close(logits, expected, atol=0.05, rtol=0)
 
 
-@both_kinds
 @pytest.mark.parametrize(
     ("family", "message"),
     [
@@ -275,16 +245,16 @@ def test_fp32_head(zoo, head):
         ("phi", "leaves out a head's bias"),
     ],
 )
-def test_refused_family(zoo, family, message, head):
+def test_refused_family(zoo, family, message):
     with pytest.raises(SurgeryError, match=f"{message}.*vLLM or transformers"):
-        load(zoo.path(family, head))
+        load(zoo.path(family, "pruned"))
 
 
 def test_stock_sglang_leaves_out_the_bias(zoo):
     """The reason for refusing Phi. When this fails, that refusal can go."""
     model = load(zoo.path("phi"))
     hidden, expected = zoo.run("phi", TOKENS)
-    assert_right(decode(model, hidden) + model.lm_head.bias, expected, None)
+    assert_right(decode(model, hidden) + model.lm_head.bias, expected)
 
 
 def test_a_tie_forced_back_on_is_refused(zoo):
@@ -298,8 +268,7 @@ def test_scoring_with_another_module_is_refused(zoo):
         model.logits_processor(None, torch.ones(1, 128), model.model.embed_tokens, LogitsMetadata(ForwardMode.DECODE))
 
 
-@both_kinds
-def test_a_padded_vocabulary_is_refused(zoo, head, monkeypatch):
+def test_a_padded_vocabulary_is_refused(zoo, monkeypatch):
     class Padded(LogitsProcessor):
         def __init__(self, config):
             super().__init__(config)
@@ -307,7 +276,7 @@ def test_a_padded_vocabulary_is_refused(zoo, head, monkeypatch):
 
     monkeypatch.setattr("sglang.srt.models.llama.LogitsProcessor", Padded)
     with pytest.raises(SurgeryError, match="pads its vocabulary"):
-        load(zoo.path("llama", head))
+        load(zoo.path("llama", "pruned"))
 
 
 def test_a_processor_with_arithmetic_of_its_own(zoo, monkeypatch):
@@ -317,9 +286,8 @@ def test_a_processor_with_arithmetic_of_its_own(zoo, monkeypatch):
 
     monkeypatch.setattr("sglang.srt.models.llama.LogitsProcessor", Halved)
     hidden, expected = zoo.run("llama", TOKENS, "pruned")
-    assert_right(decode(load(zoo.path("llama", "pruned")), hidden), expected / 2, "pruned")
-    with pytest.raises(SurgeryError, match="Prune without --rescue"):
-        load(zoo.path("llama", "rescued"))
+    assert_right(decode(load(zoo.path("llama", "pruned")), hidden), expected / 2)
+    assert not hasattr(load(zoo.path("llama", "rescued")), "logitsurgery_rescue")
 
 
 def test_a_moved_setting_names_the_tested_version(zoo, monkeypatch):

@@ -40,13 +40,13 @@ def check_every_logprob(client, zoo, family, head):
     answer = generate(client, return_logprob=True, logprob_start_len=0, token_ids_logprob=EVERY_TOKEN)
     info, output = answer["meta_info"], answer["output_ids"]
     expected = zoo.run(family, PROMPT + output[:-1], head)[1].log_softmax(-1)
-    assert_right(table(info["input_token_ids_logprobs"][1:] + info["output_token_ids_logprobs"]), expected, head)
+    assert_right(table(info["input_token_ids_logprobs"][1:] + info["output_token_ids_logprobs"]), expected)
     assert output == expected[len(PROMPT) - 1 :].argmax(-1).tolist()
     if head:
         assert set(output).isdisjoint(DROPPED) == (head != "rescued")
 
 
-@pytest.fixture(scope="class", params=[("llama", "pruned"), ("qwen3", "rescued")], ids="-".join)
+@pytest.fixture(scope="class", params=[("llama", "pruned")], ids="-".join)
 def served(request, zoo):
     flags = ("--constrained-json-disable-any-whitespace", "--admin-api-key", ADMIN_KEY)
     with serve(zoo.path(*request.param), *flags) as client:
@@ -83,7 +83,7 @@ class TestServer:
         labels, items = [KEPT[270], DROPPED[3], KEPT[-2]], [[9, 10], [KEPT[333]]]
         scores = post(client, "/v1/score", model="tiny", query=PROMPT, items=items, label_token_ids=labels)["scores"]
         expected = torch.stack([zoo.run(family, PROMPT + item, head)[1][-1].softmax(-1)[labels] for item in items])
-        torch.testing.assert_close(torch.tensor(scores), expected, atol=0, rtol=1e-3 if head == "pruned" else 0.5)
+        torch.testing.assert_close(torch.tensor(scores), expected, atol=0, rtol=1e-3)
 
     def test_weight_update_is_declined(self, served, zoo):
         client, family, head = served
@@ -102,7 +102,7 @@ def test_finite_fill_after_a_logit_scale(zoo):
 
 
 @extended
-@pytest.mark.parametrize(("family", "head"), [("llama", "pruned"), ("llama", "rescued"), ("qwen3", "rescued")])
+@pytest.mark.parametrize(("family", "head"), [("llama", "pruned"), ("qwen3", "rescued")])
 def test_tensor_parallel(zoo, family, head):
     with serve(zoo.path(family, head), "--tp-size", 2, SGLANG_CPU_OMP_THREADS_BIND="0|1") as client:
         check_every_logprob(client, zoo, family, head)

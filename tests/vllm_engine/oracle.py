@@ -60,15 +60,14 @@ def greedy(source, kind, prompt, steps):
 
 def check_logits(found, expected, kind, kept=KEPT):
     """The one checker for every dense head."""
-    if kind != "rescued":
-        torch.testing.assert_close(found, limited(expected, kind, kept), **TOLERANCE)  # -inf matches only -inf
-        return
-    dropped = dropped_mask(expected, kept)
-    torch.testing.assert_close(found[:, ~dropped], expected[:, ~dropped], **TOLERANCE)
-    found, expected = found[:, dropped], expected[:, dropped]
-    best = expected.topk(4).indices
+    torch.testing.assert_close(found, limited(expected, kind, kept), **TOLERANCE)  # -inf matches only -inf.
+
+
+def check_contract(found, expected, top_k=20):
+    """For logits that may have come through a screen."""
+    best = expected.topk(top_k).indices
     torch.testing.assert_close(found.gather(1, best), expected.gather(1, best), **TOLERANCE)
-    assert 0.01 < relative_error(found, expected) < 0.2, "the other dropped rows should be int4 estimates"
+    assert (found.softmax(1) - expected.softmax(1)).abs().sum(1).max() / 2 < 0.01
 
 
 def check_int8_logits(found, expected, kept=KEPT):
@@ -80,3 +79,12 @@ def check_int8_logits(found, expected, kept=KEPT):
 
 def relative_error(found, expected):
     return float((found.float() - expected).norm() / expected.norm())
+
+
+def fits(chances, drawn, bins=12):
+    """A chi-squared test at about the 0.1% level, over bins of tokens that have about equal chances."""
+    order = chances.argsort(descending=True)
+    bin_of = torch.empty_like(order).index_put_((order,), (chances[order].cumsum(0) * bins).long().clamp(max=bins - 1))
+    expected = torch.zeros(bins).index_add_(0, bin_of, chances) * len(drawn)
+    found = bin_of[torch.tensor(drawn)].bincount(minlength=bins)
+    return ((found - expected).square() / expected)[expected > 0].sum() < 32

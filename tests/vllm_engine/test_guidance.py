@@ -46,9 +46,8 @@ def test_guidance(zoo, kind):
     conditional, unconditional = (oracle.logits_after(zoo.source(), prompt, first) for prompt in PAIR)
     expected = oracle.limited(unconditional + SCALE * (conditional - unconditional), kind)
     assert first == second
-    # Rescue rescores each row's own best tokens, so the blend may meet an estimate.
     regret = expected.amax(-1) - expected[range(len(first)), first]
-    assert regret.max() <= (0.3 if kind == "rescued" else 0)
+    assert regret.max() == 0
 
 
 def test_the_default_fill_gives_nan(zoo):

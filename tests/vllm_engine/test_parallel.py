@@ -22,13 +22,13 @@ def local_argmax(worker, hidden):
 
 @pytest.mark.parametrize(("kind", "family"), [("pruned", "phi"), ("rescued", "phi"), ("rescued", "gemma4")])
 def test_tensor_parallel(zoo, kind, family, monkeypatch):
-    """Phi's head has a bias and rows of its own; Gemma 4's is capped, and rescored from a sharded embedding."""
+    """Phi's head has a bias and rows of its own; Gemma 4's is capped, and tied."""
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send `local_argmax` to the workers
     source = zoo.source(family)
     with start(zoo.get(kind, family), tensor_parallel_size=2) as llm:
         check_generation(llm, source, kind)
 
-        prompt = list(range(300, 364))  # so many rows that a rescued head takes the dense product
+        prompt = list(range(300, 364))
         found = rows(generate(llm, [prompt], prompt_logprobs=-1, max_tokens=1)[0].prompt_logprobs[1:])
         expected = oracle.limited(oracle.logits_after(source, prompt[:1], prompt[1:]), kind)
         torch.testing.assert_close(found, expected, **oracle.TOLERANCE)

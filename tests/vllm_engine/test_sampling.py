@@ -57,7 +57,7 @@ def test_penalties(zoo, kind, llm):
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / 0.6, logits[seen] * 0.6)
         counts = torch.tensor(chosen[:step], dtype=torch.long).bincount(minlength=tiny.VOCAB)
         logits += 0.5 * (counts > 0) - 0.4 * counts
-        assert logits.max() - logits[chosen[step]] < (1e-3 if kind == "pruned" else 0.3)
+        assert logits.max() - logits[chosen[step]] < 1e-3
 
 
 def test_logit_bias(zoo, kind, llm):

@@ -44,7 +44,7 @@ def test_echoed_logprobs(zoo, kind, post):
     reply = post("completions", prompt=prompt, max_tokens=1, echo=True, logprobs=1, prompt_logprobs=1)["choices"][0]
     logits = oracle.limited(oracle.logits_after(zoo.source(), prompt[:1], prompt[1:]), kind)
     expected = logits.log_softmax(-1)[range(3), prompt[1:]].clamp(min=-9999).tolist()
-    close = pytest.approx(expected, abs=1e-3 if kind == "pruned" else 0.4)
+    close = pytest.approx(expected, abs=1e-3)
     assert reply["logprobs"]["token_logprobs"][1:4] == close
     steps = zip(reply["prompt_logprobs"][1:], prompt[1:], strict=True)
     assert [step[str(token)]["logprob"] for step, token in steps] == close

@@ -33,18 +33,17 @@ def original_output(source, prompts):
         limited = tokens(generate(llm, prompts, max_tokens=STEPS, allowed_token_ids=KEPT))
         free = tokens(generate(llm, prompts, max_tokens=STEPS))
     assert limited != free
-    return {"pruned": limited, "rescued": free}
+    return limited
 
 
-@pytest.mark.parametrize("kind", ["pruned", pytest.param("rescued", marks=pytest.mark.extended)])
-def test_greedy_output_and_logits(source, prompts, original_output, kind, tmp_path, monkeypatch):
+def test_greedy_output_and_logits(source, prompts, original_output, tmp_path, monkeypatch):
     keepset = tmp_path / "keepset.json"
     keepset.write_text(json.dumps({"keep_ids": KEPT, "full_vocab": 49152}))
-    logitsurgery.prune(source, keepset=keepset, output=tmp_path / "model", rescue=kind == "rescued")
+    logitsurgery.prune(source, keepset=keepset, output=tmp_path / "model")
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     with start(tmp_path / "model") as llm:
         assert type(llm.llm_engine.engine_core).__name__ == "SyncMPClient"
-        assert tokens(generate(llm, prompts, max_tokens=STEPS)) == original_output[kind]
+        assert tokens(generate(llm, prompts, max_tokens=STEPS)) == original_output
         output = generate(llm, prompts[:1], max_tokens=4, logprobs=-1)[0].outputs[0]
     expected = oracle.logits_after(source, prompts[0], output.token_ids)
-    oracle.check_logits(rows(output.logprobs), expected, kind, KEPT)
+    oracle.check_logits(rows(output.logprobs), expected, "pruned", KEPT)

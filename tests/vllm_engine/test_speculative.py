@@ -11,10 +11,10 @@ pytestmark = pytest.mark.extended
 STEPS = 24
 
 
-def speculate(target, **speculation):
+def speculate(target, settings=None, **speculation):
     """The greedy output, and the share of drafted tokens that the target accepted."""
     config = {"num_speculative_tokens": 1, **speculation}
-    with start(target, speculative_config=config, disable_log_stats=False) as llm:
+    with start(target, speculative_config=config, disable_log_stats=False, **settings or {}) as llm:
         output = tokens(generate(llm, max_tokens=STEPS))
         counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     return output, counts["vllm:spec_decode_num_accepted_tokens"] / counts["vllm:spec_decode_num_draft_tokens"]

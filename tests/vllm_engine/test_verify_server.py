@@ -95,16 +95,12 @@ def test_generating_answers(zoo, url, corpus, tmp_path):
 
 @pytest.mark.extended
 def test_a_rescued_server_is_scored_through_its_screen(zoo, corpus, tmp_path):
-    keepset = tiny.write_keepset(tmp_path / "keepset.json", KEPT)
-    rescued = logitsurgery.prune(
-        zoo.source(), keepset=keepset, rescue=True, candidates=1, output=tmp_path / "out"
-    ).output
+    keepset, rescued = tiny.write_keepset(tmp_path / "keepset.json", KEPT), zoo.operate(zoo.peaked(), "rescued")
     local = verify_apart(rescued, corpus=corpus, **OPTIONS)
     with serve(rescued, *FLAGS) as url:
-        verify = partial(verify_apart, url, reference=zoo.source(), corpus=corpus, **OPTIONS)
-        for unpruned in (keepset, zoo.get("pruned")):  # as an original model that was left on the port would look
-            assert verify(keepset=unpruned).problems[0].cause == "served keepset"
-        for given in ({"keepset": rescued}, {"keepset": keepset, "decode_steps": True}):
+        verify = partial(verify_apart, url, reference=zoo.peaked(), corpus=corpus, **OPTIONS)
+        assert verify(keepset=keepset).problems[0].cause == "served keepset"  # It may be the original, left running.
+        for given in ({"keepset": rescued}, {"rescue": True}, {"keepset": keepset, "decode_steps": True}):
             served = verify(**given)
             assert_agrees(served, local)
-            assert served.top1_agreement < 1 and served.bounds["kl_kept"][0] > 1e-4  # the dense product gives 1 and 0
+            assert served.top1_agreement == 1

@@ -33,10 +33,14 @@ def stock(zoo):
     return elsewhere.call(outcomes, folders, VLLM_PLUGINS="")
 
 
-def test_a_pruned_checkpoint_fails_as_the_manual_says(stock, kind):
+def test_a_pruned_checkpoint_fails_as_the_manual_says(stock):
     line = "assert loaded_weight.shape[output_dim] == self.org_vocab_size"
-    assert line in stock[kind] and stock[kind].endswith("AssertionError\n")
+    assert line in stock["pruned"] and stock["pruned"].endswith("AssertionError\n")
     assert line in (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+
+
+def test_a_rescued_checkpoint_is_served_as_the_original(stock):
+    assert (stock["rescued"][1] == stock["ordinary"][1]).all()
 
 
 def test_the_plugin_changes_no_bit_of_an_ordinary_model(zoo, stock):

@@ -15,7 +15,7 @@ KEPT = tiny.keep_ids(504)  # no multiple of 64, so vLLM pads the head
 DROPPED = sorted(set(range(tiny.VOCAB)) - set(KEPT))
 KINDS = {
     "pruned": {},
-    "rescued": {"rescue": True},
+    "rescued": {"rescue": True, "keep_all": True, "keepset": None},
     "finite": {"fill": "finite"},
     "w4a16-asymmetric": {"quantize": "w4a16", "group_size": 32, "symmetric": False},
     **{scheme: {"quantize": scheme} for scheme in ("w8a8", "w8a16", "w4a16", "fp8", "nvfp4")},
@@ -56,6 +56,11 @@ def _save(folder, family, seed):
 
 
 @without_vllm
+def _save_peaked(folder, family, seed):
+    tiny.save_peaked(folder, family, seed)
+
+
+@without_vllm
 def _prune(source, **options):
     logitsurgery.prune(source, **options)
 
@@ -68,6 +73,12 @@ class Zoo:
         folder = self.root / f"{family}-{seed}"
         if not folder.exists():
             _save(folder, family, seed)
+        return folder
+
+    def peaked(self, family="llama", seed=0):
+        folder = self.root / f"{family}-{seed}-peaked"
+        if not folder.exists():
+            _save_peaked(folder, family, seed)
         return folder
 
     def get(self, kind, family="llama", seed=0):
@@ -95,7 +106,7 @@ def edited_copy(source, target, config=None, tensors=None):
     return target
 
 
-def eagle_drafter(zoo, folder):
+def eagle_drafter(zoo, folder, target=None):
     """A one-layer EAGLE drafter with no head of its own."""
 
     def tensors(stored):
@@ -104,7 +115,7 @@ def eagle_drafter(zoo, folder):
         stored.clear()
         stored.update(layer, **{"fc.weight": torch.eye(tiny.HIDDEN).repeat(1, 2)})
 
-    return edited_copy(zoo.source(), folder, lambda config: config.update(num_hidden_layers=1), tensors)
+    return edited_copy(target or zoo.source(), folder, lambda config: config.update(num_hidden_layers=1), tensors)
 
 
 def int8_body(zoo, folder):
@@ -140,6 +151,31 @@ def with_mtp(zoo, folder):
         settings["text_config"]["mtp_num_hidden_layers"] = 1
 
     return edited_copy(zoo.source("qwen3_5"), folder, config, tensors)
+
+
+@without_vllm
+def _save_glm(folder):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "first_k_dense_replace": 1}
+    settings = {**tiny.FAMILIES["llama"][1], **experts, "num_hidden_layers": 3}
+    tiny.build("Glm4MoeForCausalLM", settings).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+
+
+def glm_with_mtp(zoo):
+    """A GLM whose third layer is its MTP layer. vLLM's drafter loads `lm_head.weight` into a second head."""
+
+    def tensors(stored):
+        for norm in ("enorm", "hnorm", "shared_head.norm"):
+            stored[f"model.layers.2.{norm}.weight"] = torch.ones(tiny.HIDDEN)
+        stored["model.layers.2.eh_proj.weight"] = torch.eye(tiny.HIDDEN).repeat(1, 2)
+
+    def config(settings):
+        settings.update(num_hidden_layers=2, num_nextn_predict_layers=1)
+
+    if not (zoo.root / "glm-mtp").exists():
+        _save_glm(zoo.root / "glm")
+        edited_copy(zoo.root / "glm", zoo.root / "glm-mtp", config, tensors)
+    return zoo.root / "glm-mtp"
 
 
 def as_pck04(pruned, folder):

@@ -107,5 +107,5 @@ def compute_lm_head(
     logits = drafter.short_logits(lm_head, hidden_states, embedding_bias) if drafter else None
     rescue = rescue_on(lm_head)
     if logits is None and rescue is not None and embedding_bias is None:
-        logits = rescue(hidden_states, drafter.demand if drafter else ASKED.get())
+        logits = rescue(hidden_states, drafter.demand() if drafter else ASKED.get())
     return original(processor, hidden_states, lm_head, embedding_bias, **kwargs) if logits is None else logits

@@ -27,6 +27,7 @@ class Phase(enum.Enum):
 
 
 ASKED: ContextVar[Demand | Phase] = ContextVar("logitsurgery_asked", default=Phase.OUTSIDE)
+_TOP_K: ContextVar[int | None] = ContextVar("logitsurgery_top_k", default=None)  # Set inside `get_top_k_tokens`.
 POSTPONED = torch.empty(0)  # It stands in for the logits meanwhile. Nothing can be sampled from it.
 
 
@@ -134,7 +135,7 @@ def apply_head(
 def _demand_on(processor: Any, rescue: Any) -> Demand | None:
     asked, drafter = ASKED.get(), getattr(processor, "logitsurgery_drafter", None)
     if drafter is not None:
-        return drafter.demand(_TOP_K.get(), rescue.head.contract)
+        return drafter.demand(_TOP_K.get())
     if not hasattr(processor, "logitsurgery_is_target"):
         return None
     if asked is not Phase.OUTSIDE:
@@ -143,9 +144,6 @@ def _demand_on(processor: Any, rescue: Any) -> Demand | None:
     if top_k is None:
         return rescue.head.contract
     return Demand((Need(top_k, 1.0, LOGPROB_TOLERANCE),)) if top_k <= LARGEST_TOP_K else None
-
-
-_TOP_K: ContextVar[int | None] = ContextVar("logitsurgery_top_k", default=None)
 
 
 def top_k_tokens(

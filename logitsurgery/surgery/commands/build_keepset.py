@@ -17,6 +17,7 @@ from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.outputs import check_output, check_output_file
 from logitsurgery.surgery.io.storage import PathLike, write_json
+from logitsurgery.surgery.keepset.acceptance import DEFAULT_ACCEPTANCE, Acceptance, estimate_acceptance
 from logitsurgery.surgery.keepset.answerers import Answerer, LocalAnswerer, ServerAnswerer
 from logitsurgery.surgery.keepset.counts import (
     HELD_OUT,
@@ -59,6 +60,7 @@ class KeepsetResult:
     answer_miss_chance: float | None = None
     coverage_by_size: list[CoverageAt] = field(default_factory=list)
     dropped: list[DroppedToken] = field(default_factory=list)
+    acceptance: list[Acceptance] = field(default_factory=list)  # Estimates for a drafter, with `draft_tokens`.
 
 
 def build_keepset(
@@ -86,6 +88,8 @@ def build_keepset(
     answers: PathLike = "answers",
     max_new_tokens: int = 256,
     plot: PathLike | None = None,
+    draft_tokens: int | None = None,
+    acceptance: float | None = None,
     device: str | None = None,
     dtype: str | None = None,
     trust_remote_code: bool = False,
@@ -95,7 +99,7 @@ def build_keepset(
         corpus=as_list(corpus), counts=as_list(counts), size=size, coverage=coverage, holdout=holdout,
         max_tokens=max_tokens, weights=weights or {}, keep=[keep] if isinstance(keep, str) else keep,
         keep_scripts=[keep_scripts] if isinstance(keep_scripts, str) else keep_scripts,
-        output=output, save_counts=save_counts, plot=plot,
+        output=output, save_counts=save_counts, plot=plot, draft_tokens=draft_tokens, acceptance=acceptance,
     )  # fmt: skip
     generation = _Generation(answers, max_new_tokens, server, served_model, device, dtype)
     _check(request, generation, generate, shard)
@@ -123,6 +127,8 @@ class _Request:
     output: PathLike
     save_counts: PathLike | None
     plot: PathLike | None
+    draft_tokens: int | None
+    acceptance: float | None
 
     @property
     def only_count(self) -> bool:
@@ -169,6 +175,17 @@ def _check(request: _Request, generation: _Generation, generate: bool, shard: st
         (shard and max_tokens, "--shard excludes --max-tokens: the shards would not add up to one run."),
         (generation.server and not generate, "--server needs --generate."),
         (generate and not corpus, "--generate needs prompts from --corpus."),
+    )
+    drafts, acceptance = request.draft_tokens, request.acceptance
+    refuse_any(
+        (
+            drafts is not None and (not 1 <= drafts <= 64 or request.only_count),
+            "--draft-tokens takes 1 to 64, with a K.",
+        ),
+        (
+            acceptance is not None and not (drafts and 0 < acceptance <= 1),
+            "--acceptance takes a fraction, with --draft-tokens.",
+        ),
     )
     if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise SurgeryError(f"--plot {plot} must be .png, .svg or .pdf.")
@@ -242,6 +259,9 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
 
         plot_coverage(curves, size, ranked.pinned, Path(request.plot))
 
+    estimates = []
+    if request.draft_tokens and curves:
+        estimates = estimate_acceptance(curves.at(size), request.draft_tokens, request.acceptance or DEFAULT_ACCEPTANCE)
     totals = np.sum([source.tokens for source in ranked.counts.sources], axis=0)
     return replace(
         result,
@@ -253,6 +273,7 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
         answer_miss_chance=curves.at(size).answer_miss_chance if curves else None,
         coverage_by_size=curves.table(size, ranked.pinned) if curves else [],
         dropped=most_frequent_dropped(totals.sum(0), ranked.ranking[:size], ranked.vocabulary),
+        acceptance=estimates,
         warnings=result.warnings + ranked.warnings(request.coverage),
     )
 

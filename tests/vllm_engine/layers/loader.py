@@ -14,6 +14,9 @@ from vllm.model_executor.model_loader import get_model
 from tests.vllm_engine import oracle
 from tests.vllm_engine.engine import SETTINGS
 
+# On a CPU with bf16 instructions, the official wheel would ask for CPU kernels that only a CPU build has.
+_WITHOUT_BF16_KERNELS = patch("torch.cpu._is_avx512_bf16_supported", return_value=False)
+
 
 def configure(model, **settings):
     arguments = EngineArgs(model=str(model), **{**SETTINGS, "language_model_only": True, **settings})
@@ -24,7 +27,7 @@ def configure(model, **settings):
 @contextmanager
 def loading(config):
     gc.freeze()  # the loader collects twice, which takes longer than the loading
-    with set_current_vllm_config(config), patch("torch.accelerator.empty_cache"):
+    with set_current_vllm_config(config), patch("torch.accelerator.empty_cache"), _WITHOUT_BF16_KERNELS:
         _join_groups()
         yield
 
@@ -51,4 +54,11 @@ def head_of(model):
 @torch.inference_mode()
 def check_head(model, source, kind, **options):
     hidden, expected = oracle.head_io(source)
-    oracle.check_logits(model.compute_logits(hidden), expected, kind, **options)
+    if kind != "rescued":
+        return oracle.check_logits(model.compute_logits(hidden), expected, kind, **options)
+    oracle.check_contract(model.compute_logits(hidden), expected)
+    assert screen_of(model).rescored is not None
+
+
+def screen_of(model):
+    return next(module for module in model.modules() if hasattr(module, "logitsurgery_rescue")).logitsurgery_rescue.head

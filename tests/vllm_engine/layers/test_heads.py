@@ -6,13 +6,14 @@ import torch
 from tests import tiny
 from tests.vllm_engine import oracle
 from tests.vllm_engine.layers.loader import check_head, head_of, load
-from tests.vllm_engine.zoo import DROPPED, KEPT
+from tests.vllm_engine.zoo import DROPPED, FAMILIES, KEPT
 
 
 @pytest.mark.parametrize("family", ["llama", "llama_tied", "mistral", "qwen3", "granite", "gpt2", "gemma3", "gemma4"])
 def test_text_models(zoo, kind, family):
     model = load(zoo.get(kind, family))
-    assert head_of(model).org_vocab_size == len(KEPT)
+    assert head_of(model).org_vocab_size == (len(KEPT) if kind == "pruned" else tiny.VOCAB)
+    assert type(model).__name__ == FAMILIES[family][0] and type(model).__module__.startswith("vllm.")
     check_head(model, zoo.source(family), kind)
 
 
@@ -23,7 +24,9 @@ def test_multimodal_wrappers(zoo, kind, family):
 
 @pytest.mark.parametrize("family", ["llama_tied", "phi", "gpt_neox", "gemma2", "cohere"])
 def test_transformers_backend(zoo, kind, family):
-    check_head(load(zoo.get(kind, family), model_impl="transformers"), zoo.source(family), kind)
+    model = load(zoo.get(kind, family), model_impl="transformers")
+    assert type(model).__name__ == "TransformersForCausalLM"
+    check_head(model, zoo.source(family), kind)
 
 
 def test_cap_after_the_processor(zoo, kind):
@@ -64,7 +67,8 @@ def test_large_batch(zoo, kind):
 def test_half_precision(zoo, kind, dtype):
     hidden, expected = oracle.head_io(zoo.source("llama_tied"))
     found = load(zoo.get(kind, "llama_tied"), dtype=dtype).compute_logits(hidden.to(getattr(torch, dtype)))
-    assert oracle.relative_error(found[:, KEPT], expected[:, KEPT]) < 0.01
+    exact = KEPT if kind == "pruned" else expected[0].topk(10).indices
+    assert oracle.relative_error(found[:1, exact], expected[:1, exact]) < 0.01
     assert (torch.isneginf if kind == "pruned" else torch.isfinite)(found[:, DROPPED]).all()
 
 
@@ -72,11 +76,6 @@ def test_half_precision(zoo, kind, dtype):
 def test_finite_fill_survives_a_cap(zoo):
     hidden, _ = oracle.head_io(zoo.source("muse_glimmer"))
     assert (load(zoo.get("finite", "muse_glimmer")).compute_logits(hidden)[:, DROPPED] == -16384).all()
-
-
-def test_rescue_borrows_a_tied_embedding(zoo):
-    model = load(zoo.get("rescued", "llama_tied"))
-    assert model.lm_head.rescue.rows is model.model.embed_tokens.weight
 
 
 def test_pooling(zoo, kind):

@@ -1,11 +1,16 @@
 """What can't give the right logits is refused, with the way out."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+import torch.nn.functional as F
 import vllm
 from vllm.model_executor.model_loader.utils import initialize_model
 
 from logitsurgery import SurgeryError
+from logitsurgery.runtime_patch.engine import vllm_limits
+from logitsurgery.runtime_patch.format.marker import read_marker
 from tests import tiny
 from tests.vllm_engine.layers.loader import build, configure, load, loading
 from tests.vllm_engine.zoo import DROPPED, KEPT, edited_copy
@@ -14,78 +19,86 @@ OFFICIAL = vllm.__version_tuple__ >= (0, 35)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "cohere"])
-def test_class_with_no_head(zoo, kind, family):
+def test_class_with_no_head(zoo, family):
     with pytest.raises(SurgeryError, match=r"no separate head.*--model-impl transformers"):
-        load(zoo.get(kind, family))
+        load(zoo.get("pruned", family))
 
 
 @pytest.mark.parametrize("load_format", ["sharded_state", "runai_streamer_sharded"])
-def test_raw_load_format(zoo, kind, load_format):
+def test_raw_load_format(zoo, load_format):
     with pytest.raises(SurgeryError, match=f"--load-format {load_format}"):
-        load(zoo.get(kind), load_format=load_format)
+        load(zoo.get("pruned"), load_format=load_format)
 
 
-def test_building_outside_the_loader(zoo, kind):
+def test_building_outside_the_loader(zoo):
     """As the tensorizer and IPC loaders do."""
-    config = configure(zoo.get(kind))
+    config = configure(zoo.get("pruned"))
     with loading(config), pytest.raises(SurgeryError, match="outside vLLM's standard loader"):
         initialize_model(vllm_config=config)
 
 
-def test_batch_sharded_sampling(zoo, kind):
-    config = configure(zoo.get(kind))
+def test_batch_sharded_sampling(zoo):
+    config = configure(zoo.get("pruned"))
     assert config.parallel_config.enable_batch_sharded_sampling in (None, False)
     config.parallel_config.enable_batch_sharded_sampling = True  # the flag itself needs several GPUs
     with pytest.raises(SurgeryError, match="Drop --enable-batch-sharded-sampling"):
         build(config)
 
 
-def test_ungathered_logits(zoo, kind):
-    model = load(zoo.get(kind))
+def test_ungathered_logits(zoo):
+    model = load(zoo.get("pruned"))
     with pytest.raises(SurgeryError, match="ungathered"):
         model.logits_processor(model.lm_head, torch.ones(1, tiny.HIDDEN), skip_gather=True)
 
 
-def test_class_that_goes_round_the_processor(zoo, kind):
-    model = load(zoo.get(kind))
+def test_class_that_goes_round_the_processor(zoo):
+    model = load(zoo.get("pruned"))
     model.logits_processor.forward = lambda head, hidden, *_: hidden @ head.weight.T
     with pytest.raises(SurgeryError, match="512 logits for a vocabulary of 1024"):
         model.compute_logits(torch.ones(1, tiny.HIDDEN))
 
 
-def test_classifying_from_head_rows(zoo, kind):
+def test_classifying_from_head_rows(zoo):
     with pytest.raises(SurgeryError, match=r"--convert classify.*head_rows"):
-        load(zoo.get(kind), runner="pooling", convert="classify")
+        load(zoo.get("pruned"), runner="pooling", convert="classify")
 
 
-def test_lora_on_the_head(zoo, kind):
+def test_lora_on_the_head(zoo):
     with pytest.raises(SurgeryError, match="--lora-target-modules qkv_proj"):
-        load(zoo.get(kind), enable_lora=True, lora_target_modules=["o_proj", "lm_head"])
-    config = configure(zoo.get(kind), enable_lora=True)
+        load(zoo.get("pruned"), enable_lora=True, lora_target_modules=["o_proj", "lm_head"])
+    config = configure(zoo.get("pruned"), enable_lora=True)
     if OFFICIAL:  # it leaves the head alone unless asked
-        load(zoo.get(kind), enable_lora=True)
+        load(zoo.get("pruned"), enable_lora=True)
         config.lora_config.enable_embedding_modules = True
     with pytest.raises(SurgeryError, match="--lora-target-modules qkv_proj"):
         build(config)
 
 
-def test_head_dtype_with_rescue(zoo):
-    with pytest.raises(SurgeryError, match="Drop head_dtype"):
-        load(zoo.get("rescued"), dtype="bfloat16", hf_overrides={"head_dtype": "float32"})
-
-
-def test_missing_head(zoo, kind, tmp_path):
+def test_missing_head(zoo, tmp_path):
     """Beside a quantized body vLLM's own check for missing weights is off."""
-    folder = edited_copy(zoo.get(kind), tmp_path / "m", tensors=lambda stored: stored.pop("lm_head.weight"))
+    folder = edited_copy(zoo.get("pruned"), tmp_path / "m", tensors=lambda stored: stored.pop("lm_head.weight"))
     with pytest.raises(SurgeryError, match="did not load the stored head"):
         load(folder, model_loader_extra_config={"enable_weights_track": False})
 
 
-def test_missing_screen(zoo, tmp_path):
-    folder = edited_copy(zoo.get("rescued"), tmp_path / "m")
-    (folder / "logitsurgery/rescue.safetensors").unlink()
-    with pytest.raises(SurgeryError, match="Copy the whole checkpoint folder"):
-        load(folder)
+def test_a_loader_that_transforms_the_whole_head(zoo, monkeypatch):
+    """Ling's loader divides each column by its length over all rows. Baichuan's does so for each row, which is safe."""
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    load_weights = LlamaForCausalLM.load_weights
+
+    def normalising(dim):
+        def loader(model, weights):
+            changed = ((name, F.normalize(rows, dim=dim) if "lm_head" in name else rows) for name, rows in weights)
+            return load_weights(model, changed)
+
+        return loader
+
+    monkeypatch.setattr(LlamaForCausalLM, "load_weights", normalising(1))
+    load(zoo.get("pruned"))
+    monkeypatch.setattr(LlamaForCausalLM, "load_weights", normalising(0))
+    with pytest.raises(SurgeryError, match="transforms the whole head"):
+        load(zoo.get("pruned"))
 
 
 def test_marker_from_a_newer_release(zoo, tmp_path):
@@ -109,13 +122,25 @@ def test_request_that_allows_only_dropped_tokens(zoo):
 
 if OFFICIAL:  # 0.32 has neither option
 
-    def test_monokernel(zoo, kind):
+    def test_monokernel(zoo):
         with pytest.raises(SurgeryError, match="Drop --monokernel"):
-            load(zoo.get(kind), additional_config={"decode_backend": "latency_specialized"})
+            load(zoo.get("pruned"), additional_config={"decode_backend": "latency_specialized"})
 
-    def test_draft_head_quantization(zoo, kind):
-        config = configure(zoo.get(kind), speculative_config={"model": str(zoo.source()), "num_speculative_tokens": 1})
+    def test_draft_head_quantization(zoo):
+        config = configure(
+            zoo.get("pruned"), speculative_config={"model": str(zoo.source()), "num_speculative_tokens": 1}
+        )
         assert config.speculative_config.draft_lm_head_quantization is None
         config.speculative_config.draft_lm_head_quantization = "fp8"  # the option itself needs a GPU
         with pytest.raises(SurgeryError, match="draft_lm_head_quantization"):
             build(config)
+
+    def test_a_drafter_that_reads_head_rows_by_token_id(zoo):
+        from vllm.model_executor.models import llama_eagle, qwen3_dspine
+
+        config = SimpleNamespace(speculative_config=SimpleNamespace(method="dflash"))
+        marker = read_marker(configure(zoo.get("pruned")).model_config.hf_config)
+        dspine = next(one for name, one in vars(qwen3_dspine).items() if "DSpine" in name and name.endswith("CausalLM"))
+        vllm_limits.check_drafter(marker, config, object.__new__(llama_eagle.EagleLlamaForCausalLM))
+        with pytest.raises(SurgeryError, match=r"reads the head's rows itself .*qwen3_dspine"):
+            vllm_limits.check_drafter(marker, config, object.__new__(dspine))

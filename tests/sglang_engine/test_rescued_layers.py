@@ -1,0 +1,167 @@
+"""Rescue and draft keepsets on SGLang's real layers, for the classes and drafters that it can't serve on a CPU."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt import runtime_context as context
+from sglang.srt.layers.logits_processor import LogitsMetadata
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from torch._subclasses import FakeTensorMode
+
+from logitsurgery.runtime_patch.engine import sglang_drafters, updates
+from logitsurgery.runtime_patch.engine.hooks import setting
+from logitsurgery.runtime_patch.engine.sglang_rescue import ASKED
+from tests import tiny
+from tests.sglang_engine.conftest import DROPPED, KEPT, assert_right
+from tests.sglang_engine.loader import decode, head_of, load, start_runtime
+
+pytestmark = pytest.mark.usefixtures("runtime")
+TOKENS = list(range(300, 312))
+
+
+@pytest.fixture(autouse=True)
+def switch(monkeypatch):
+    monkeypatch.setenv("LOGITSURGERY_RESCUE", "1")
+
+
+def screened(model, hidden):
+    head = model.logitsurgery_rescue.head
+    with setting(ASKED, head.contract):
+        logits = decode(model, hidden)
+    assert head.rescored is not None
+    return logits
+
+
+def assert_contract(found, expected):
+    best = expected.topk(20).indices
+    assert_right(found.gather(1, best), expected.gather(1, best))
+    assert (found.softmax(1) - expected.softmax(1)).abs().sum(1).max() / 2 < 0.01
+
+
+@pytest.mark.parametrize("family", ["llama", "granite", "gemma2", "gemma3", "gemma4", "gemma4_multimodal", "gpt2"])
+def test_any_class(zoo, family):
+    model = load(zoo.path(family))
+    assert type(model).__name__ == tiny.FAMILIES[family][0] and type(model).__module__.startswith("sglang.")
+    hidden, expected = zoo.run(family, TOKENS)
+    assert_contract(screened(model, hidden), expected)
+    assert_right(decode(model, hidden), expected)  # A call that says nothing of its use is dense.
+
+
+def test_another_load_format_and_a_head_in_float32(zoo):
+    hidden, expected = zoo.run("llama-peaked", TOKENS)
+    assert_contract(screened(load(zoo.path("llama-peaked"), "layered"), hidden), expected)
+    with context.get_exec().features.override(enable_fp32_lm_head=True):
+        model = load(zoo.path("llama-peaked"), dtype="bfloat16")
+    assert_contract(screened(model, hidden.bfloat16()), hidden.bfloat16().float() @ model.lm_head.weight.float().T)
+
+
+def test_format_1(zoo, tmp_path, monkeypatch):
+    monkeypatch.delenv("LOGITSURGERY_RESCUE")
+    hidden, expected = zoo.run("llama-peaked", TOKENS)
+    found = screened(load(tiny.rescued_format_1(zoo.path("llama-peaked"), tmp_path / "old", KEPT)), hidden)
+    assert_contract(found, expected)
+    assert_right(found[:, KEPT], expected[:, KEPT])
+
+
+def test_no_host_sync(zoo):
+    """Fake tensors have no values, so any read of one, and any shape that depends on one, raises."""
+    model = load(zoo.path("gemma4"))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert screened(model, torch.empty(4, tiny.HIDDEN)).shape == (4, tiny.VOCAB)
+
+
+def test_multi_item_scoring_is_dense(zoo):
+    model, (hidden, logits) = load(zoo.path("llama-peaked")), zoo.run("llama-peaked", TOKENS)
+    every, positions = [list(range(tiny.VOCAB))], torch.tensor([3, 7, 11])
+    metadata = LogitsMetadata(
+        ForwardMode.EXTEND, extend_seq_lens_cpu=[12], extend_token_ids_logprob=True, token_ids_logprobs=every
+    )
+    score = model.logits_processor.compute_logprobs_for_multi_item_scoring
+    output = score(torch.tensor(TOKENS), hidden, model.lm_head, metadata, [positions])
+    assert_right(output.input_token_ids_logprobs_val[0], logits[positions - 1].log_softmax(-1))
+
+
+def test_deterministic_inference_serves_on_its_own_head(zoo, caplog):
+    with context.get_exec().deterministic.override(enable_deterministic_inference=True):
+        assert not hasattr(load(zoo.path("llama")), "logitsurgery_rescue")
+    assert "because deterministic inference is on" in caplog.text
+
+
+def eagle_for(target, zoo):
+    """A drafter that is handed the target's tensors, as SGLang's EAGLE and MTP workers do it."""
+    with context.get_spec().override(speculative_algorithm="EAGLE"):
+        drafter = load(zoo.path("llama"), is_drafter=True)
+    drafter.set_embed_and_head(*target.get_embed_and_head())
+    return drafter
+
+
+def test_a_drafter_shares_the_targets_screen(zoo):
+    target, (hidden, expected) = load(zoo.path("llama-peaked")), zoo.run("llama-peaked", TOKENS)
+    assert decode(eagle_for(target, zoo), hidden).argmax(1).equal(expected.argmax(1))
+    assert target.logitsurgery_rescue.head.rescored.max() < tiny.VOCAB / 2
+
+
+def test_a_draft_keepset_leaves_the_target_alone_and_follows_its_weights(zoo, monkeypatch):
+    monkeypatch.setenv("LOGITSURGERY_DRAFT_KEEPSET", str(zoo.keepset))
+    target, (hidden, expected) = load(zoo.path("llama-peaked")), zoo.run("llama-peaked", TOKENS)
+    drafter, short = eagle_for(target, zoo), expected.index_fill(1, torch.tensor(DROPPED), -torch.inf)
+    assert_right(decode(drafter, hidden), short)
+    assert_right(decode(target, hidden), expected)
+
+    target.load_weights([("lm_head.weight", -target.lm_head.weight)])
+    updates.before_step(was_idle=False)
+    assert_right(decode(drafter, hidden)[:, KEPT], -expected[:, KEPT])
+    assert_contract(screened(target, hidden), -expected)
+
+
+def dflash_drafts(target, drafter_path, hidden):
+    """The drafts of DFlash's own two samplers: the one that runs eagerly, and the one for a graph."""
+    from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2, _DflashDraftSampler
+
+    with context.get_spec().override(speculative_algorithm="DFLASH"):
+        worker = SimpleNamespace(draft_model=load(drafter_path, is_drafter=True), _sampling_lm_head=head_of(target))
+    eager = DFlashWorkerV2._greedy_sample_from_vocab_parallel_head(
+        worker, hidden_states=hidden, lm_head=head_of(target)
+    )
+    sampler = _DflashDraftSampler(weight=head_of(target).weight, block_size=4, num_org=0, org_vocab_start=0, max_bs=3)
+    sglang_drafters._note_dflash_sampler(lambda _: sampler, worker)(hidden)
+    assert sampler.out.equal(eager.view(3, 4)[:, 1:].flatten())
+    return eager
+
+
+def on_one_of_two_ranks(rank, meeting_file, paths, keepset, hidden):
+    start_runtime(paths["llama-peaked"], meeting_file, rank, 2)
+    with torch.no_grad():
+        models = {family: load(path) for family, path in paths.items()}
+        found = {family: screened(model, hidden[family]) for family, model in models.items()}
+        target, states = models["llama-peaked"], hidden["llama-peaked"]
+        found["rescued drafts"] = dflash_drafts(target, paths["llama-peaked"], states)
+        os.environ["LOGITSURGERY_DRAFT_KEEPSET"] = str(keepset)
+        found["short drafts"] = dflash_drafts(target, paths["llama-peaked"], states)
+        found["short"] = decode(eagle_for(target, SimpleNamespace(path=lambda _: paths["llama-peaked"])), states)
+    rows = {family: len(head_of(model).weight) for family, model in models.items()}
+    return {name: tensor.numpy() for name, tensor in found.items()}, rows, type(models["gemma4"]).__module__
+
+
+def test_two_ranks_equal_one(zoo, tmp_path):
+    """Qwen3's tied embedding is split between the ranks, and Gemma 4's is whole on each."""
+    families = ("llama-peaked", "qwen3", "gemma4")
+    paths = {family: zoo.path(family) for family in families}
+    hidden, expected = ({family: zoo.run(family, TOKENS)[part] for family in families} for part in (0, 1))
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        jobs = [
+            pool.submit(on_one_of_two_ranks, rank, tmp_path / "file", paths, zoo.keepset, hidden) for rank in (0, 1)
+        ]
+        results = [job.result(timeout=300) for job in jobs]
+    short = expected["llama-peaked"].index_fill(1, torch.tensor(DROPPED), -torch.inf)
+    for found, rows, gemma_module in results:
+        assert rows == {"llama-peaked": 512, "qwen3": 512, "gemma4": 1024} and gemma_module.endswith("gemma4_causal")
+        for family in families:
+            assert_contract(torch.from_numpy(found[family]), expected[family])
+        assert_right(torch.from_numpy(found["short"]), short)
+        assert found["short drafts"].tolist() == short.argmax(1).tolist()
+        assert found["rescued drafts"].tolist() == expected["llama-peaked"].argmax(1).tolist()

@@ -1,0 +1,142 @@
+"""`LOGITSURGERY_RESCUE=1` in a whole server: each kind of request gets the stock server's answer."""
+
+import json
+import re
+import secrets
+
+import pytest
+from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
+
+from tests import tiny
+from tests.sglang_engine.server import serve
+from tests.sglang_engine.test_server import post
+
+ADMIN_KEY = secrets.token_hex()
+FLAGS = ("--constrained-json-disable-any-whitespace", "--admin-api-key", ADMIN_KEY, "--enable-custom-logit-processor")
+FLAGS += ("--disable-radix-cache",)
+RESCUE = {"LOGITSURGERY_RESCUE": "1", "LOGITSURGERY_AUDIT": "1"}
+TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+PROMPTS = [[1, *range(600 + 30 * index, 630 + 30 * index)] for index in range(3)]
+FEW, MOST = list(range(700, 724)), [token for token in range(3, tiny.VOCAB) if token % 40]
+SCHEMA = {"type": "object", "properties": {"ñ": {"type": "string", "pattern": "^[QXZJ]{6}$"}}, "required": ["ñ"]}
+# Each has its sampling parameters, and the rest of its request.
+SCREENED = {
+    "greedy": ({}, {}),
+    "logit_bias": ({"logit_bias": dict.fromkeys(map(str, FEW), 60)}, {}),
+    "penalties": ({"repetition_penalty": 0.05, "presence_penalty": -2, "frequency_penalty": 2}, {}),
+    "min_new_tokens": ({"min_new_tokens": 12, "stop_token_ids": MOST, "ignore_eos": False}, {}),
+    "regex": ({"regex": "[QXZJ#@~^|]{30}", "ignore_eos": False}, {}),
+    "json": ({"json_schema": json.dumps(SCHEMA), "ignore_eos": False}, {}),
+    "logprobs": ({}, {"return_logprob": True, "top_logprobs_num": 100}),
+    "prompt logprobs": ({}, {"return_logprob": True, "logprob_start_len": 0}),
+}
+DENSE = {
+    "named logprobs": ({}, {"return_logprob": True, "token_ids_logprob": FEW}),
+    "mask with logprobs": (SCREENED["regex"][0], {"return_logprob": True, "top_logprobs_num": 5}),
+    "custom": (
+        {"custom_params": {"token_ids": MOST}},
+        {"custom_logit_processor": DisallowedTokensLogitsProcessor.to_str()},
+    ),
+}
+KINDS = SCREENED | DENSE
+
+
+def ask(client, name):
+    """For each prompt its tokens, and every logprob that came with them."""
+    sampling, rest = KINDS[name]
+    sampling = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True, **sampling}
+    answers = post(client, "/generate", input_ids=PROMPTS, sampling_params=sampling, **rest)
+    lists = [value for one in answers for key, value in one["meta_info"].items() if key.endswith("_logprobs")]
+    return [one["output_ids"] for one in answers], list(numbers_in(lists))
+
+
+def numbers_in(value):
+    """An entry is a logprob, its token and its text. Tokens that tie at -inf come in any order."""
+    if value and isinstance(value[0], float):
+        yield from value[:2] if value[0] > -1e30 else ()
+    elif value:
+        for inner in value:
+            yield from numbers_in(inner) if isinstance(inner, list) else ()
+
+
+def agree(found, expected):
+    return found[0] == expected[0] and found[1] == pytest.approx(expected[1], abs=0.01)
+
+
+def audited_steps(client):
+    lines = re.findall(r"audit of .*: (\d+) steps checked, (\d+) mismatches", client.log.read_text())
+    assert {mismatches for _, mismatches in lines} <= {"0"}
+    return max((int(steps) for steps, _ in lines), default=0)
+
+
+@pytest.fixture(scope="module")
+def expected(zoo):
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, SGLANG_PLUGINS="none") as client:
+        return {name: ask(client, name) for name in KINDS}
+
+
+class TestOneRank:
+    @pytest.fixture(scope="class")
+    def client(self, zoo):
+        with serve(zoo.path("qwen3-peaked"), *FLAGS, **RESCUE) as client:
+            assert "type=Qwen3ForCausalLM" in client.log.read_text() and "has a rescued head" in client.log.read_text()
+            yield client
+
+    def test_what_is_not_recognised_never_reaches_the_screen(self, client, expected):
+        assert all(agree(ask(client, name), expected[name]) for name in DENSE) and audited_steps(client) == 0
+
+    @pytest.mark.parametrize("name", SCREENED)
+    def test_each_kind_of_request(self, client, expected, name):
+        assert agree(ask(client, name), expected[name])
+
+    def test_those_went_through_the_screen(self, client):
+        assert audited_steps(client) >= 64
+
+    def test_top_k_above_the_default(self, client, zoo):
+        sampling = {"max_new_tokens": 2, "temperature": 1000, "top_k": 100, "n": 60, "ignore_eos": True}
+        for answer in post(client, "/generate", input_ids=PROMPTS[0], sampling_params=sampling):
+            tokens = answer["output_ids"]
+            best = zoo.run("qwen3-peaked", PROMPTS[0] + tokens[:1])[1][-2:].topk(100).indices
+            assert tokens[0] in best[0] and tokens[1] in best[1]
+
+    def test_new_weights_give_the_new_models_tokens(self, client, zoo, tmp_path):
+        new, headers = tiny.save_peaked(tmp_path / "new", "qwen3", seed=1), {"Authorization": f"Bearer {ADMIN_KEY}"}
+        assert client.post("/update_weights_from_disk", json={"model_path": str(new)}, headers=headers).json()[
+            "success"
+        ]
+        tokens = ask(client, "greedy")[0][0]
+        logits = zoo.run_folder(new, "qwen3", PROMPTS[0] + tokens[:-1])[1]
+        assert tokens == logits[len(PROMPTS[0]) - 1 :].argmax(1).tolist()
+        assert "rebuilt the screen" in client.log.read_text() and audited_steps(client)
+
+
+def test_two_ranks_equal_one(zoo, expected):
+    override = ("--json-model-override-args", '{"logitsurgery_rescue": {"audit": 1}}')
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, *override, "--tp-size", 2, **TWO_RANKS) as client:
+        assert [name for name in KINDS if not agree(ask(client, name), expected[name])] == []
+        assert audited_steps(client) >= 64
+
+
+@pytest.mark.extended
+def test_each_goes_wrong_without_its_guard(zoo, expected, tmp_path):
+    """A second plugin tells the head that every step needs only its best token."""
+    (tmp_path / "unguarded.py").write_text(
+        "def register():\n"
+        "    from logitsurgery.runtime_patch.engine import sglang_steps as steps\n"
+        "    steps.sampling_of = lambda *_: steps.Sampling(0)\n"
+    )
+    (tmp_path / "unguarded-1.dist-info").mkdir()
+    (tmp_path / "unguarded-1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: unguarded\nVersion: 1\n")
+    (tmp_path / "unguarded-1.dist-info/entry_points.txt").write_text("[sglang.srt.plugins]\nun = unguarded:register\n")
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, LOGITSURGERY_RESCUE="1", PYTHONPATH=str(tmp_path)) as client:
+        right = [name for name in KINDS if agree(ask(client, name), expected[name])]
+    assert set(right) <= {"greedy", "json", "prompt logprobs"}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("flags", [("--enable-dp-lm-head",), ()], ids=["own requests", "gathered requests"])
+def test_dp_attention(zoo, expected, flags):
+    parallel = ("--tp-size", 2, "--attn-dp-size", 2, *flags)
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, *parallel, **RESCUE, **TWO_RANKS) as client:
+        assert all(ask(client, name)[0] == expected[name][0] for name in ("greedy", "logit_bias", "regex"))
+        assert bool(audited_steps(client)) == bool(flags)

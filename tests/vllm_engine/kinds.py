@@ -1,0 +1,92 @@
+"""Every kind of request that could lift an estimate, and how a rescued engine's answers are held to the stock one's."""
+
+import json
+
+import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.vllm_engine import elsewhere
+from tests.vllm_engine.engine import start
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"enum": ["Oslo", "Тверь", "Quito", "Zug"]},
+        "code": {"type": "string", "pattern": "^[QXZJ]{6}$"},
+    },
+    "required": ["city", "code"],
+    "additionalProperties": False,
+}
+# These are served through the screen, and each goes wrong if the head is not told about it.
+GUARDED = ("allowed_token_ids", "bad words", "logit_bias", "penalties", "min_tokens", "regex", "top_k", "logprobs")
+SCREENED = (*GUARDED, "greedy", "json", "top_p", "no cut-off", "prompt logprobs")
+DENSE = ("mask with logprobs", "sampled logprobs", "named logprobs")
+
+
+def kinds(unlikely, likely):
+    """`unlikely` are tokens that the model would hardly write, and `likely` the rest that it might."""
+    few = unlikely[:24]
+    return {
+        "greedy": {},
+        "allowed_token_ids": {"allowed_token_ids": few},
+        "bad words": {"bad_words": likely},
+        "logit_bias": {"logit_bias": dict.fromkeys(few, 60)},
+        "penalties": {"repetition_penalty": 0.05, "presence_penalty": -2, "frequency_penalty": 2},
+        "min_tokens": {"min_tokens": 12, "stop_token_ids": likely},
+        "regex": {"structured_outputs": StructuredOutputsParams(regex="[QXZJ#@~^|]{30}")},
+        "json": {"structured_outputs": StructuredOutputsParams(json=json.dumps(SCHEMA))},
+        "top_k": {"temperature": 2, "top_k": 200},
+        "top_p": {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
+        "no cut-off": {"temperature": 0.3},
+        "logprobs": {"logprobs": 100},
+        "prompt logprobs": {"prompt_logprobs": 3},
+        "mask with logprobs": {"allowed_token_ids": few, "logprobs": 5},
+        "sampled logprobs": {"temperature": 2, "logprobs": 0},
+        "named logprobs": {"logprob_token_ids": few[:5]},
+    }
+
+
+def params_of(options, steps=12):
+    options = {"temperature": 0, "max_tokens": steps, "seed": 0, "detokenize": False, **options}
+    banned = options.pop("bad_words", None)
+    options["min_tokens"] = min(steps, options.get("min_tokens", 0))
+    params = SamplingParams(**options, ignore_eos="structured_outputs" not in options)
+    if banned:  # As text, they could not name single tokens exactly.
+        params._bad_words_token_ids = [[token] for token in banned]
+    return params
+
+
+def ask(llm, prompts, params):
+    """For each prompt: its tokens, and every logprob and rank that came with them."""
+    answers = []
+    for result in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False):
+        output = result.outputs[0]
+        steps = [*(result.prompt_logprobs or ())[1:], *(output.logprobs or ())]
+        logprobs = {(at, token): entry.logprob for at, step in enumerate(steps) for token, entry in step.items()}
+        answers.append((list(output.token_ids), logprobs))
+    return answers
+
+
+def ask_each(llm, prompts, requests, steps):
+    answers = {name: ask(llm, prompts, params_of(options, steps)) for name, options in requests.items()}
+    mixed = [
+        params_of(requests[name], steps) for name in ("greedy", "allowed_token_ids", "regex", "top_k", "penalties")
+    ]
+    return {**answers, "mixed": ask(llm, prompts[:1] * len(mixed), mixed)}
+
+
+def _answers_of(model, prompts, requests, steps, settings):
+    with start(model, logprobs_mode="raw_logprobs", **settings) as llm:
+        return ask_each(llm, prompts, requests, steps)
+
+
+def stock_answers(model, prompts, requests, steps=12, **settings):
+    return elsewhere.call(_answers_of, model, prompts, requests, steps, settings, VLLM_PLUGINS="")
+
+
+def agree(found, expected):
+    return all(
+        tokens == their_tokens and logprobs == pytest.approx(their_logprobs, abs=0.01)
+        for (tokens, logprobs), (their_tokens, their_logprobs) in zip(found, expected, strict=True)
+    )

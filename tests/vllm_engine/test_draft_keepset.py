@@ -1,0 +1,116 @@
+"""Drafters with a short or a rescued head, in a real engine. Speculation never changes the target's answers."""
+
+import pytest
+import torch
+
+import logitsurgery
+from logitsurgery.runtime_patch.heads.draft import DraftRows
+from tests import tiny
+from tests.vllm_engine import elsewhere, oracle
+from tests.vllm_engine.engine import PROMPTS, generate, start, tokens
+from tests.vllm_engine.test_speculative import STEPS, speculate
+from tests.vllm_engine.zoo import KEPT, eagle_drafter, glm_with_mtp, with_mtp
+
+extended = pytest.mark.extended
+
+
+@pytest.fixture
+def short_calls(monkeypatch, tmp_path):
+    """Sets the draft keepset, and lists the number of rows of each call of a short head."""
+    monkeypatch.setenv("LOGITSURGERY_DRAFT_KEEPSET", str(tiny.write_keepset(tmp_path / "keepset.json", KEPT)))
+    calls, call = [], DraftRows.__call__
+    monkeypatch.setattr(DraftRows, "__call__", lambda head, *args: calls.append(len(head.rows)) or call(head, *args))
+    return calls
+
+
+def greedy(source):
+    return [oracle.greedy(source, "ordinary", prompt, STEPS) for prompt in PROMPTS]
+
+
+def test_a_draft_model_with_both_switches(zoo, short_calls, monkeypatch):
+    monkeypatch.setenv("LOGITSURGERY_RESCUE", "1")
+    source = zoo.source("llama_tied")
+    output, accepted = speculate(source, method="draft_model", model=str(source))
+    assert output == greedy(source) and set(short_calls) == {len(KEPT)} and accepted < 1
+
+
+def test_rescued_drafts_are_the_dense_heads(zoo, monkeypatch):
+    monkeypatch.setenv("LOGITSURGERY_RESCUE", "1")
+    output, accepted = speculate(zoo.peaked(), method="draft_model", model=str(zoo.peaked()), num_speculative_tokens=3)
+    assert output == greedy(zoo.peaked()) and accepted == 1
+
+
+def test_eagle(zoo, short_calls, tmp_path):
+    output, _ = speculate(zoo.source(), method="eagle", model=str(eagle_drafter(zoo, tmp_path / "eagle")))
+    assert output == greedy(zoo.source()) and set(short_calls) == {len(KEPT)}
+
+
+def test_glm_mtp(zoo, short_calls):
+    """The CPU build runs experts only in bf16, so the expected tokens come from the same engine."""
+    settings = {"dtype": "bfloat16"}
+    output, _ = speculate(glm_with_mtp(zoo), settings, method="mtp")
+    assert set(short_calls) == {len(KEPT)}
+    with start(glm_with_mtp(zoo), **settings) as llm:
+        assert [row[:6] for row in output] == tokens(generate(llm, max_tokens=6))
+
+
+@extended
+def test_qwen3_5_mtp(zoo, short_calls, tmp_path):
+    source, settings = with_mtp(zoo, tmp_path / "mtp"), {"dtype": "bfloat16", "language_model_only": True}
+    output, _ = speculate(source, settings, method="mtp")
+    assert set(short_calls) == {len(KEPT)}
+    with start(source, **settings) as llm:
+        assert [row[:6] for row in output] == tokens(generate(llm, max_tokens=6))
+
+
+@extended
+def test_two_ranks(zoo, short_calls):
+    one = speculate(zoo.source(), method="draft_model", model=str(zoo.source()))
+    assert speculate(zoo.source(), {"tensor_parallel_size": 2}, method="draft_model", model=str(zoo.source())) == one
+
+
+@pytest.mark.parametrize("drafts", ["probabilistic", pytest.param("greedy", marks=extended)])
+def test_sampling_through_a_short_head_keeps_the_targets_distribution(zoo, short_calls, drafts):
+    """The second token is the first that is drafted. Half of its probability lies on tokens that the drafter drops."""
+    source, first = zoo.peaked(), 300
+    config = {"method": "draft_model", "model": str(source), "num_speculative_tokens": 1, "draft_sample_method": drafts}
+    with start(source, speculative_config=config, max_num_seqs=64, max_num_batched_tokens=512, seed=0) as llm:
+        first_chances = (oracle.logits_after(source, PROMPTS[0], [first])[0] / 2).softmax(-1)
+        results = generate(llm, PROMPTS[:1] * 1200, temperature=2, max_tokens=3, top_k=40)
+    pairs = torch.tensor(tokens(results))[:, :2]
+    assert first_chances[pairs[:, 0]].min() > 0 and short_calls
+
+    # Each second token has its own context, so each is placed in the target's distribution for that context.
+    places, generator, kept = [], torch.Generator().manual_seed(0), 0.0
+    for token in pairs[:, 0].unique().tolist():
+        best = (oracle.logits_after(source, [*PROMPTS[0], token], [0])[0] / 2).topk(40)
+        chances = torch.zeros(tiny.VOCAB).index_put((best.indices,), best.values.softmax(0))
+        order = torch.tensor([*KEPT, *sorted(set(range(tiny.VOCAB)) - set(KEPT))])
+        above = torch.zeros(tiny.VOCAB).index_put((order,), chances[order].cumsum(0))
+        seconds = pairs[pairs[:, 0] == token, 1]
+        places += (above[seconds] - chances[seconds] * torch.rand(len(seconds), generator=generator)).tolist()
+        kept += chances[KEPT].sum() * len(seconds) / len(pairs)
+    assert 0.2 < kept < 0.8
+    assert oracle.fits(torch.full((120,), 1 / 120), [min(119, int(place * 120)) for place in places])
+
+
+def stock_speculation(target, drafter):
+    config = {"method": "eagle3", "model": str(drafter), "num_speculative_tokens": 1}
+    with start(target, speculative_config=config) as llm:
+        output = tokens(generate(llm, max_tokens=STEPS))
+        (logits,) = llm.collective_rpc(
+            lambda worker: worker.model_runner.drafter.model.compute_logits(torch.ones(1, tiny.HIDDEN))
+        )
+    return output, logits[0].tolist()
+
+
+def test_a_pruned_eagle3_drafter_needs_no_plugin(zoo, tmp_path):
+    trained = tiny.keep_ids(700, seed=3)
+    drafter = tiny.save_drafter(tmp_path / "eagle3", "eagle3", trained, speculators=True)
+    keepset = tiny.write_keepset(tmp_path / "keepset.json", KEPT)
+    pruned = logitsurgery.prune(drafter, keepset=keepset, output=tmp_path / "pruned").output
+    output, logits = elsewhere.call(stock_speculation, zoo.source(), pruned, VLLM_PLUGINS="")
+    assert output == greedy(zoo.source())
+    kept, expected = sorted(set(KEPT) & set(trained)), tiny.drafter_head(drafter, trained).sum(1)
+    assert torch.tensor(logits).isfinite().nonzero()[:, 0].tolist() == kept
+    torch.testing.assert_close(torch.tensor(logits)[kept], expected[kept], **oracle.TOLERANCE)
