@@ -108,11 +108,14 @@ def _load_model(original: Original, loader: Any, *, model_config: Any, **kwargs:
 
 def _load_runners_model(original: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Rescue attaches here, after whichever loader ran, and before any graph is captured."""
-    from sglang.srt.runtime_context import get_parallel
+    from sglang.srt.runtime_context import get_parallel, get_spec
 
     result = original(runner, *args, **kwargs)
     if get_parallel().pp_group.is_last_rank:
         attach(runner.model, runner.model_config, runner.is_draft_worker)
+    # With speculation a graph may go on to read the logits itself.
+    if get_spec().speculative_algorithm is None and hasattr(runner.model, "logitsurgery_rescue"):
+        sglang_steps.allow_postponing(runner.model)
     return result
 
 
@@ -144,8 +147,6 @@ def attach(model: Any, model_config: Any, is_drafter: bool = False) -> None:
         decline(name, reason)
     except (AttributeError, ImportError) as error:
         decline(name, _version_cause(str(error)))
-    if algorithm is None and hasattr(model, "logitsurgery_rescue"):
-        sglang_steps.allow_postponing(model)
 
 
 def _initialize_model(

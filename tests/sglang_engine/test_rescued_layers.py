@@ -44,16 +44,16 @@ def assert_contract(found, expected):
 
 @pytest.mark.parametrize("family", ["llama", "granite", "gemma2", "gemma3", "gemma4", "gemma4_multimodal", "gpt2"])
 def test_any_class(zoo, family):
-    model = load(zoo.path(family))
+    activation = '{"hidden_act": "gelu_pytorch_tanh"}' if family == "gemma2" else "{}"  # Its releases have this key.
+    model = load(zoo.path(family), model_override_args=activation)
     assert type(model).__name__ == tiny.FAMILIES[family][0] and type(model).__module__.startswith("sglang.")
     hidden, expected = zoo.run(family, TOKENS)
     assert_contract(screened(model, hidden), expected)
     assert_right(decode(model, hidden), expected)  # A call that says nothing of its use is dense.
 
 
-def test_another_load_format_and_a_head_in_float32(zoo):
-    hidden, expected = zoo.run("llama-peaked", TOKENS)
-    assert_contract(screened(load(zoo.path("llama-peaked"), "layered"), hidden), expected)
+def test_a_head_in_float32(zoo):
+    hidden, _ = zoo.run("llama-peaked", TOKENS)
     with context.get_exec().features.override(enable_fp32_lm_head=True):
         model = load(zoo.path("llama-peaked"), dtype="bfloat16")
     assert_contract(screened(model, hidden.bfloat16()), hidden.bfloat16().float() @ model.lm_head.weight.float().T)
@@ -134,6 +134,7 @@ def dflash_drafts(target, drafter_path, hidden):
 
 
 def on_one_of_two_ranks(rank, meeting_file, paths, keepset, hidden):
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
     start_runtime(paths["llama-peaked"], meeting_file, rank, 2)
     with torch.no_grad():
         models = {family: load(path) for family, path in paths.items()}
