@@ -7,14 +7,15 @@ from pathlib import Path
 
 import transformers
 
+GRANITE = "ibm-granite/granite-4.0-350m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def parser(description, corpora=False):
+def parser(description, corpora=False, model=SMOLLM2):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--model", default=SMOLLM2)
+    options.add_argument("--model", default=model)
     if corpora:
         options.add_argument("corpora", type=Path, help="a folder with the files that docs/results.md lists")
     return options
@@ -24,21 +25,27 @@ def scratch():
     return tempfile.TemporaryDirectory(prefix="logitsurgery-benchmark-")
 
 
+def read_records(corpora, name):
+    return [json.loads(line) for line in (corpora / f"{name}.jsonl").read_bytes().splitlines()]
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
 def split_corpora(corpora, folder):
     """English chat, math and code to build from, and unseen text by domain. Both map a name to a file."""
 
     def records(name):
-        return [json.loads(line) for line in (corpora / f"{name}.jsonl").read_bytes().splitlines()]
+        return read_records(corpora, name)
 
     def passages(*languages):
         rows = zip(*(records(f"multilingual_xquad_{language}") for language in languages), strict=True)
         return [{"text": record["context"][:400]} for row in rows for record in row]
 
     def write(prefix, named):
-        paths = {name: Path(folder, f"{prefix}{name}.jsonl") for name in named}
-        for name, path in paths.items():
-            path.write_text("".join(json.dumps(record) + "\n" for record in named[name]))
-        return paths
+        return {name: write_records(Path(folder, f"{prefix}{name}.jsonl"), named[name]) for name in named}
 
     chat, math = records("chat_oasst1_messages"), records("math_gsm8k_train")
     seen = {

@@ -14,7 +14,8 @@ import transformers
 import logitsurgery
 from benchmarks.common import parser, scratch, table, target
 from benchmarks.memory import in_fresh_process
-from logitsurgery.surgery.bench.head import median_ratio, spaced_ids
+from logitsurgery.surgery.bench.contenders import spaced_ids
+from logitsurgery.surgery.bench.timing import median_ratio
 from logitsurgery.surgery.checkpoint.tensors import Streamed, write_tensors
 from logitsurgery.surgery.io.storage import write_json
 

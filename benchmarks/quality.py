@@ -1,49 +1,44 @@
-"""How well each kind of head keeps the model's answers, with K = 8,192 built from English."""
+"""How well rescue keeps the model's answers in each domain. It is `verify --rescue`, in the model's own dtype."""
 
-import json
-from pathlib import Path
+import time
 
 import logitsurgery
-from benchmarks.common import parser, scratch, split_corpora, table, target
-from benchmarks.scoring import Scorer
+from benchmarks.common import GRANITE, parser, scratch, split_corpora, table, target
+from logitsurgery.runtime_patch.kernels.choose import choose_kernels
+from logitsurgery.runtime_patch.kernels.screen import Encoder, build_screen
+
+
+def build_a_screen(model):
+    """The seconds that it takes, and its share of the memory of a bf16 head."""
+    rows = logitsurgery.load_model(model, dtype="bfloat16").get_output_embeddings().weight.detach()
+    kernels, _ = choose_kernels(rows.device)
+    start = time.perf_counter()
+    screen = build_screen(rows, Encoder(rows), kernels[0])
+    return time.perf_counter() - start, screen.nbytes / rows.nbytes
 
 
 def main():
-    options = parser(__doc__, corpora=True)
-    options.add_argument("--positions", type=int, default=21000)
-    options.add_argument("--prompts", type=int, default=12)
-    options.add_argument("--save", type=Path, help="write each head's overall agreement as JSON, for plot.py")
+    options = parser(__doc__, corpora=True, model=GRANITE)
+    options.add_argument("--positions", type=int, default=9000)
     options = options.parse_args()
     with scratch() as folder:
-        seen, unseen = split_corpora(options.corpora, folder)
-        keepset = Path(folder, "keepset.json")
-        logitsurgery.build_keepset(options.model, corpus=list(seen.values()), size=8192, output=keepset)
-        heads = {
-            "pruned": {"keepset": keepset},
-            "int4": {"keep_all": True, "quantize": "w4a16"},
-            "rescue": {"keepset": keepset, "rescue": True},
-        }
-        score = Scorer(options.model, unseen.values(), options.positions, options.prompts, 128)
-        results = {
-            kind: score(logitsurgery.prune(options.model, output=Path(folder, kind), **how).output)
-            for kind, how in heads.items()
-        }
-    rows = []
-    for kind, result in results.items():
-        domains = [result.by_source[str(path)] for path in unseen.values()]
-        same = sum(pair.why is None for pair in result.greedy)
-        rows.append(
-            [f"{kind}: agreement", *(f"{one.top1_agreement:.2%}" for one in domains), f"{same} of {len(result.greedy)}"]
+        _, unseen = split_corpora(options.corpora, folder)
+        result = logitsurgery.verify(
+            options.model, rescue=True, corpus=list(unseen.values()), max_tokens=options.positions, prompts=0
         )
-        measure = "lost_mass" if kind == "pruned" else "kl_kept"
-        rows.append([f"{kind}: {measure}", *(f"{getattr(one, measure):.4f}" for one in domains), ""])
-    table([options.model.rpartition("/")[2], *unseen, "same 128 greedy tokens"], rows)
-    rescued = results["rescue"].by_source.values()
-    print("positions:", [one.positions for one in rescued])
-    target("rescue, worst agreement", min(one.top1_agreement for one in rescued), 0.999, at_least=True)
-    target("rescue, worst KL", max(one.kl_kept for one in rescued), 0.015, at_least=False)
-    if options.save:
-        options.save.write_text(json.dumps({kind: result.top1_agreement for kind, result in results.items()}))
+    domains = list(result.by_source.values())
+    rows = [
+        ["positions", *(f"{one.positions:,}" for one in domains)],
+        ["with an inexact top 20", *(one.inexact_positions for one in domains)],
+        ["KL", *(f"{one.kl_kept:.5f}" for one in domains)],
+        ["rows rescored", *(f"{one.rows_rescored:,.0f}" for one in domains)],
+    ]
+    table([options.model.rpartition("/")[2], *unseen], rows)
+    seconds, share = build_a_screen(options.model)
+    target("positions with an inexact top 20", sum(one.inexact_positions for one in domains), 0, at_least=False)
+    target("worst KL", max(one.kl_kept for one in domains), 0.005, at_least=False)
+    target("seconds to build the screen", seconds, 10, at_least=False)
+    target("the screen's share of a bf16 head", share, 0.15, at_least=False)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
-# SmolLM2-135M-Instruct with a rescued head: 8,192 exact rows, and an int4 screen for the rest.
+# SmolLM2-135M-Instruct as a rescued checkpoint, which needs no keepset and gives the model's own answers.
+#
+#   logitsurgery prune --config configs/smollm2.yaml
+#   logitsurgery verify smollm2-rescued --config configs/smollm2.yaml --corpus heldout.jsonl
+#
+# To see what plain pruning would cost instead:
 #
 #   logitsurgery build-keepset --config configs/smollm2.yaml --corpus chats.jsonl
-#   logitsurgery prune --config configs/smollm2.yaml
-#   logitsurgery verify smollm2-rescued --config configs/smollm2.yaml
+#   logitsurgery prune --config configs/smollm2.yaml --no-rescue --keepset smollm2-keepset.json -o smollm2-pruned
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 build-keepset:
@@ -10,10 +14,9 @@ build-keepset:
   output: smollm2-keepset.json
 
 prune:
-  keepset: smollm2-keepset.json
-  rescue: true  # plain pruning at this size changes many answers; --no-rescue shows how many
+  rescue: true
   output: smollm2-rescued
 
 verify:
-  min-agreement: 0.999  # rescue should do far better than the default gate
+  min-agreement: 0.999  # Rescue should do far better than the default gate.
   report: smollm2-report.html

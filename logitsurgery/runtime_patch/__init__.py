@@ -1,1 +1,1 @@
-"""What runs inside an engine. Imports only the standard library, torch, safetensors and that engine."""
+"""What runs inside an engine. It imports little beyond torch and that engine, as docs/modules.md says."""

@@ -1,0 +1,49 @@
+"""What the benchmarks in real vLLM share. They run in the environment that `make test-vllm` builds."""
+
+import os
+import time
+from contextlib import contextmanager
+
+
+def start_engine(model, **settings):
+    """A rescued engine in this process, so that its head can be timed, and swapped between rounds."""
+    quiet = {"NO_USAGE_STATS": "1", "HOST_IP": "127.0.0.1", "CPU_KVCACHE_SPACE": "2", "LOGGING_LEVEL": "ERROR"}
+    os.environ.update({f"VLLM_{key}": value for key, value in quiet.items()})
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", LOGITSURGERY_RESCUE="1")
+    from vllm import LLM
+
+    defaults = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 1024}
+    llm = LLM(model, distributed_executor_backend="uni", **defaults | settings)
+    return llm, llm.collective_rpc(lambda worker: worker.model_runner)[0]
+
+
+@contextmanager
+def replaced(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+class Stopwatch:
+    """Adds up the time that is spent in some functions."""
+
+    def __init__(self):
+        self.seconds = 0.0
+
+    def watch(self, owner, name):
+        function = getattr(owner, name)
+
+        def timed(*args, **kwargs):
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            self.seconds += time.perf_counter() - start
+            return result
+
+        setattr(owner, name, timed)
+
+    def take(self):
+        seconds, self.seconds = self.seconds, 0.0
+        return seconds
