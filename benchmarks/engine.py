@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 def start_engine(model, **settings):
     """A rescued engine in this process, so that its head can be timed, and swapped between rounds."""
-    quiet = {"NO_USAGE_STATS": "1", "HOST_IP": "127.0.0.1", "CPU_KVCACHE_SPACE": "2", "LOGGING_LEVEL": "ERROR"}
+    quiet = {"NO_USAGE_STATS": "1", "HOST_IP": "127.0.0.1", "CPU_KVCACHE_SPACE": "2", "LOGGING_LEVEL": "WARNING"}
     os.environ.update({f"VLLM_{key}": value for key, value in quiet.items()})
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", LOGITSURGERY_RESCUE="1")
     from vllm import LLM

@@ -57,6 +57,7 @@ def test_glm_mtp(zoo, short_calls):
 @extended
 def test_qwen3_5_mtp(zoo, short_calls, tmp_path):
     source, settings = with_mtp(zoo, tmp_path / "mtp"), {"dtype": "bfloat16", "language_model_only": True}
+    settings["enable_prefix_caching"] = False  # For this model it needs a Triton kernel.
     output, _ = speculate(source, settings, method="mtp")
     assert set(short_calls) == {len(KEPT)}
     with start(source, **settings) as llm:
@@ -72,19 +73,17 @@ def test_two_ranks(zoo, short_calls):
 @pytest.mark.parametrize("drafts", ["probabilistic", pytest.param("greedy", marks=extended)])
 def test_sampling_through_a_short_head_keeps_the_targets_distribution(zoo, short_calls, drafts):
     """The second token is the first that is drafted. Half of its probability lies on tokens that the drafter drops."""
-    source, first = zoo.peaked(), 300
+    source = zoo.peaked()
     config = {"method": "draft_model", "model": str(source), "num_speculative_tokens": 1, "draft_sample_method": drafts}
     with start(source, speculative_config=config, max_num_seqs=64, max_num_batched_tokens=512, seed=0) as llm:
-        first_chances = (oracle.logits_after(source, PROMPTS[0], [first])[0] / 2).softmax(-1)
-        results = generate(llm, PROMPTS[:1] * 1200, temperature=2, max_tokens=3, top_k=40)
+        results = generate(llm, PROMPTS[:1] * 1200, temperature=2, max_tokens=3)
     pairs = torch.tensor(tokens(results))[:, :2]
-    assert first_chances[pairs[:, 0]].min() > 0 and short_calls
+    assert short_calls
 
     # Each second token has its own context, so each is placed in the target's distribution for that context.
     places, generator, kept = [], torch.Generator().manual_seed(0), 0.0
     for token in pairs[:, 0].unique().tolist():
-        best = (oracle.logits_after(source, [*PROMPTS[0], token], [0])[0] / 2).topk(40)
-        chances = torch.zeros(tiny.VOCAB).index_put((best.indices,), best.values.softmax(0))
+        chances = (oracle.logits_after(source, [*PROMPTS[0], token], [0])[0] / 2).softmax(0)
         order = torch.tensor([*KEPT, *sorted(set(range(tiny.VOCAB)) - set(KEPT))])
         above = torch.zeros(tiny.VOCAB).index_put((order,), chances[order].cumsum(0))
         seconds = pairs[pairs[:, 0] == token, 1]
