@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from logitsurgery.runtime_patch.heads.audit import inexact_states
 from logitsurgery.runtime_patch.heads.demand import Demand, Need, Sampling, need_of, probe_roles
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
@@ -127,6 +128,17 @@ def test_the_audit_counts_steps_and_catches_a_stale_screen(caplog):
         weight.copy_(weight.flip(0))
         assert top_is_exact(head(states, head.contract), states, weight)
         assert caplog.records[-1].levelname == "ERROR" and "5 steps checked, 2 mismatches" in caplog.messages[-1]
+
+
+def test_the_audit_under_a_mask():
+    """The one allowed token has a logit near zero, whose last bits differ. The biased token must be exact."""
+    dense, roles = torch.tensor([[30.0, 1e-3, 5.0]]), torch.tensor([[UNRANKED, 0, UNRANKED | EXACT]], dtype=torch.uint8)
+
+    def is_inexact(*found):
+        return bool(inexact_states(torch.tensor([found]), dense, torch.tensor([1]), 1e-5, roles))
+
+    assert not is_inexact(29.0, 1.002e-3, 5.0)
+    assert is_inexact(30.0, 0.1, 5.0) and is_inexact(30.0, 1e-3, 5.1)
 
 
 def test_roles_follow_what_the_sampler_does():

@@ -45,23 +45,29 @@ def test_eagle(zoo, short_calls, tmp_path):
     assert output == greedy(zoo.source()) and set(short_calls) == {len(KEPT)}
 
 
+def is_greedy_but_for_rounding(source, output):
+    """In bf16 two tokens may tie. So each token must be the target's best, or within rounding of it."""
+    for prompt, written in zip(PROMPTS, output, strict=True):
+        logits = oracle.logits_after(source, prompt, written)
+        behind = logits.amax(1) - logits[range(len(written)), written]
+        if behind.max() > 0.15 * logits.std():
+            return False
+    return True
+
+
 def test_glm_mtp(zoo, short_calls):
-    """The CPU build runs experts only in bf16, so the expected tokens come from the same engine."""
-    settings = {"dtype": "bfloat16"}
-    output, _ = speculate(glm_with_mtp(zoo), settings, method="mtp")
-    assert set(short_calls) == {len(KEPT)}
-    with start(glm_with_mtp(zoo), **settings) as llm:
-        assert [row[:6] for row in output] == tokens(generate(llm, max_tokens=6))
+    """The CPU build runs experts only in bf16."""
+    output, _ = speculate(glm_with_mtp(zoo), {"dtype": "bfloat16"}, method="mtp")
+    assert is_greedy_but_for_rounding(glm_with_mtp(zoo), output) and set(short_calls) == {len(KEPT)}
 
 
 @extended
 def test_qwen3_5_mtp(zoo, short_calls, tmp_path):
-    source, settings = with_mtp(zoo, tmp_path / "mtp"), {"dtype": "bfloat16", "language_model_only": True}
+    source, settings = with_mtp(zoo, tmp_path / "mtp", "qwen3_5_wide"), {"dtype": "bfloat16"}
+    settings["language_model_only"] = True
     settings["enable_prefix_caching"] = False  # For this model it needs a Triton kernel.
     output, _ = speculate(source, settings, method="mtp")
-    assert set(short_calls) == {len(KEPT)}
-    with start(source, **settings) as llm:
-        assert [row[:6] for row in output] == tokens(generate(llm, max_tokens=6))
+    assert is_greedy_but_for_rounding(source, output) and set(short_calls) == {len(KEPT)}
 
 
 @extended
@@ -70,6 +76,18 @@ def test_two_ranks(zoo, short_calls):
     assert speculate(zoo.source(), {"tensor_parallel_size": 2}, method="draft_model", model=str(zoo.source())) == one
 
 
+@pytest.fixture
+def true_temperatures(monkeypatch):
+    """The CPU build expands temperatures into an int64 copy, and drops it. So its sampler divides by stray memory."""
+
+    def expand(values, ends, total, replace_from=0, replace_to=0):
+        expanded = values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
+        return expanded.masked_fill(expanded == replace_from, replace_to)
+
+    monkeypatch.setattr("vllm.v1.sample.rejection_sampler.expand_batch_to_tokens", expand)
+
+
+@pytest.mark.usefixtures("true_temperatures")
 @pytest.mark.parametrize("drafts", ["probabilistic", pytest.param("greedy", marks=extended)])
 def test_sampling_through_a_short_head_keeps_the_targets_distribution(zoo, short_calls, drafts):
     """The second token is the first that is drafted. Half of its probability lies on tokens that the drafter drops."""

@@ -5,7 +5,7 @@ from tests.vllm_engine import elsewhere
 
 GUARDED = ("allowed_token_ids", "logit_bias", "logprobs", "named logprobs")
 NAMES = ("greedy", "bad words", "penalties", "min_tokens", *GUARDED)
-PROMPTS = [[1, *range(600, 612)], [1, *range(630, 640)]]
+PROMPTS = [[1, *range(600 + 30 * index, 610 + 30 * index)] for index in range(4)]
 
 
 def run(folder):

@@ -23,8 +23,12 @@ KINDS = {
 }
 _TEXT = tiny.FAMILIES["llama_tied"][1]
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_CLASS, _QWEN = tiny.FAMILIES["qwen3_5"]
+_WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 FAMILIES = {
     **tiny.FAMILIES,
+    # The CPU build's linear attention takes no heads as narrow as the tiny model's.
+    "qwen3_5_wide": (_QWEN_CLASS, {**_QWEN, "text_config": _QWEN["text_config"] | _WIDE_HEADS}),
     # The official wheel has no CPU kernel for GPT-2's own activation.
     "gpt2": ("GPT2LMHeadModel", {**tiny.FAMILIES["gpt2"][1], "activation_function": "relu"}),
     # vLLM's class ties its head whatever the config says.
@@ -137,7 +141,7 @@ def int8_body(zoo, folder):
     return edited_copy(zoo.source(), folder, lambda config: config.update(quantization_config=quantization), tensors)
 
 
-def with_mtp(zoo, folder):
+def with_mtp(zoo, folder, family="qwen3_5"):
     """The tiny Qwen3.5 with a multi-token prediction layer in its checkpoint."""
 
     def tensors(stored):
@@ -150,12 +154,13 @@ def with_mtp(zoo, folder):
     def config(settings):
         settings["text_config"]["mtp_num_hidden_layers"] = 1
 
-    return edited_copy(zoo.source("qwen3_5"), folder, config, tensors)
+    return edited_copy(zoo.source(family), folder, config, tensors)
 
 
 @without_vllm
 def _save_glm(folder):
-    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "first_k_dense_replace": 1}
+    # Every expert is used, so that rounding can't change which are.
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "first_k_dense_replace": 1}
     settings = {**tiny.FAMILIES["llama"][1], **experts, "num_hidden_layers": 3}
     tiny.build("Glm4MoeForCausalLM", settings).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)

@@ -6,28 +6,35 @@ import time
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.kernels.interface import UNRANKED, Step
+from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED, Step
 
 LOG = logging.getLogger("logitsurgery")
 _LOG_EVERY = 10.0  # seconds
 
 
-def inexact_states(found: Tensor, dense: Tensor, top_k: Tensor, rounding: float) -> Tensor:
-    """[M] bool: whether either side has a logit in its best `top_k` ([M]) that the other does not share.
+def inexact_states(found: Tensor, dense: Tensor, top_k: Tensor, rounding: float, roles: Tensor | None = None) -> Tensor:
+    """[M] bool: whether the sides differ in the best `top_k` ([M]) of either, or in a token whose role is to be exact.
 
     Two right products may differ in their last bits, because they add in another order. `rounding` allows for that.
     """
     found, dense = found.float(), dense.float()
+    # A logit near zero is a sum of large terms, so its last bits are those of the largest logit, masked or not.
+    slack = 2e-5 * dense.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+
+    def differ(ours: Tensor, theirs: Tensor) -> Tensor:
+        same = (ours == theirs) | ((ours - theirs).abs() <= rounding * theirs.abs() + slack)
+        return ~(same | (ours.isnan() & theirs.isnan()))
+
+    inexact = torch.zeros(len(dense), dtype=torch.bool, device=dense.device)
+    if roles is not None:
+        inexact |= (differ(found, dense) & (roles & EXACT != 0)).any(1)
+        unranked = roles & UNRANKED != 0
+        found, dense = found.masked_fill(unranked, -torch.inf), dense.masked_fill(unranked, -torch.inf)
     largest = min(int(top_k.max()), dense.shape[1])
     within = torch.arange(largest, device=dense.device) < top_k[:, None]
-    slack = 2e-5 * dense.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
-    inexact = torch.zeros(len(dense), dtype=torch.bool, device=dense.device)
     for side in (found, dense):
         best = side.topk(largest).indices
-        ours, theirs = found.gather(1, best), dense.gather(1, best)
-        same = (ours == theirs) | ((ours - theirs).abs() <= rounding * theirs.abs() + slack)
-        same |= ours.isnan() & theirs.isnan()
-        inexact |= (within & ~same).any(1)
+        inexact |= (within & differ(found.gather(1, best), dense.gather(1, best))).any(1)
     return inexact
 
 
@@ -46,10 +53,7 @@ class Audit:
 
     def check(self, step: Step, found: Tensor, rescored: Tensor, dense: Tensor) -> bool:
         """Returns whether the step was right."""
-        if step.roles is not None:
-            unranked = step.roles & UNRANKED != 0
-            found, dense = found.masked_fill(unranked, -torch.inf), dense.masked_fill(unranked, -torch.inf)
-        mismatches = int(inexact_states(found, dense, step.needs[:, 0].long(), step.rounding).sum())
+        mismatches = int(inexact_states(found, dense, step.needs[:, 0].long(), step.rounding, step.roles).sum())
         self.steps += 1
         self.states += len(found)
         self.mismatches += mismatches

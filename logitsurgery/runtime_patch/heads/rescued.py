@@ -47,7 +47,10 @@ class RescuedHead:
             else:
                 self.greedy_table = self.full_table = [(settings.max_states, options[0])] if settings.max_states else []
         if not self.options:
-            raise NoGain("its head is too small to gain: here the screen is slower than the dense product")
+            raise NoGain(
+                "its head is too small to gain, or the machine was busy: the screen was slower than the dense product "
+                "(LOGITSURGERY_MAX_STATES skips this timing)"
+            )
 
     @property
     def options(self) -> list[Option]:

@@ -17,6 +17,8 @@ from logitsurgery.runtime_patch.kernels.screen import Screen
 BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 _ALWAYS_TIMED = 8  # Batches up to this size are timed however long that takes.
 _SECONDS = 2.0  # After this long no larger batch is timed, and those take the dense product.
+_PATIENT_ROUNDS = 40
+_DENSE = (-1, -1)  # The dense product's job. Every other job is named by its table and its option.
 _MARGIN = 0.85  # Real text varies, so a screen must win by more than noise.
 # For the full contract on real models, a 2-bit screen rescored about 3,000 rows a state, and a 4-bit one about 800.
 _RESCORED = {2: 3000, 4: 800}
@@ -52,18 +54,25 @@ def tune(options: Sequence[Option], product: Callable[[Tensor], Tensor], templat
         if not any(winning) or (batch > _ALWAYS_TIMED and time.perf_counter() > end):
             break
         states = template.states[:batch]
-        jobs: dict[tuple[int, int], Callable[[], object]] = {(-1, -1): partial(product, states)}
+        jobs: dict[tuple[int, int], Callable[[], object]] = {_DENSE: partial(product, states)}
         for which in (which for which in (0, 1) if winning[which]):
             for index, option in enumerate(options):
                 step = _typical_step(replace(template, states=states), option.kernel.bits, is_full=bool(which))
                 jobs[which, index] = partial(run, option.kernel, option.screen, step)
         seconds = _best_times(jobs, states.device, rounds=5 if batch <= _ALWAYS_TIMED else 2)
+        if batch == 1 and _any_is_too_slow(seconds):
+            # A loss here would last for the life of the process, and a machine is often busy while a model loads.
+            seconds = _best_times(jobs, states.device, rounds=_PATIENT_ROUNDS)
         for which in (which for which in (0, 1) if winning[which]):
             fastest, index = min((seconds[which, index], index) for index in range(len(options)))
-            winning[which] = fastest <= _MARGIN * seconds[-1, -1]
+            winning[which] = fastest <= _MARGIN * seconds[_DENSE]
             if winning[which]:
                 tables[which].append((batch, options[index]))
     return tables
+
+
+def _any_is_too_slow(seconds: dict[tuple[int, int], float]) -> bool:
+    return any(taken > _MARGIN * seconds[_DENSE] for job, taken in seconds.items() if job != _DENSE)
 
 
 def _typical_step(step: Step, bits: int, is_full: bool) -> Step:

@@ -160,13 +160,15 @@ EXPORT int64_t logitsurgery_paths(void) {
 /* Lets cpu.py notice a library that was built from another version of this file. */
 EXPORT int64_t logitsurgery_job_size(void) { return sizeof(Job); }
 
-/* Run one stage on every thread. Each worker draws tasks until none is left. Returns 0, or torch's error. */
-static int32_t run(Job *job, Worker wide, Worker narrow) {
+/* Run one stage on so many threads. Each worker draws tasks until none is left. Returns 0, or torch's error. */
+static int32_t run(Job *job, int64_t threads, Worker wide, Worker narrow) {
     job->next_task = 0;
-    return job->parallel_for(0, job->threads, 1, job->path == PATH_AVX512 ? wide : narrow, job);
+    return job->parallel_for(0, threads, 1, job->path == PATH_AVX512 ? wide : narrow, job);
 }
 
-#define RUN(stage) run(job, stage##_avx512, stage##_avx2)
+#define RUN(stage) run(job, job->threads, stage##_avx512, stage##_avx2)
+/* For a stage with one task for each state. Waiting for a thread that has no task can cost more than the stage. */
+#define RUN_BY_STATE(stage) run(job, least(job->threads, job->batch), stage##_avx512, stage##_avx2)
 
 /* Gives the job its scratch space, in one block that the caller frees. Returns null if there is no memory. */
 static void *prepare(Job *job) {
@@ -187,7 +189,7 @@ static void *prepare(Job *job) {
 /* Both entry points return 0 if they succeed. */
 EXPORT int64_t logitsurgery_estimate(Job *job) {
     void *scratch = prepare(job);
-    int failed = !scratch || RUN(move_states) || RUN(round_states) || RUN(estimate_tiles);
+    int failed = !scratch || RUN(move_states) || RUN_BY_STATE(round_states) || RUN(estimate_tiles);
     free(scratch);
     return failed;
 }
@@ -195,7 +197,7 @@ EXPORT int64_t logitsurgery_estimate(Job *job) {
 EXPORT int64_t logitsurgery_certify(Job *job) {
     void *scratch = prepare(job);
     if (scratch && job->rows_dtype == BFLOAT16) (job->path == PATH_AVX512 ? pair_states_avx512 : pair_states_avx2)(job);
-    int failed = !scratch || RUN(grade_states) || RUN(rescore_blocks);
+    int failed = !scratch || RUN_BY_STATE(grade_states) || RUN(rescore_blocks);
     free(scratch);
     return failed;
 }
