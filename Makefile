@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint test-vllm test-sglang test-engines test-gpu bench-gpu
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml $(wildcard logitsurgery/runtime_patch/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev,eval,index]" "$(TORCH)"

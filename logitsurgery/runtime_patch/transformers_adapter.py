@@ -85,8 +85,8 @@ def _decompress(model: Any) -> None:
     dtype = model.get_input_embeddings().weight.dtype
     for module in model.modules():
         if isinstance(module, nn.Linear) and hasattr(module, "quantization_scheme") and module.weight.dtype != dtype:
-            weight = module.weight.to(dtype)  # NVFP4 always decompresses to bf16
-            del module.weight  # or else the library copies into the old tensor
+            weight = module.weight.to(dtype)  # NVFP4 always decompresses to bf16.
+            del module.weight  # Otherwise the library would copy into the old tensor.
             module.weight = nn.Parameter(weight, requires_grad=False)
 
 

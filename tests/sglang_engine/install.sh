@@ -17,7 +17,7 @@ NEEDED=(
 venv=${1:?usage: install.sh VENV}
 here=$(cd "$(dirname "$0")" && pwd)
 root=$(cd "$here/../.." && pwd)
-stamp=$({ echo "$root"; cat "$0" "$here/sgl_kernel_stand_in.py" "$root/pyproject.toml"; } | cksum)
+stamp=$({ echo "$root"; cat "$0" "$here/sgl_kernel_stand_in.py" "$root/pyproject.toml" "$root"/logitsurgery/runtime_patch/kernels/*.[ch]; } | cksum)
 [[ -f $venv/installed && $(<"$venv/installed") == "$stamp" ]] && exit 0
 
 [[ -x $venv/bin/python ]] || "${PYTHON:-python3}" -m venv "$venv"

@@ -11,7 +11,7 @@ OFFICIAL=vllm==0.35.0
 
 venv=${1:?usage: install.sh VENV}
 root=$(cd "$(dirname "$0")/../.." && pwd)
-stamp=$({ echo "$root"; cat "$0" "$root/pyproject.toml"; } | cksum)
+stamp=$({ echo "$root"; cat "$0" "$root/pyproject.toml" "$root"/logitsurgery/runtime_patch/kernels/*.[ch]; } | cksum)
 [[ -f $venv/installed && $(<"$venv/installed") == "$stamp" ]] && exit 0
 
 [[ -x $venv/bin/python ]] || "${PYTHON:-python3}" -m venv "$venv"

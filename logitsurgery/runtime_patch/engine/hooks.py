@@ -56,7 +56,7 @@ def wrap(owner: str, name: str, hook: Callable[..., Any]) -> None:
 
     vars(wrapper)["logitsurgery_hook"] = True
     setattr(holder, name, wrapper)
-    if inspect.ismodule(holder):  # the engine's other modules may have made copies, with `from owner import name`
+    if inspect.ismodule(holder):  # Other modules may have made copies, with `from owner import name`.
         engine = owner.partition(".")[0]
         for path, module in list(sys.modules.items()):
             if path.startswith(f"{engine}.") and getattr(module, "__dict__", {}).get(name) is original:

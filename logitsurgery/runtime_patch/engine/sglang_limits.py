@@ -165,7 +165,7 @@ def check_model(marker: Marker, model_config: Any, model: Any, build: Build) -> 
 
     name, found = f"SGLang's {type(model).__name__}", processors(marker, model)
     if not get_parallel().pp_group.is_last_rank:
-        build.heads.clear()  # an earlier stage may build a head that it neither loads nor uses
+        build.heads.clear()  # An earlier stage may build a head that it neither loads nor uses.
         return
     if not model_config.is_generation and not build.heads:
         return

@@ -78,7 +78,7 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
             )
             self.set_submodule(next(name for name, module in self.named_modules() if module is full), short)
 
-        @functools.wraps(base.forward)  # `generate` reads the signature
+        @functools.wraps(base.forward)  # `generate` reads the signature.
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             output = super().forward(*args, **kwargs)
             return _remask(self, output, kwargs) if self.needs_remask else output

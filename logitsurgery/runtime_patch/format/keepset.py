@@ -18,11 +18,11 @@ def whole_number(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Keepset:
-    keep_ids: tuple[int, ...]  # ascending
-    full_vocab: int | None  # a bare list of ids does not say
-    fingerprint: str | None = None  # of the tokenizer
-    pinned: dict[str, list[int]] = field(default_factory=dict)  # by reason
-    origin: dict[str, Any] = field(default_factory=dict)  # the model, the sources and how they were read
+    keep_ids: tuple[int, ...]  # The ids are in ascending order.
+    full_vocab: int | None  # A bare list of ids does not give it.
+    fingerprint: str | None = None  # It identifies the tokenizer.
+    pinned: dict[str, list[int]] = field(default_factory=dict)  # These ids are kept whatever their counts, by reason.
+    origin: dict[str, Any] = field(default_factory=dict)  # It names the model, the sources and how they were read.
 
     def to_json(self) -> dict[str, Any]:
         return {

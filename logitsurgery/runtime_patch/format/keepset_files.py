@@ -77,7 +77,8 @@ def _read(path: Path, vocabulary: Tokens | None) -> Keepset:
         raise SurgeryError(f"{path} is not valid JSON: {error}.") from error
     if isinstance(stored, dict):
         return Keepset.from_json(stored, str(path))
-    ids = [token for entry in stored for token in (entry if isinstance(entry, list) else [entry])]  # rtp-llm's groups
+    # rtp-llm stores its ids in groups.
+    ids = [token for entry in stored for token in (entry if isinstance(entry, list) else [entry])]
     if ids and all(isinstance(token, str) for token in ids):
         if vocabulary is None:
             raise SurgeryError(f"{path} lists tokens as text, which needs the model's tokenizer. Pass --model.")

@@ -44,9 +44,9 @@ class Marker:
 
     keep_ids: tuple[int, ...] = field(repr=False)
     full_vocab: int
-    head: str = "lm_head"  # the stored tensors' prefix
+    head: str = "lm_head"  # The names of the head's stored tensors start with this.
     fill: str = "-inf"
-    quantization: str | None = None  # how the head is stored, if it is not dense
+    quantization: str | None = None  # It says how the head is stored, if it is not dense.
     rescue: RescueSpec | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED, Step
 
 LOG = logging.getLogger("logitsurgery")
-_LOG_EVERY = 10.0  # seconds
+_LOG_EVERY_SECONDS = 10.0
 
 
 def inexact_states(found: Tensor, dense: Tensor, top_k: Tensor, rounding: float, roles: Tensor | None = None) -> Tensor:
@@ -59,7 +59,7 @@ class Audit:
         self.mismatches += mismatches
         self.rescored += int(rescored.sum())
         is_power_of_2 = self.steps & (self.steps - 1) == 0
-        if mismatches or is_power_of_2 or time.monotonic() - self._logged_at >= _LOG_EVERY:
+        if mismatches or is_power_of_2 or time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS:
             self._logged_at = time.monotonic()
             LOG.log(
                 logging.ERROR if mismatches else logging.INFO,

@@ -43,7 +43,7 @@ class Scatter(nn.Module):
 
         Every column is written on every call, because samplers write into what they are given.
         """
-        logits = logits[..., : self.kept]  # engines pad the head with zero rows
+        logits = logits[..., : self.kept]  # Engines pad the head with rows of zeros.
         if out is None:
             if self.kept == self.full_vocab:
                 return logits

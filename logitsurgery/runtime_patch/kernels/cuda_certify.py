@@ -2,6 +2,10 @@
 
 Every buffer and every launch has a fixed shape, and nothing is read on the host, so a CUDA graph can hold a step. The
 chosen rows go into a list that has room for all V, and a fixed number of programs work through however many there are.
+
+The sizes M, H, V and N are those of `cuda_estimate.py`. GROUPS is `Step.groups`, PLACES is the number of seeds padded
+to a power of 2, and BLOCKS is the number of blocks of rows that `_grade` works on. A kernel's argument with one of
+these names is that size.
 """
 
 import torch
@@ -108,7 +112,7 @@ def _seeds(
     bias: tl.tensor,  # [V], or None
     values: tl.tensor,  # [M, N] estimates. A seed's is set to -inf, which marks it for `_grade`.
     seeds: tl.tensor,  # [M, PLACES] the seeds' exact logits, and -inf in the spare places, written
-    wanted: tl.tensor,  # the number of seeds
+    wanted: tl.tensor,  # The number of seeds
     N: tl.constexpr,
     H: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -150,14 +154,14 @@ def _grade(
     logits: tl.tensor,  # [M, V], written with the corrected estimates
     levels: tl.tensor,  # [M, V] int8, written: the row's level of harm, CHOSEN, or -1 if it is never rescored
     sums: tl.tensor,  # [M, blocks, LEVELS + 1], written: the block's harm at each level, and last its mass
-    scale: tl.tensor,  # this and the next two are as in `Step`
-    cap: tl.tensor,
-    rounding: tl.tensor,
-    largest: tl.tensor,  # the largest finite logit
+    scale: tl.tensor,  # The model's factor on its logits
+    cap: tl.tensor,  # The model's soft cap on them
+    rounding: tl.tensor,  # Logits this close, relative to their size, may tie.
+    largest: tl.tensor,  # The largest finite logit
     V: tl.constexpr,
     N: tl.constexpr,
     PLACES: tl.constexpr,
-    CAPPED: tl.constexpr,
+    CAPPED: tl.constexpr,  # Whether there is a soft cap
 ) -> None:
     """A program grades one block of one state's rows."""
     state, block = tl.program_id(1).to(tl.int64), tl.program_id(0)
@@ -176,7 +180,7 @@ def _grade(
     if roles is not None:
         role = tl.load(roles + state * roles_stride + row, row < V, 0).to(tl.int32)
     ranked, is_seed = (role & _UNRANKED) == 0, value == -_INFINITY
-    may_be_top = tl.where(value + _SIGMAS * sigma < threshold / scale, 0, 1) == 1  # also if a NaN is involved
+    may_be_top = tl.where(value + _SIGMAS * sigma < threshold / scale, 0, 1) == 1  # A NaN makes this true.
     chosen = is_seed | ((role & _EXACT) != 0) | (ranked & may_be_top)
 
     seed_logits = tl.load(seeds + state * PLACES + tl.arange(0, PLACES))
@@ -213,6 +217,7 @@ def _cut(
     rescored: tl.tensor,  # [M] the length of each state's list, set to 0
     BLOCKS: tl.constexpr,
 ) -> None:
+    """A program finds the lowest level of harm that one state must rescore to stay within its tolerance."""
     state, level = tl.program_id(0), tl.arange(0, 2 * _LEVELS)
     tolerance = tl.load(needs + 3 * state + 2)
     totals = tl.zeros((2 * _LEVELS,), tl.float32)
@@ -234,6 +239,7 @@ def _list(
     rescored: tl.tensor,  # [M] the length of each list, raised
     V: tl.constexpr,
 ) -> None:
+    """A program appends one block's chosen rows to its state's list."""
     state, row = tl.program_id(1).to(tl.int64), tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     chosen = tl.load(levels + state * V + row, row < V, -1).to(tl.int32) >= tl.load(cuts + state)
     ones = chosen.to(tl.int32)
@@ -252,6 +258,7 @@ def _rescore(
     V: tl.constexpr,
     H: tl.constexpr,
 ) -> None:
+    """The programs of a state share out its list, and write each listed row's exact logit."""
     state, place = tl.program_id(1).to(tl.int64), tl.program_id(0)
     length = tl.load(rescored + state)
     while place < length:

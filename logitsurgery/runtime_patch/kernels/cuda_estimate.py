@@ -1,4 +1,9 @@
-"""`Kernel.estimate` in Triton: move the states, multiply them by the codes, and add up each estimate."""
+"""`Kernel.estimate` in Triton: move the states, multiply them by the codes, and add up each estimate.
+
+In the shapes here, M counts the states and H their columns. V counts the head's rows, and N the same padded to whole
+tiles. D counts the screen's rest directions, and LEAD its lead directions, which `screen.py` describes. A kernel's
+argument with one of these names is that size.
+"""
 
 import torch
 import triton
@@ -11,7 +16,7 @@ from logitsurgery.runtime_patch.kernels.screen import Screen
 _LEAD = tl.constexpr(screens.LEAD)
 # A state's summary holds its lead, then its product with the mean row, then the value of one of its codes.
 _SUMMARY = tl.constexpr(screens.LEAD + 2)
-BLOCK_COLUMNS = 128  # of the 2-bit layout
+BLOCK_COLUMNS = 128  # The 2-bit layout stores this many columns of a row together.
 
 
 def round_states(screen: Screen, states: Tensor, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,7 +92,7 @@ def _round(
     H: tl.constexpr,
     D: tl.constexpr,
     WIDTH: tl.constexpr,  # D, padded as the product needs it
-    WIDTH2: tl.constexpr,  # the same, padded to a power of 2
+    WIDTH2: tl.constexpr,  # The same, padded to a power of 2
 ) -> None:
     """A program rounds one moved state to 8 bits, and writes its summary."""
     state, direction = tl.program_id(0), tl.arange(0, 2 * _LEAD)
@@ -115,11 +120,11 @@ def _round(
 @triton.jit(do_not_specialize=["batch"])
 def _product_2bit(
     state_codes: tl.tensor,  # [M, 128 BLOCKS] int8
-    packed: tl.tensor,  # the result of `pack_2bit`
+    packed: tl.tensor,  # The result of `pack_2bit`
     products: tl.tensor,  # [M, N] fp32, written
     batch: tl.tensor,  # M
     N: tl.constexpr,
-    BLOCKS: tl.constexpr,  # of 128 columns
+    BLOCKS: tl.constexpr,  # The number of blocks of 128 columns in a row
 ) -> None:
     """A program multiplies 64 rows by 16 states."""
     tile, row, byte = tl.program_id(0).to(tl.int64), tl.arange(0, 64)[:, None], tl.arange(0, 32)
@@ -128,7 +133,7 @@ def _product_2bit(
     for block in range(BLOCKS):
         fields = tl.load(packed + ((tile * BLOCKS + block) * 64 + row) * 32 + byte[None, :])
         for field in tl.static_range(4):
-            doubled = (((fields >> (2 * field)) & 3).to(tl.int8) * 2 - 3).to(tl.int8)  # twice the centred code
+            doubled = (((fields >> (2 * field)) & 3).to(tl.int8) * 2 - 3).to(tl.int8)  # This is twice the centred code.
             column = block * 128 + field * 32 + byte[:, None]
             values = tl.load(state_codes + state * (BLOCKS * 128) + column, state < batch, 0)
             total = tl.dot(doubled, values, total, out_dtype=tl.int32)

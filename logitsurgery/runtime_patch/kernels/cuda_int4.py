@@ -51,8 +51,9 @@ def _product(
     batch: tl.tensor,  # M
     WIDTH: tl.constexpr,  # N
     GROUPS: tl.constexpr,  # H / 64
-    TILE: tl.constexpr,  # the states that one program takes
+    TILE: tl.constexpr,  # The number of states that one program takes
 ) -> None:
+    """A program multiplies 64 rows by one tile of states."""
     rows = tl.program_id(0) * 64 + tl.arange(0, 64)
     positions = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     states = positions * (GROUPS * 64) + tl.arange(0, 64)[:, None]

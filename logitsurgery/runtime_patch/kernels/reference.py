@@ -125,7 +125,8 @@ def _weigh_tail(
 
     # A row's expected part in the total variation is about 0.4 of its spread times its probability.
     harm = (mass * (0.4 * spread).clamp(max=1)).masked_fill(chosen, 0)
-    level = ((harm.view(torch.int32) >> 23) - (128 - LEVELS)).clamp(0, LEVELS - 1).long()  # by the float's exponent
+    # A row's level is the exponent of its harm, which is read from the float's bits.
+    level = ((harm.view(torch.int32) >> 23) - (128 - LEVELS)).clamp(0, LEVELS - 1).long()
     harm_up_to = harm.new_zeros((len(harm), LEVELS)).scatter_add_(1, level, harm).cumsum(1)
     tolerated_levels = (harm_up_to <= tolerance * total).sum(1, keepdim=True)
     return corrected, in_tail & (level >= tolerated_levels) & ~tolerance.isinf()

@@ -17,7 +17,7 @@ from logitsurgery.surgery.inference.runner import Runner
 class DecodeTiming:
     kind: str
     tokens_per_s: float
-    spread: tuple[float, float]  # the quartiles
+    spread: tuple[float, float]  # These are the quartiles.
     speedup: float
 
 
@@ -26,7 +26,7 @@ class _Swappable(nn.Module):
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.weight = weight  # some models ask their head for its dtype
+        self.weight = weight  # Some models ask their head for its dtype.
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.function(hidden.flatten(0, -2)).unflatten(0, hidden.shape[:-1])
