@@ -9,7 +9,9 @@ import transformers
 
 import logitsurgery
 from logitsurgery.runtime_patch.engine import transformers_sampling
+from logitsurgery.runtime_patch.engine.transformers_rescue import attach_rescue
 from logitsurgery.runtime_patch.heads.demand import Demand, Need
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from tests import tiny
 from tests.checks import IDS, copy_of, edit_json, edit_tensors, logits_of, read, stock
 from tests.screens import is_exact, top_is_exact
@@ -159,6 +161,52 @@ def test_the_screen_follows_the_weights(peaked, how):
     for one in (model, twin):
         states = some_states().to(one.dtype)
         assert top_is_exact(one.lm_head(states), states, one.lm_head.weight) and used_screen(one)
+
+
+def mask_of_head(_head, _inputs, logits):
+    return logits.index_fill(-1, torch.arange(1000), -torch.inf)
+
+
+def mask_of_model(_model, _inputs, output):
+    output.logits[..., :1000] = -torch.inf
+
+
+@pytest.mark.parametrize("hooked", ["head", "model"])
+def test_a_hook_that_masks_the_logits_meets_no_estimate(peaked, hooked):
+    prompts, outputs = torch.arange(10, 58).view(8, 6), []
+    for model in (stock(peaked), logitsurgery.load_model(peaked, rescue=True)):
+        if hooked == "head":
+            model.lm_head.register_forward_hook(mask_of_head)
+        else:
+            model.register_forward_hook(mask_of_model)
+        outputs.append(model.generate(prompts, **GREEDY))
+    assert torch.equal(*outputs)
+
+
+def test_rows_that_a_class_cuts_off_do_not_stand_for_the_best(peaked):
+    class Cut(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, attention_mask=None, **options):
+            output = super().forward(input_ids=input_ids, attention_mask=attention_mask, **options)
+            output.logits = output.logits[..., :100]
+            return output
+
+    prompts, model = torch.arange(10, 58).view(8, 6), Cut.from_pretrained(peaked)
+    expected = model.generate(prompts, **GREEDY)
+    assert attach_rescue(model, "cut", RescueSettings(max_states=8)) is None
+    assert torch.equal(model.generate(prompts, **GREEDY), expected) and used_screen(model)
+
+
+def test_an_encoder_decoder_serves_on_its_own_head(caplog):
+    sizes = {"vocab_size": 256, "d_model": 32, "d_ff": 32, "num_layers": 1, "num_heads": 2, "d_kv": 16}
+    transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).save_pretrained("t5")
+    assert type(logitsurgery.load_model("t5", rescue=True).lm_head) is torch.nn.Linear
+    assert "because it is an encoder-decoder model" in caplog.text
+
+
+def test_a_rescued_model_can_be_pickled(peaked):
+    torch.save(logitsurgery.load_model(peaked, rescue=True), "model.pt")
+    model = torch.load("model.pt", weights_only=False)
+    assert torch.equal(model.generate(IDS, **GREEDY), stock(peaked).generate(IDS, **GREEDY)) and used_screen(model)
 
 
 def test_the_switch_the_override_and_saving(peaked, monkeypatch, caplog, tmp_path):

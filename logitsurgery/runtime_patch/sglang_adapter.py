@@ -13,7 +13,13 @@ from typing import Any
 from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.engine import sglang_drafters, sglang_limits, sglang_rescue, sglang_steps
+from logitsurgery.runtime_patch.engine import (
+    sglang_drafters,
+    sglang_limits,
+    sglang_postponing,
+    sglang_rescue,
+    sglang_steps,
+)
 from logitsurgery.runtime_patch.engine.hooks import Hook, Original, has, install, missing, setting, wrap
 from logitsurgery.runtime_patch.engine.loading import BUILDING, Build
 from logitsurgery.runtime_patch.format.files import ModelFiles
@@ -111,11 +117,13 @@ def _load_runners_model(original: Original, runner: Any, *args: Any, **kwargs: A
     from sglang.srt.runtime_context import get_parallel, get_spec
 
     result = original(runner, *args, **kwargs)
-    if get_parallel().pp_group.is_last_rank:
-        attach(runner.model, runner.model_config, runner.is_draft_worker)
+    if not get_parallel().pp_group.is_last_rank:
+        return result
+    config = runner.model_config
+    attach(runner.model, config, runner.is_draft_worker)
     # With speculation a graph may go on to read the logits itself.
-    if get_spec().speculative_algorithm is None and hasattr(runner.model, "logitsurgery_rescue"):
-        sglang_steps.allow_postponing(runner.model)
+    if get_spec().speculative_algorithm is None and find_settings(config.hf_config, _marker(config)):
+        sglang_postponing.allow_if_every_rank_can(runner.model)
     return result
 
 
@@ -214,7 +222,7 @@ def _get_logits(
                 f"This model scores with a {type(lm_head).__name__}, and not with its stored head. "
                 f"{sglang_limits.OTHER_ENGINE}"
             )
-        states = sglang_steps.postpone(processor, hidden_states, lm_head, logits_metadata, embedding_bias)
+        states = sglang_postponing.postpone(processor, hidden_states, lm_head, logits_metadata, embedding_bias)
         if states is not None:
             return states
         return original(processor, hidden_states, lm_head, logits_metadata, embedding_bias, use_logits_buffer, **kwargs)

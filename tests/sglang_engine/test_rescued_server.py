@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 
+import httpx
 import pytest
 from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 
@@ -23,7 +24,7 @@ SCHEMA = {"type": "object", "properties": {"ñ": {"type": "string", "pattern": "
 SCREENED = {
     "greedy": ({}, {}),
     "logit_bias": ({"logit_bias": dict.fromkeys(map(str, FEW), 60)}, {}),
-    "penalties": ({"repetition_penalty": 0.05, "presence_penalty": -2, "frequency_penalty": 2}, {}),
+    "penalties": ({"repetition_penalty": 0.3, "presence_penalty": 2, "frequency_penalty": 2, "max_new_tokens": 60}, {}),
     "min_new_tokens": ({"min_new_tokens": 12, "stop_token_ids": MOST, "ignore_eos": False}, {}),
     "regex": ({"regex": "[QXZJ#@~^|]{30}", "ignore_eos": False}, {}),
     "json": ({"json_schema": json.dumps(SCHEMA), "ignore_eos": False}, {}),
@@ -33,6 +34,7 @@ SCREENED = {
 DENSE = {
     "named logprobs": ({}, {"return_logprob": True, "token_ids_logprob": FEW}),
     "mask with logprobs": (SCREENED["regex"][0], {"return_logprob": True, "top_logprobs_num": 5}),
+    "beam search": ({"beam_width": 3, "n": 3}, {}),
     "custom": (
         {"custom_params": {"token_ids": MOST}},
         {"custom_logit_processor": DisallowedTokensLogitsProcessor.to_str()},
@@ -46,6 +48,7 @@ def ask(client, name):
     sampling, rest = KINDS[name]
     sampling = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True, **sampling}
     answers = post(client, "/generate", input_ids=PROMPTS, sampling_params=sampling, **rest)
+    answers = [one for answer in answers for one in (answer if isinstance(answer, list) else [answer])]
     lists = [value for one in answers for key, value in one["meta_info"].items() if key.endswith("_logprobs")]
     return [one["output_ids"] for one in answers], list(numbers_in(lists))
 
@@ -117,26 +120,56 @@ def test_two_ranks_equal_one(zoo, expected):
         assert audited_steps(client) >= 64
 
 
+def with_plugin(folder, *statements):
+    """The variable that gives a server a second plugin, which runs these statements in each of its processes."""
+    (folder / "second.py").write_text("def register():\n" + "".join(f"    {line}\n" for line in statements))
+    (folder / "second-1.dist-info").mkdir()
+    (folder / "second-1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: second\nVersion: 1\n")
+    (folder / "second-1.dist-info/entry_points.txt").write_text("[sglang.srt.plugins]\nsecond = second:register\n")
+    return {"PYTHONPATH": str(folder)}
+
+
 @pytest.mark.extended
 def test_each_goes_wrong_without_its_guard(zoo, expected, tmp_path):
-    """A second plugin tells the head that every step needs only its best token."""
-    (tmp_path / "unguarded.py").write_text(
-        "def register():\n"
-        "    from logitsurgery.runtime_patch.engine import sglang_steps as steps\n"
-        "    steps.sampling_of = lambda *_: steps.Sampling(0)\n"
+    """The head is told that every step needs only its best token."""
+    plugin = with_plugin(
+        tmp_path,
+        "from logitsurgery.runtime_patch.engine import sglang_steps as steps",
+        "steps.sampling_of = lambda *_: steps.Sampling(0)",
     )
-    (tmp_path / "unguarded-1.dist-info").mkdir()
-    (tmp_path / "unguarded-1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: unguarded\nVersion: 1\n")
-    (tmp_path / "unguarded-1.dist-info/entry_points.txt").write_text("[sglang.srt.plugins]\nun = unguarded:register\n")
-    with serve(zoo.path("qwen3-peaked"), *FLAGS, LOGITSURGERY_RESCUE="1", PYTHONPATH=str(tmp_path)) as client:
-        right = [name for name in KINDS if agree(ask(client, name), expected[name])]
-    assert set(right) <= {"greedy", "json", "prompt logprobs"}
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, LOGITSURGERY_RESCUE="1", **plugin) as client:
+        right = [name for name in KINDS if name != "beam search" and agree(ask(client, name), expected[name])]
+        assert set(right) <= {"greedy", "json", "prompt logprobs"}
+        # Beam search reads the logits before the sampler does. Unrecognised, it fails, and gives no wrong answer.
+        with pytest.raises(httpx.HTTPError):
+            ask(client, "beam search")
+        assert "PostponedLogits" in client.log.read_text()
+
+
+@pytest.mark.extended
+def test_one_rank_of_two_declines(zoo, expected, tmp_path):
+    plugin = with_plugin(
+        tmp_path,
+        "import torch",
+        "from logitsurgery.runtime_patch.engine import sglang_rescue as rescue",
+        "attach = rescue.attach",
+        "rescue.attach = lambda *arguments: torch.distributed.get_rank() and attach(*arguments)",
+    )
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, "--tp-size", 2, **RESCUE, **TWO_RANKS, **plugin) as client:
+        assert client.log.read_text().count("has a rescued head") == 1
+        assert all(agree(ask(client, name), expected[name]) for name in ("greedy", "logit_bias", "regex"))
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("flags", [("--enable-dp-lm-head",), ()], ids=["own requests", "gathered requests"])
-def test_dp_attention(zoo, expected, flags):
+def test_dp_attention(zoo, expected, flags, tmp_path):
+    """SGLang asks its CPU attention backend how to pad a batch, which only the backend for AMX can answer."""
+    plugin = with_plugin(
+        tmp_path,
+        "from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Backend",
+        "Backend.get_cpu_graph_seq_len_fill_value = lambda _: 1",
+    )
     parallel = ("--tp-size", 2, "--attn-dp-size", 2, *flags)
-    with serve(zoo.path("qwen3-peaked"), *FLAGS, *parallel, **RESCUE, **TWO_RANKS) as client:
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, *parallel, **RESCUE, **TWO_RANKS, **plugin) as client:
         assert all(ask(client, name)[0] == expected[name][0] for name in ("greedy", "logit_bias", "regex"))
         assert bool(audited_steps(client)) == bool(flags)

@@ -22,7 +22,8 @@ TRACED = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "
 def start(model, **settings):
     llm = None
     try:
-        defaults = {"max_num_batched_tokens": 128, "max_logprobs": -1, "logprobs_mode": "raw_logits"}
+        # The CPU build fails on a seeded request whose prompt is split over steps, so a whole batch must fit in one.
+        defaults = {"max_num_batched_tokens": 256, "max_logprobs": -1, "logprobs_mode": "raw_logits"}
         llm = LLM(str(model), **{**SETTINGS, **defaults, **settings})
         yield llm
     finally:

@@ -64,6 +64,14 @@ class TestOneEngine:
         monkeypatch.setattr(vllm_steps, "_demand_of_first", lambda *_: Demand((Need(1),)))
         assert not agree(ask(llm, TINY_PROMPTS, params_of(requests[name])), expected[name])
 
+    def test_a_runner_that_is_not_hooked_takes_the_dense_product(self, llm, requests, expected, steps, monkeypatch):
+        from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+        for name in ("execute_model", "sample_tokens"):
+            monkeypatch.setattr(GPUModelRunner, name, getattr(GPUModelRunner, name).__wrapped__)
+        assert agree(ask(llm, TINY_PROMPTS, params_of(requests["named logprobs"])), expected["named logprobs"])
+        assert steps and not any(steps)
+
     def test_a_constrained_request_does_not_cost_a_batch_its_screen(self, llm, requests, expected, steps):
         few = {name: requests[name] for name in ("greedy", "allowed_token_ids", "regex", "top_k", "penalties")}
         assert agree(ask_each(llm, TINY_PROMPTS, few, 12)["mixed"], expected["mixed"]) and all(steps)
@@ -94,10 +102,18 @@ def load_as_a_trainer_does(worker, weights):
     rescue.may_have_changed = False  # As if no hook had seen it.
 
 
+def lose_the_first_ranks_screen(worker):
+    if worker.rank == 0:
+        worker.get_model().logitsurgery_rescue.head = None
+
+
 def test_two_ranks_equal_one(zoo, requests, expected, capfd, monkeypatch):
     monkeypatch.setenv("LOGITSURGERY_AUDIT", "1")
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # This lets a function be sent to the workers.
     with start(zoo.peaked(), tensor_parallel_size=2, **RESCUE) as llm:
         found = ask_each(llm, TINY_PROMPTS, requests, 12)
+        llm.collective_rpc(lose_the_first_ranks_screen)
+        assert agree(ask(llm, TINY_PROMPTS, params_of(requests["regex"])), expected["regex"])
     assert [name for name in expected if not agree(found[name], expected[name])] == []
     audits = [line for line in "".join(capfd.readouterr()).splitlines() if "logitsurgery audit" in line]
     assert sum("64 steps checked" in line for line in audits) == 2 and all(" 0 mismatches" in line for line in audits)

@@ -40,6 +40,8 @@ def _read(request: Any, vocab: int) -> Sampling | None:
     }
     if not changed <= _KNOWN or request.custom_logit_processor or request.return_sampling_mask:
         return None
+    if request.beam_group is not None:  # A beam's own settings are neutral, and do not show what it reads.
+        return None
     if request.return_logprob and request.logprob.token_ids_logprob:
         return None
     return Sampling(

@@ -87,12 +87,18 @@ def _dense_product(processor: Any, head: Any, states: Tensor) -> Tensor:
     return type(processor)._compute_lm_head.__wrapped__(processor, states, head)
 
 
-def rescue_on(lm_head: Any) -> Rescue | None:
-    """The screen of this head's weight. A head under a LoRA adapter has none, since the adapter may lift any token."""
+def has_had_screen(lm_head: Any) -> bool:
+    """Whether this head's weight was rescued at load. A head under LoRA never is, since that may lift any token."""
     holder = getattr(getattr(lm_head, "weight", None), "logitsurgery_rescue", None)
-    if not holder or hasattr(lm_head, "apply_lora") or holder[0].head is None:
+    return bool(holder) and not hasattr(lm_head, "apply_lora")
+
+
+def rescue_on(lm_head: Any) -> Rescue | None:
+    """The screen of this head's weight, if it still has one."""
+    if not has_had_screen(lm_head):
         return None
-    return holder[0]
+    rescue = lm_head.weight.logitsurgery_rescue[0]
+    return None if rescue.head is None else rescue
 
 
 def compute_lm_head(

@@ -1,8 +1,8 @@
 """Tells the rescued head what each of SGLang's steps will do with its logits.
 
 SGLang runs the head inside its decode graph, before the step's masks exist, and a graph can't change with the requests.
-So in a decode step the head is postponed: the graph returns the hidden states in place of the logits, and the head runs
-just before the sampler. In any other step it runs where it is, and uses the screen only if no request has a mask.
+So in a decode step the head is postponed (see `sglang_postponing.py`), and runs just before the sampler. In any other
+step it runs where it is, and uses the screen only if no request has a mask.
 """
 
 import logging
@@ -16,8 +16,9 @@ from torch import Tensor
 
 from logitsurgery.runtime_patch.engine import updates
 from logitsurgery.runtime_patch.engine.hooks import Hook, Original, install, missing, setting
+from logitsurgery.runtime_patch.engine.sglang_postponing import finish, hide_states, is_unfinished
 from logitsurgery.runtime_patch.engine.sglang_requests import sampling_of
-from logitsurgery.runtime_patch.engine.sglang_rescue import ASKED, rescue_on
+from logitsurgery.runtime_patch.engine.sglang_rescue import ASKED
 from logitsurgery.runtime_patch.heads.demand import Demand, Need, Sampling, needs_of, probe_roles
 from logitsurgery.runtime_patch.heads.dense import NoGain
 
@@ -49,14 +50,6 @@ class _Batch:
 _BATCH: ContextVar[_Batch | None] = ContextVar("logitsurgery_batch", default=None)
 
 
-@dataclass
-class Postponement:
-    """Lives on a runner's model and on its logits processors. It remembers how the postponed call was made."""
-
-    processor: Any = None
-    lm_head: Any = None
-
-
 def watch_steps() -> None:
     """Raises NoGain if this SGLang's steps or weight updates can't be seen."""
     hooks: list[Hook] = [
@@ -70,27 +63,6 @@ def watch_steps() -> None:
     if missing(hooks + called):
         raise NoGain(f"this SGLang has changed {', '.join(missing(hooks + called))}")
     install(hooks)
-
-
-def allow_postponing(model: Any) -> None:
-    """Call this for a runner's own model, before any graph is captured."""
-    from sglang.srt.layers.logits_processor import LogitsProcessor
-
-    model.logitsurgery_postponement = Postponement()
-    for module in model.modules():
-        if isinstance(module, LogitsProcessor):
-            module.logitsurgery_postponement = model.logitsurgery_postponement
-
-
-def postpone(processor: Any, hidden_states: Tensor, lm_head: Any, metadata: Any, bias: Tensor | None) -> Tensor | None:
-    """What `_get_logits` returns in place of the logits, or None if this call is not postponed."""
-    postponement = getattr(processor, "logitsurgery_postponement", None)
-    if postponement is None or not metadata.forward_mode.is_decode() or metadata.logits_in_lm_head_dtype:
-        return None
-    if bias is not None or rescue_on(lm_head) is None or hidden_states.shape[-1] == processor.vocab_size:
-        return None
-    postponement.processor, postponement.lm_head = processor, lm_head
-    return hidden_states.clone()
 
 
 def _generate(original: Original, worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -164,15 +136,17 @@ def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **
     demand = _or_none(_demand_in_place, runner, forward_batch)
     with setting(ASKED, demand):
         output = original(runner, forward_batch, *args, **kwargs)
+    hide_states(runner.model, output.logits_output)
     batch = _BATCH.get()
-    if batch is None or not batch.will_sample or forward_batch.is_prefill_only:
-        _finish(runner, output.logits_output, None)
+    will_sample = batch is not None and batch.will_sample and not forward_batch.is_prefill_only
+    if is_unfinished(output.logits_output) and not will_sample:
+        finish(output.logits_output, None)
     return output
 
 
 def _sample(original: Original, runner: Any, logits_output: Any, forward_batch: Any, **kwargs: Any) -> Any:
-    if _is_postponed(runner, logits_output):
-        _finish(runner, logits_output, _or_none(_demand_at_sampling, runner, forward_batch))
+    if is_unfinished(logits_output):
+        finish(logits_output, _or_none(_demand_at_sampling, runner, forward_batch))
     return original(runner, logits_output, forward_batch, **kwargs)
 
 
@@ -189,27 +163,3 @@ def _demand_at_sampling(runner: Any, forward_batch: Any) -> Demand | None:
         _adjust_before_watermark(probe, forward_batch.sampling_info)
 
     return Demand(needs, probe_roles(edit, len(needs), forward_batch.sampling_info.vocab_size, head.rows.device))
-
-
-def _is_postponed(runner: Any, output: Any) -> bool:
-    postponement = getattr(runner.model, "logitsurgery_postponement", None)
-    states = getattr(output, "next_token_logits", None)
-    if postponement is None or postponement.processor is None or states is None:
-        return False
-    return states.shape[-1] == postponement.lm_head.weight.shape[1]
-
-
-def _finish(runner: Any, output: Any, demand: Demand | None) -> None:
-    """Run the head if it was postponed, and put the logits where they belong."""
-    from sglang.srt.layers.logits_processor import LogitsMetadata
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
-
-    if not _is_postponed(runner, output):
-        return
-    postponement = runner.model.logitsurgery_postponement
-    get_logits = type(postponement.processor)._get_logits.__wrapped__
-    with torch.no_grad(), setting(ASKED, demand):
-        metadata = LogitsMetadata(ForwardMode.DECODE)
-        output.next_token_logits = get_logits(
-            postponement.processor, output.next_token_logits, postponement.lm_head, metadata
-        )

@@ -33,7 +33,16 @@ def measure_transform(model: Any) -> Transform | None:
 
     with head.register_forward_hook(replace_output):
         logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
-    return fit_transform(logits[0]) if logits.shape[:2] == (1, PROBES) else None
+    if logits.shape[:2] != (1, PROBES):
+        return None
+    # A model that cuts off its head's last rows has banned them.
+    cut_off = max(0, len(head.weight) - logits.shape[-1]) if type(head) is nn.Linear else 0
+    return fit_transform(F.pad(logits[0], (0, cut_off), value=-torch.inf))
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """A forward hook may mask the logits, or read any of them."""
+    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
 
 
 class _WatchedParameter(nn.Parameter):
@@ -66,7 +75,7 @@ class RescuedLinear(nn.Linear):
             # An optimizer's fused step does not raise the version, so the weights are compared before the next use.
             self.rescue.may_have_changed = True
             return None
-        if torch.is_autocast_enabled(states.device.type) or states.ndim == 0:
+        if torch.is_autocast_enabled(states.device.type) or states.ndim == 0 or _is_hooked(self):
             return None
         self._follow_weights()
         if self.rescue.head is None:
@@ -111,6 +120,8 @@ def attach_rescue(model: Any, name: str, settings: RescueSettings) -> str | None
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or hasattr(head, "quantization_scheme"):
         return decline(name, "its head is quantized, or is no plain linear layer")
+    if model.config.is_encoder_decoder:
+        return decline(name, "it is an encoder-decoder model")
     transform = measure_transform(model)
     if transform is None:
         return decline(name, "it changes its logits after the head by more than a scale and a soft cap")
@@ -148,7 +159,7 @@ def _rescued_class(base: Any) -> Any:
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return super().forward(*args, **kwargs)
-            with setting(_SCORING, not _is_decode_step(args, kwargs)):
+            with setting(_SCORING, _is_hooked(self) or not _is_decode_step(args, kwargs)):
                 return super().forward(*args, **kwargs)
 
         @functools.wraps(base.generate)
@@ -178,9 +189,17 @@ def _rescued_class(base: Any) -> Any:
             with setting(_IN_GENERATE, updater):
                 return super()._sample(input_ids, logits_processor, criteria, generation_config, *args, **kwargs)
 
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _new_rescued, (base,), self.__getstate__()
+
     # transformers finds weight renames, losses and the saved `architectures` by these.
     Rescued.__name__, Rescued.__qualname__, Rescued.__module__ = base.__name__, base.__qualname__, base.__module__
     return Rescued
+
+
+def _new_rescued(base: Any) -> Any:
+    """Pickle can't find the subclass by its name, so it makes an empty model through this."""
+    return object.__new__(_rescued_class(base))
 
 
 def _stock_sample() -> Any:

@@ -2,6 +2,8 @@
 
 import enum
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +59,9 @@ def attach(model: Any, model_config: Any, settings: RescueSettings) -> None:
         product = functools.partial(_product, original, processor, head, current_bias)
         return DenseHead(head.weight, current_bias, product, transform, tokens_of(head))
 
+    if model_config.runner_type == "generate":
+        # A rank whose screen loses its timing postpones too, or the ranks would gather their logits at different times.
+        model.compute_logits = _postponable(model.compute_logits)
     rescue = Rescue(model_config.model, look, settings)
     if rescue.head is None:
         return
@@ -65,7 +70,6 @@ def attach(model: Any, model_config: Any, settings: RescueSettings) -> None:
     if model_config.runner_type == "generate":
         processor.logitsurgery_is_target = True
         model.logitsurgery_rescue = rescue
-        model.compute_logits = _postponable(model.compute_logits)
 
 
 def is_plain(head: Any) -> bool:
@@ -93,13 +97,25 @@ def _run_probe(model: Any, model_config: Any) -> tuple[_Probe, Tensor]:
     parameter = next(tables[-1].parameters())
     states = torch.ones((PROBES, model_config.get_hidden_size()), dtype=model_config.dtype, device=parameter.device)
     try:
-        with setting(_PROBING, probe):
+        with setting(_PROBING, probe), _dropping_new_attributes(model):
             answers = model.compute_logits(states)
     except Exception as error:  # A class may need more than hidden states, and can raise anything.
         raise NoGain(f"{name} computes its logits in a way of its own ({error!r})") from error
     if len(probe.calls) != 1 or answers is None or answers.shape != (PROBES, model_config.get_vocab_size()):
         raise NoGain(f"{name} computes its logits in a way of its own")
     return probe, answers
+
+
+@contextmanager
+def _dropping_new_attributes(model: Any) -> Iterator[None]:
+    """A class may cache a tensor at its first call. Made now, it would lie with the weights, which sleep discards."""
+    before = [(module, set(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, names in before:
+            for name in set(vars(module)) - names:
+                del vars(module)[name]
 
 
 def _postponable(compute_logits: Original) -> Original:
@@ -140,6 +156,8 @@ def _demand_on(processor: Any, rescue: Any) -> Demand | None:
         return None
     if asked is not Phase.OUTSIDE:
         return asked if isinstance(asked, Demand) else None
+    if rescue.head.rows.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None  # The graph would be replayed for requests that are not known yet.
     top_k = _TOP_K.get()
     if top_k is None:
         return rescue.head.contract

@@ -25,14 +25,13 @@ _KNOWN_WORKERS = ("vllm.v1.worker.gpu_worker.Worker", "vllm.v1.worker.cpu_worker
 _FIRST_RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
 _SECOND_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _SECOND_SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
+_EXACT_REJECTION = ("standard", "block")
 _BUILT_IN_PROCESSORS = ("vllm.v1.sample.logits_processor.builtin", "vllm.v1.worker.gpu.sample.")
 
 
 def watch_steps(vllm_config: Any) -> None:
     """Hook the runner that this engine uses. Raises NoGain if its steps or its weight updates can't be seen."""
-    worker = vllm_config.parallel_config.worker_cls
-    if worker not in _KNOWN_WORKERS:
-        raise NoGain(f"the worker {worker} may sample in ways of its own")
+    _check_sampling(vllm_config)
     hooks: list[Hook] = [
         (_FIRST_RUNNER, "execute_model", _execute_first, ("scheduler_output",)),
         (_FIRST_RUNNER, "sample_tokens", _sample_first, ("grammar_output",)),
@@ -44,6 +43,8 @@ def watch_steps(vllm_config: Any) -> None:
             (_SECOND_RUNNER, "sample", _sample_second, ("hidden_states", "input_batch", "grammar_output")),
             (f"{_SECOND_SAMPLER}:Sampler", "add_request", _note_request, ("req_idx", "sampling_params")),
         ]
+    # Whatever else a step runs, such as a runner that is not known here, gets the dense product.
+    hooks += [(_WORKER, "execute_model", _densely, ()), (_WORKER, "sample_tokens", _densely, ())]
     hooks += [(_WORKER, "wake_up", updates.may_discard, ())]
     for name in ("update_weights", "finish_weight_update", "reset_weights", "apply_model"):
         hooks.append((_WORKER, name, updates.may_write, ()))
@@ -51,6 +52,20 @@ def watch_steps(vllm_config: Any) -> None:
     if missing(hooks):
         raise NoGain(f"this vLLM has changed {', '.join(missing(hooks))}")
     install(hooks)
+
+
+def _check_sampling(vllm_config: Any) -> None:
+    from vllm.platforms import current_platform
+
+    worker = vllm_config.parallel_config.worker_cls
+    if worker not in _KNOWN_WORKERS:
+        raise NoGain(f"the worker {worker} may sample in ways of its own")
+    uses_third_runner = getattr(type(current_platform), "uses_standalone_cpu_model_runner", None)  # It is new in 0.35.
+    if uses_third_runner and uses_third_runner() and vllm_config.use_v2_model_runner:
+        raise NoGain("vLLM's standalone CPU runner samples in ways of its own")
+    method = getattr(vllm_config.speculative_config, "rejection_sample_method", "standard")
+    if method not in _EXACT_REJECTION:
+        raise NoGain(f"the {method} rejection sampler may accept a token whose logit is an estimate")
 
 
 def _rescue_of(runner: Any) -> Any:
@@ -99,8 +114,7 @@ def _is_recognised(runner: Any, sampler_module: str, processors: Any) -> bool:
 
 def _execute_first(original: Original, runner: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
     _before_step(scheduler_output)
-    postpones = _rescue_of(runner) is not None and not runner.broadcast_pp_output
-    with setting(ASKED, Phase.POSTPONED if postpones else Phase.DENSE):
+    with setting(ASKED, Phase.DENSE if runner.broadcast_pp_output else Phase.POSTPONED):
         return original(runner, scheduler_output, *args, **kwargs)
 
 

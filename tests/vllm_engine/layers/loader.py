@@ -16,6 +16,11 @@ from tests.vllm_engine.engine import SETTINGS
 
 # On a CPU with bf16 instructions, the official wheel would ask for CPU kernels that only a CPU build has.
 _WITHOUT_BF16_KERNELS = patch("torch.cpu._is_avx512_bf16_supported", return_value=False)
+# The experts never run here, and only a CPU build can repack them.
+_WITHOUT_REPACKED_EXPERTS = patch(
+    "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
+    ".UnquantizedFusedMoEMethod.process_weights_after_loading"
+)
 
 
 def configure(model, **settings):
@@ -27,7 +32,8 @@ def configure(model, **settings):
 @contextmanager
 def loading(config):
     gc.freeze()  # the loader collects twice, which takes longer than the loading
-    with set_current_vllm_config(config), patch("torch.accelerator.empty_cache"), _WITHOUT_BF16_KERNELS:
+    keeping_memory = patch("torch.accelerator.empty_cache")
+    with set_current_vllm_config(config), keeping_memory, _WITHOUT_BF16_KERNELS, _WITHOUT_REPACKED_EXPERTS:
         _join_groups()
         yield
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import vllm
 
 from tests import tiny
 from tests.vllm_engine import oracle
@@ -13,7 +14,10 @@ from tests.vllm_engine.zoo import DROPPED, FAMILIES, KEPT
 def test_text_models(zoo, kind, family):
     model = load(zoo.get(kind, family))
     assert head_of(model).org_vocab_size == (len(KEPT) if kind == "pruned" else tiny.VOCAB)
-    assert type(model).__name__ == FAMILIES[family][0] and type(model).__module__.startswith("vllm.")
+    # 0.35 has no Llama class of its own.
+    uses_transformers = family.startswith("llama") and vllm.__version_tuple__ >= (0, 35)
+    expected = "TransformersForCausalLM" if uses_transformers else FAMILIES[family][0]
+    assert type(model).__name__ == expected and type(model).__module__.startswith("vllm.")
     check_head(model, zoo.source(family), kind)
 
 

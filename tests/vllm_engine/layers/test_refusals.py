@@ -83,9 +83,8 @@ def test_missing_head(zoo, tmp_path):
 
 def test_a_loader_that_transforms_the_whole_head(zoo, monkeypatch):
     """Ling's loader divides each column by its length over all rows. Baichuan's does so for each row, which is safe."""
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-
-    load_weights = LlamaForCausalLM.load_weights
+    llama = type(load(zoo.source()))
+    load_weights = llama.load_weights
 
     def normalising(dim):
         def loader(model, weights):
@@ -94,9 +93,9 @@ def test_a_loader_that_transforms_the_whole_head(zoo, monkeypatch):
 
         return loader
 
-    monkeypatch.setattr(LlamaForCausalLM, "load_weights", normalising(1))
+    monkeypatch.setattr(llama, "load_weights", normalising(1))
     load(zoo.get("pruned"))
-    monkeypatch.setattr(LlamaForCausalLM, "load_weights", normalising(0))
+    monkeypatch.setattr(llama, "load_weights", normalising(0))
     with pytest.raises(SurgeryError, match="transforms the whole head"):
         load(zoo.get("pruned"))
 

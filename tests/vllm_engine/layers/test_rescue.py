@@ -1,5 +1,6 @@
 """The switch, on classes and settings that a pruned head can't serve, and on those where rescue steps aside."""
 
+import itertools
 import logging
 
 import pytest
@@ -70,6 +71,8 @@ def test_another_load_format(zoo, switch, tmp_path):
         for name in [name for name in stored if f".{parts[0]}_proj" in name]:
             names = [name.replace(f".{parts[0]}_proj", f".{part}_proj") for part in (*parts, fused)]
             stored[names[-1]] = torch.cat([stored.pop(part) for part in names[:-1]])
+    for layer, scale in itertools.product(range(2), ("q", "k", "v", "prob")):
+        stored[f"model.layers.{layer}.self_attn.attn._{scale}_scale"] = torch.ones(())
     save_file(stored, folder / "model-rank-0-part-0.safetensors")
     check_head(load(folder, load_format="sharded_state"), source, "rescued")
 
@@ -98,24 +101,44 @@ def test_where_rescue_cannot_help_one_line_says_why(zoo, switch, lines, monkeypa
 
 
 def test_a_class_that_scales_each_token_in_its_own_way(zoo, switch, lines, monkeypatch):
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-
-    compute_logits = LlamaForCausalLM.compute_logits
+    llama = type(load(zoo.source()))
+    compute_logits = llama.compute_logits
     scales = torch.linspace(1, 2, tiny.VOCAB)
-    monkeypatch.setattr(LlamaForCausalLM, "compute_logits", lambda *args: compute_logits(*args) * scales)
+    monkeypatch.setattr(llama, "compute_logits", lambda *args: compute_logits(*args) * scales)
     assert not hasattr(load(zoo.source()), "logitsurgery_rescue") and "more than a scale and a soft cap" in lines()[-1]
+
+
+def test_the_probe_leaves_no_cache_on_the_model(zoo, switch, monkeypatch):
+    """Gemma 4 caches its suppressed tokens at its first call. A sleep would discard a tensor that was made at load."""
+    llama = type(load(zoo.source()))
+    compute_logits = llama.compute_logits
+
+    def caching(model, states):
+        model.suppressed = torch.tensor([5])
+        return compute_logits(model, states)
+
+    monkeypatch.setattr(llama, "compute_logits", caching)
+    model = load(zoo.source())
+    assert hasattr(model, "logitsurgery_rescue") and not hasattr(model, "suppressed")
+
+
+def test_a_rejection_sampler_that_accepts_any_token(zoo, switch, lines):
+    config = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 2}
+    config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.5]}
+    assert not hasattr(load(zoo.source(), speculative_config=config), "logitsurgery_rescue")
+    assert "the synthetic rejection sampler" in lines()[-1]
 
 
 if vllm.__version_tuple__ >= (0, 35):  # 0.32 has one Qwen3.5 class for all devices.
 
-    def test_the_cuda_class_of_qwen3_5(zoo, kind):
+    def test_the_cuda_class_of_qwen3_5(zoo, kind, tmp_path):
         from vllm import ModelRegistry
         from vllm.models.qwen3_5.nvidia.model import Qwen3_5ForConditionalGeneration as Cuda
 
         usual = ModelRegistry.models[Cuda.__name__]
         try:
             ModelRegistry.register_model(Cuda.__name__, Cuda)
-            model = load(zoo.get(kind, "qwen3_5"), dtype="float32", seed=1, hf_overrides={"_for_cuda": True})
+            model = load(edited_copy(zoo.get(kind, "qwen3_5"), tmp_path / "copy"))  # vLLM remembers a folder's class.
         finally:
             ModelRegistry.models[Cuda.__name__] = usual
         assert type(model) is Cuda
