@@ -5,11 +5,13 @@ from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.keepset.pins import stop_tokens
-from logitsurgery.surgery.verify.scoring.candidates import Findings, from_checkpoint
+from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.scoring.reference import from_model
+from logitsurgery.surgery.verify.scoring.subject import from_checkpoint
 from logitsurgery.surgery.verify.scoring.texts import TextOptions, choose_text
 from logitsurgery.surgery.verify.verdict.gates import Limits
-from logitsurgery.surgery.verify.verdict.judge import reach_verdict
+from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict
+from logitsurgery.surgery.verify.verdict.setup import Setup, Tested, today
 
 
 class Scorer:
@@ -22,10 +24,17 @@ class Scorer:
         self.reference = from_model(source, self.vocabulary.fingerprint, text, self.stop_ids, self.placement)
 
     def __call__(self, checkpoint):
-        findings, names = Findings(), {"candidate": str(checkpoint), "reference": self.reference.model}
-        candidate = from_checkpoint(
-            open_checkpoint(checkpoint), self.reference, True, self.stop_ids, self.placement, findings
+        subject = from_checkpoint(open_checkpoint(checkpoint), self.reference, True, self.stop_ids, self.placement)
+        assert not subject.findings.problems, subject.findings.problems
+        tested = Tested(kind=subject.kind, date=today())
+        case = Case(
+            setup=Setup(candidate=str(checkpoint), reference=self.reference.model, tested=tested),
+            reference=self.reference,
+            subject=subject,
+            keepset=None,
+            vocabulary=self.vocabulary,
+            findings=Findings(),
+            limits=Limits(0.99, 0.01, 0.02),
+            device=self.placement.device,
         )
-        assert not findings.problems, findings.problems
-        limits, device = Limits(0.99, 0.01, 0.02), self.placement.device
-        return reach_verdict(names, self.reference, candidate, None, self.vocabulary, limits, findings, device)
+        return reach_verdict(case)

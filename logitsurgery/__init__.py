@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from logitsurgery.runtime_patch.transformers_adapter import load_model
     from logitsurgery.surgery.commands.bench import bench
     from logitsurgery.surgery.commands.build_keepset import build_keepset
+    from logitsurgery.surgery.commands.compare import compare
+    from logitsurgery.surgery.commands.evaluate import evaluate
     from logitsurgery.surgery.commands.export import export
     from logitsurgery.surgery.commands.head_rows import head_rows
     from logitsurgery.surgery.commands.inspect import inspect
@@ -26,6 +28,8 @@ _HOMES = {
     "SurgeryError": "errors",
     "bench": "surgery.commands.bench",
     "build_keepset": "surgery.commands.build_keepset",
+    "compare": "surgery.commands.compare",
+    "evaluate": "surgery.commands.evaluate",
     "export": "surgery.commands.export",
     "head_rows": "surgery.commands.head_rows",
     "inspect": "surgery.commands.inspect",
@@ -39,6 +43,8 @@ __all__ = [
     "SurgeryError",
     "bench",
     "build_keepset",
+    "compare",
+    "evaluate",
     "export",
     "head_rows",
     "inspect",

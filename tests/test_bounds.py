@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from logitsurgery.surgery.verify.scoring.compare import compare
-from logitsurgery.surgery.verify.scoring.scores import Listed
+from logitsurgery.surgery.verify.scoring.scores import TopLogprobs
 
 VOCAB, POSITIONS = 40, 12
 
@@ -21,7 +21,7 @@ def test_bounds_hold(seed, noise, size, top, case):
     targets = torch.randint(VOCAB, (POSITIONS,), generator=random)
 
     def as_served(logits):
-        return Listed.of_replies(
+        return TopLogprobs.of_replies(
             [dict(enumerate(row)) for row in logits.log_softmax(1).tolist()], targets.tolist(), top
         )
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from logitsurgery import __version__
-from logitsurgery.cli import bench, build_keepset, export, inspect, prune, record, verify
+from logitsurgery.cli import bench, build_keepset, evaluate, export, inspect, prune, record, verify
 from logitsurgery.cli.output import BAD_INPUT, UNEXPECTED_ERROR, report_crash
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,6 +20,7 @@ for _command in (
     prune.prune,
     record.record,
     verify.verify,
+    evaluate.evaluate,
     export.export,
     bench.bench,
 ):

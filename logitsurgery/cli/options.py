@@ -29,6 +29,10 @@ SkipBad = Annotated[bool, Option("--skip-bad-records", help="Skip and count bad 
 Encoding = Annotated[str | None, Option(help="Of files that are neither UTF-8 nor UTF-16, such as cp1252.")]
 
 MaxScored = Annotated[int | None, Option(help="Score at most this many positions.", show_default="32768")]
+MaxCopyMisses = Annotated[
+    float | None,
+    Option(help="Gate: the share of values copied from a prompt that come out otherwise.", show_default="none"),
+]
 Prompts = Annotated[int, Option(help="Prompts to decode greedily.")]
 NewTokens = Annotated[int, Option(help="Tokens to decode for each prompt.")]
 ServedModel = Annotated[str | None, Option(help="The model's name on the server.", show_default="its first")]

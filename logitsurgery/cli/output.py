@@ -16,7 +16,7 @@ from logitsurgery.surgery.io.outputs import check_output, descriptor_of
 from logitsurgery.surgery.io.printable import printable
 from logitsurgery.surgery.io.progress import write_to
 
-# Exit code 1 is a failed gate of `verify`, and nothing else.
+# Exit code 1 is a failed gate of `verify` or `evaluate`, and nothing else.
 BAD_INPUT = 2
 UNEXPECTED_ERROR = 70  # This is EX_SOFTWARE of sysexits.h.
 INTERRUPTED = 130

@@ -5,7 +5,8 @@ import typer
 from typer import Option
 
 from logitsurgery.cli import options
-from logitsurgery.cli.output import run, say, size
+from logitsurgery.cli.output import run, say
+from logitsurgery.cli.output import size as byte_size
 from logitsurgery.cli.recipes import yield_to_flags
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def prune(
     exact_top: options.ExactTop = None,
     quantize: Annotated[str | None, Option(metavar="SCHEME", help="w8a8, w8a16, w4a16, fp8 or nvfp4.")] = None,
     keep_all: Annotated[bool, Option("--keep-all", help="Use no keepset: only quantize, or rescue.")] = False,
+    size: Annotated[int | None, Option(metavar="K", help="Keep the first K of the keepset's ranking.")] = None,
     group_size: Annotated[int | None, Option(help="32, 64 or 128.", show_default="the largest that fits")] = None,
     symmetric: Annotated[bool, Option("--symmetric/--asymmetric", help="For w4a16.")] = True,
     calibration: Annotated[list[str] | None, Option(metavar="SRC", help="Text for GPTQ. Repeats.")] = None,
@@ -54,11 +56,13 @@ def prune(
 def _show(result: "PruneResult") -> None:
     if result.kind == "rescue":
         say(f"{result.head} keeps all {result.full_vocab:,} rows, and no weight changes.")
-        say(f"Its screen is built at load, and takes {size(result.rescue_bytes)} of memory, or twice that in 4 bits.")
+        say(
+            f"Its screen is built at load, and takes {byte_size(result.rescue_bytes)} of memory, or twice that in 4 bits."
+        )
     else:
         _show_rows(result)
     if result.dry_run:
-        say(f"Would rewrite: {', '.join([*result.rewritten, 'config.json'])}")
+        say(f"Would rewrite: {', '.join([*result.rewritten, 'config.json', 'README.md'])}")
         say(f"Would copy: {', '.join(result.copied)}")
         say(f"Dry run: nothing was written to {result.output}.", "bold")
     else:
@@ -68,8 +72,8 @@ def _show(result: "PruneResult") -> None:
 def _show_rows(result: "PruneResult") -> None:
     how = f", {result.quantization}" if result.quantization else ""
     how += f", calibrated on {result.calibration_tokens:,} tokens" if result.calibration_tokens else ""
-    before, after = size(result.head_bytes_before), size(result.head_bytes_after)
+    before, after = byte_size(result.head_bytes_before), byte_size(result.head_bytes_after)
     say(f"{result.head}: {result.kept:,} of {result.full_vocab:,} rows{how}. {before} -> {after}.")
     if result.untied:
         say(f"The head was tied to the embedding. Untying adds its {result.kept:,} rows ({after}) to the model's size.")
-    say(f"The checkpoint {'grows' if result.added_bytes > 0 else 'shrinks'} by {size(abs(result.added_bytes))}.")
+    say(f"The checkpoint {'grows' if result.added_bytes > 0 else 'shrinks'} by {byte_size(abs(result.added_bytes))}.")

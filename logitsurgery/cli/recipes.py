@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-SECTIONS = ("build-keepset", "prune", "record", "verify")
+SECTIONS = ("compare", "build-keepset", "prune", "record", "verify", "evaluate")
 
 
 def use_recipe(context: typer.Context, path: str | None) -> str | None:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def record(
-    model: Annotated[str, Argument(metavar="MODEL|URL", help="The original model, or its vLLM server.")],
+    model: Annotated[str, Argument(metavar="MODEL|URL", help="The original model, or its server.")],
     corpus: Annotated[list[str], Option(metavar="SRC", help="Text that no keepset will see. Repeats.")],
     output: Annotated[str, Option("--output", "-o", metavar="FILE")] = "reference.safetensors",
     max_tokens: options.MaxScored = None,
@@ -34,6 +34,5 @@ def record(
 
 
 def _show(result: "RecordResult") -> None:
-    say(
-        f"Wrote {result.output}: {result.positions:,} positions at {result.bytes_per_position:,.0f} bytes each.", "bold"
-    )
+    positions = f"{result.positions:,} positions and {result.built_in_positions:,} of the built-in prompts"
+    say(f"Wrote {result.output}: {positions}, at {result.bytes_per_position:,.0f} bytes each.", "bold")

@@ -26,6 +26,7 @@ def verify(
     min_agreement: Annotated[float, Option(help="Gate: the share of top tokens that are the same.")] = 0.99,
     max_lost_mass: Annotated[float, Option(help="Gate: the mean probability of dropped tokens.")] = 0.01,
     max_kl: Annotated[float, Option(help="Gate: the mean KL over kept tokens.")] = 0.02,
+    max_copy_misses: options.MaxCopyMisses = None,
     listed_only: Annotated[
         bool, Option("--listed-only", help="Where there are only bounds, gate on the better.")
     ] = False,
@@ -54,7 +55,9 @@ def verify(
 def _show(result: "VerifyResult") -> None:
     from logitsurgery.surgery.verify.report.display import GATES, figure, number
 
-    say(f"{result.candidate} against {result.reference or 'its source'}\n")
+    say(result.candidate + (f" against {result.reference}\n" if result.reference else "\n"))
+    if result.tested.kind == "drafter" and not result.problems:
+        say(f"This drafter's head has {result.kept:,} rows. Its d2t, t2d and draft_vocab_size agree with that.")
     if result.positions:
         _show_figures(result)
     for pair in result.greedy:
@@ -64,6 +67,7 @@ def _show(result: "VerifyResult") -> None:
     if result.greedy:
         same = sum(pair.why is None for pair in result.greedy)
         say(f"\n{same} of {len(result.greedy)} greedy answers are identical.\n")
+    _show_copies(result)
     for gate in result.gates:
         limit = "no limit" if gate.limit is None else f"limit {number(gate.figure, gate.limit)}"
         line = f"{'ok  ' if gate.passed else 'FAIL'}  {GATES[gate.figure]}: {figure(result, gate.figure)} ({limit})"
@@ -72,7 +76,19 @@ def _show(result: "VerifyResult") -> None:
         say(f"FAIL  {problem.cause}: {problem.message}", "red")
     for line in result.advice:
         say(f"- {line}")
-    say("\nPASSED" if result.passed else "\nFAILED", "bold green" if result.passed else "bold red")
+    passed_style = "bold yellow" if result.copy_miss_rate else "bold green"
+    say(f"\n{result.verdict}", passed_style if result.passed else "bold red")
+
+
+def _show_copies(result: "VerifyResult") -> None:
+    if result.copy_miss_rate is None:
+        return
+    missed = round(result.copy_miss_rate * result.copied_values)
+    say(f"Values copied from a prompt: {missed} of {result.copied_values} can't be written as the original does.")
+    for miss in result.copy_misses[:4]:
+        respelt = ", which is right but in other tokens" if miss.respelt else ""
+        say(f"  For {miss.value!r} it goes on {miss.wrote[:40]!r}{respelt}.")
+    say()
 
 
 def _show_figures(result: "VerifyResult") -> None:
@@ -92,9 +108,10 @@ def _show_figures(result: "VerifyResult") -> None:
         say(f"Largest error in a kept logit: {figure(result, 'max_logit_error')}")
     if result.perplexity is not None:
         ratio = interval(result, "perplexity_ratio")
+        ratio = f" (ratio {ratio})" if ratio else ""
         say(
             f"Perplexity on tokens that both can emit: {figure(result, 'reference_perplexity')} -> "
-            f"{figure(result, 'perplexity')}{f' (ratio {ratio})' if ratio else ''}"
+            f"{figure(result, 'perplexity')}{ratio}"
         )
     for name, reason in result.unavailable.items():
         say(f"No exact {name}: {reason}.")

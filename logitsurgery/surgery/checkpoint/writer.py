@@ -9,13 +9,16 @@ from typing import Any
 from logitsurgery.runtime_patch.format.config import levels
 from logitsurgery.runtime_patch.format.files import INDEX, SINGLE
 from logitsurgery.runtime_patch.format.marker import KEY, NO_STOCK_LOAD, Marker
+from logitsurgery.surgery.checkpoint.card import CARD
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.tensors import Stored, Streamed, copy_file, read_metadata, write_tensors
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_folder, write_json
 
 _HEAD_FILE = "model-lm-head.safetensors"
-_REPLACED = ("config.json", "keepset.json")
+_REPLACED = ("config.json", "keepset.json", CARD)
+# The marker of a quantized head notes under this key how many tokens calibrated it. Only advice depends on it.
+CALIBRATION_KEY = "calibration_tokens"
 
 Tensors = dict[str, Stored | Streamed]
 
@@ -49,13 +52,16 @@ class Changes:
     tensors: Tensors
     config: dict[str, Any]
     keepset: dict[str, Any] | None
+    card: bytes | None = None
 
 
-def patched_config(config: dict[str, Any], marker: Marker) -> dict[str, Any]:
+def patched_config(config: dict[str, Any], marker: Marker, calibration_tokens: int | None = None) -> dict[str, Any]:
     """Engines read one level or another, so every level carries the marker."""
     config = copy.deepcopy(config)
     for level in levels(config):
         level[KEY] = marker.to_block()
+        if calibration_tokens is not None:
+            level[KEY][CALIBRATION_KEY] = calibration_tokens
         if marker.replaces_head:
             level["tie_word_embeddings"] = False
         if level.get("quantization_config") and marker.drops_tokens:
@@ -95,6 +101,7 @@ def write_checkpoint(rewrite: Rewrite, changes: Changes, output: Path) -> None:
             write_json(folder / INDEX, {"metadata": totals, "weight_map": weight_map})
         if changes.keepset is not None:
             write_json(folder / "keepset.json", changes.keepset, indent=None)
-        write_json(
-            folder / "config.json", changes.config
-        )  # This comes last: until it exists, nothing loads the folder.
+        if changes.card is not None:
+            (folder / CARD).write_bytes(changes.card)
+        # The config comes last, because nothing loads the folder until it exists.
+        write_json(folder / "config.json", changes.config)

@@ -16,6 +16,7 @@ from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.outputs import check_output, check_output_file
+from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.io.storage import PathLike, write_json
 from logitsurgery.surgery.keepset.answerers import Answerer, LocalAnswerer, ServerAnswerer
 from logitsurgery.surgery.keepset.counts import (
@@ -30,6 +31,7 @@ from logitsurgery.surgery.keepset.counts import (
 )
 from logitsurgery.surgery.keepset.coverage import CoverageAt, DroppedToken, most_frequent_dropped
 from logitsurgery.surgery.keepset.generate import generate_answers
+from logitsurgery.surgery.keepset.origin import folder_of, portable
 from logitsurgery.surgery.keepset.pins import named_tokens, required_tokens, script_tokens
 from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, Ranked, rank_vocabulary, use_small_sources_whole
 
@@ -46,7 +48,7 @@ class SourceSummary:
 
 
 @dataclass(frozen=True)
-class KeepsetResult:
+class KeepsetResult(Readable):
     full_vocab: int
     sources: list[SourceSummary]
     warnings: list[str]
@@ -59,6 +61,10 @@ class KeepsetResult:
     answer_miss_chance: float | None = None
     coverage_by_size: list[CoverageAt] = field(default_factory=list)
     dropped: list[DroppedToken] = field(default_factory=list)
+
+    def __fspath__(self) -> str:
+        """The result can stand for its keepset, or for its counts if the run only counted."""
+        return str(self.output or self.counts_file)
 
 
 def build_keepset(
@@ -236,6 +242,7 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
     request, curves = plan.request, ranked.curves
     size = _choose_size(request, ranked)
     keepset = ranked.keepset(size, plan.checkpoint.name)
+    keepset = replace(keepset, origin=portable(keepset.origin, folder_of(request.output)))
     write_json(Path(request.output), keepset.to_json(), indent=None)
     if request.plot and curves:
         from logitsurgery.surgery.keepset.plot import plot_coverage
@@ -253,7 +260,7 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
         answer_miss_chance=curves.at(size).answer_miss_chance if curves else None,
         coverage_by_size=curves.table(size, ranked.pinned) if curves else [],
         dropped=most_frequent_dropped(totals.sum(0), ranked.ranking[:size], ranked.vocabulary),
-        warnings=result.warnings + ranked.warnings(request.coverage),
+        warnings=result.warnings + ranked.warnings(request.coverage) + ranked.gate_warnings(size),
     )
 
 

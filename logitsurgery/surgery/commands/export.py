@@ -1,5 +1,6 @@
 """`export`: write a keepset in another tool's format."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +9,13 @@ from logitsurgery.runtime_patch.format.keepset_files import files_read, read_kee
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.io.outputs import check_output_file
+from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.exporters import EXPORTERS
 
 
 @dataclass(frozen=True)
-class ExportResult:
+class ExportResult(Readable):
     format: str
     kept: int
     full_vocab: int | None
@@ -26,7 +28,7 @@ def export(
     """Write a keepset in another tool's format. `model` gives the vocabulary where the keepset does not."""
     if format not in EXPORTERS:
         raise SurgeryError(f"--format {format} is unknown. Use one of {', '.join(EXPORTERS)}.")
-    exporter = EXPORTERS[format]
+    exporter, keepset = EXPORTERS[format], os.fspath(keepset)
     files = exporter.files(Path(output))
     for file in files:
         check_output_file(file, files_read(keepset), model)

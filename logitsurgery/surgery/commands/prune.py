@@ -1,7 +1,8 @@
 """`prune`: write a checkpoint with a rescued, a pruned or a quantized head, or a drafter with a shorter one."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError, refuse_any
@@ -9,20 +10,23 @@ from logitsurgery.runtime_patch.format.marker import FILLS
 from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K
 from logitsurgery.surgery.checkpoint.drafter import find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
-from logitsurgery.surgery.checkpoint.writer import files_left_behind, write_checkpoint
+from logitsurgery.surgery.checkpoint.writer import Changes, files_left_behind, write_checkpoint
 from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.io.outputs import check_output, refuse_existing
+from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.keepset.origin import anchored, folder_of, portable
+from logitsurgery.surgery.writers.card import model_card
 from logitsurgery.surgery.writers.drafter import plan_drafter
-from logitsurgery.surgery.writers.plan import Made, Plan, Quantizing, Request, Summary
+from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Quantizing, Request, Summary
 from logitsurgery.surgery.writers.pruned import plan_pruned
 from logitsurgery.surgery.writers.rescued import plan_rescued
 
 
 @dataclass(frozen=True, kw_only=True)
-class PruneResult(Summary):
+class PruneResult(Summary, Readable):
     output: str
     dry_run: bool
     source: str
@@ -31,6 +35,9 @@ class PruneResult(Summary):
     copied: list[str]
     warnings: list[str]
 
+    def __fspath__(self) -> str:
+        return self.output
+
 
 def prune(
     model: PathLike,
@@ -38,6 +45,7 @@ def prune(
     keepset: PathLike | None = None,
     output: PathLike | None = None,
     keep_all: bool = False,
+    size: int | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
     symmetric: bool = True,
@@ -61,13 +69,9 @@ def prune(
     """Write a copy of `model` with a rescued head, or with only the rows of `keepset` (by default `./keepset.json`)."""
     reading = ReadOptions(fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding)
     quantizing = Quantizing(
-        scheme=quantize or "",
-        group_size=group_size,
-        symmetric=symmetric,
-        calibration=calibration,
-        calibration_tokens=calibration_tokens,
-        reading=reading,
-    )
+        scheme=quantize or "", group_size=group_size, symmetric=symmetric,
+        calibration=calibration, calibration_tokens=calibration_tokens, reading=reading,
+    )  # fmt: skip
     _check_pruning(keepset, keep_all, quantizing, rescue, fill)
     _check_rescuing(rescue, quantize, fill, candidates, exact_top)
     placement = Placement.choose(device, dtype)
@@ -77,23 +81,15 @@ def prune(
     if not dry_run or checkpoint.marker or find_drafter(checkpoint):
         checkpoint = checkpoint.with_weights()
     request = Request(
-        checkpoint=checkpoint,
-        output=folder,
-        keepset=keepset,
-        keep_all=keep_all,
-        quantizing=quantizing if quantize else None,
-        candidates=candidates,
-        exact_top=exact_top,
-        fill=fill,
-        source_keepset=source_keepset,
-        target=target,
-        placement=placement,
-    )
+        checkpoint=checkpoint, output=folder, keepset=None if keepset is None else os.fspath(keepset),
+        keep_all=keep_all, size=size, quantizing=quantizing if quantize else None, candidates=candidates,
+        exact_top=exact_top, fill=fill, source_keepset=source_keepset, target=target, placement=placement,
+    )  # fmt: skip
     plan = _plan(request, rescue)
     if dry_run:
         return _result(request, plan, None)
     made = plan.make()
-    write_checkpoint(plan.rewrite, made.changes, folder)
+    write_checkpoint(plan.rewrite, _for_handing_on(request, plan, made), folder)
     return _result(request, plan, made)
 
 
@@ -143,6 +139,10 @@ def _plan(request: Request, rescue: bool) -> Plan:
     drafter = find_drafter(request.checkpoint)
     if drafter is None and request.target is not None:
         raise SurgeryError(f"--target is for an EAGLE-3 or DFlash drafter, and {request.checkpoint.name} is neither.")
+    if request.size is not None and (drafter or rescue or request.keep_all):
+        raise SurgeryError(
+            "--size resizes the keepset of a pruned head. It excludes --rescue, --keep-all and drafters."
+        )
     if drafter is None:
         return plan_rescued(request) if rescue else plan_pruned(request)
     if rescue:
@@ -151,6 +151,17 @@ def _plan(request: Request, rescue: bool) -> Plan:
             "LOGITSURGERY_RESCUE=1."
         )
     return plan_drafter(request, drafter)
+
+
+def _for_handing_on(request: Request, plan: Plan, made: Made) -> Changes:
+    """Adds the model card, and makes the keepset's paths relative to its new folder."""
+    keepset = made.changes.keepset
+    if keepset is not None:
+        origin = anchored(keepset["origin"], folder_of(request.keepset or DEFAULT_KEEPSET))
+        keepset = {**keepset, "origin": portable(origin, request.output)}
+    # The other warnings are about this run, and may name the user's files.
+    engine_limits = [warning for warning in plan.warnings if "SGLang" in warning or "vLLM" in warning]
+    return replace(made.changes, keepset=keepset, card=model_card(request, plan.summary, made, engine_limits))
 
 
 def _result(request: Request, plan: Plan, made: Made | None) -> PruneResult:

@@ -40,7 +40,8 @@ class Placement:
             raise SurgeryError(f"--device {device} is not usable: {first_line(error)} Try cpu or cuda.") from error
         if dtype not in (None, "auto", *DTYPES):
             raise SurgeryError(f"--dtype {dtype} is unknown. Use auto, {', '.join(DTYPES)}.")
-        return cls(chosen, DTYPES.get(dtype or ("float32" if chosen.type == "cpu" else "auto"), "auto"))
+        default = "float32" if chosen.type == "cpu" else "auto"
+        return cls(chosen, DTYPES.get(dtype or default, "auto"))
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Runner:
             yield
         except CannotRun:
             raise
-        except Exception as error:  # quantizers and model code raise anything from ImportError to KeyError
+        except Exception as error:  # Quantizers and model code raise anything from ImportError to KeyError.
             raise CannotRun(f"transformers can't run {self.name}: {first_line(error)}") from error
 
     @torch.inference_mode()
@@ -142,7 +143,7 @@ class Runner:
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=self.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=self.device)
-        # A fresh config, so that the checkpoint's sampling settings and penalties do not apply.
+        # With a fresh config, the checkpoint's sampling settings and penalties do not apply.
         self.model.generation_config = GenerationConfig(eos_token_id=list(stop_ids) or None, pad_token_id=0)
         with self._failures():
             output = self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limit, do_sample=False)

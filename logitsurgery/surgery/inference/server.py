@@ -1,4 +1,4 @@
-"""The one client for a running server: OpenAI's API, with vLLM's token-id extensions."""
+"""The one client for a running server: vLLM, SGLang, or for chat anything with OpenAI's API."""
 
 import ipaddress
 import math
@@ -15,16 +15,14 @@ import httpx
 import tenacity
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.inference.apis import DROPPED, Call, Logprobs, api_for
 
-KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")  # the last only if a server asks
-DROPPED = -9999.0  # JSON has no -inf, so servers send this
-_PAUSES = (0.5, 1.0, 2.0)  # seconds before each retry
+KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")  # The last is sent only if asked for.
+_PAUSES = (0.5, 1.0, 2.0)  # The client waits so many seconds before each retry.
 _LONGEST_PAUSE = 300.0  # A longer Retry-After is cut to this many seconds.
 _RETRIED = (408, 429, 500, 502, 503, 504)
 _BAD_REQUEST = (400, 413, 422)
 _LEAST_TOP_LOGPROB = -15.0  # The likeliest of V tokens has at least 1 / V, and this is the log of 1 in 3 million.
-
-Logprobs = dict[int, float]
 
 
 class RequestRefused(SurgeryError):
@@ -43,7 +41,7 @@ class Server:
             parsed = None
         if parsed is None or not parsed.host:
             raise SurgeryError(f"{url} is no URL. Write it like http://localhost:8000.")
-        # Without any password, because this name goes into messages, references and reports.
+        # The name leaves out any password, because it goes into messages, references and reports.
         name = str(parsed.copy_with(userinfo=b"", query=None)).rstrip("/")
         self.url = name.removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
         key = next(filter(None, map(os.environ.get, KEY_VARIABLES[:-1])), "").strip()
@@ -52,17 +50,18 @@ class Server:
             headers={"Authorization": f"Bearer {key}"} if key else {},
             auth=(parsed.username, parsed.password) if parsed.username else None,
             timeout=httpx.Timeout(300, connect=5),
-            trust_env=not (
-                parsed.scheme == "http" and self._is_private
-            ),  # A proxy would take the key off this machine.
+            # A proxy would take the key off this machine in the clear.
+            trust_env=not (parsed.scheme == "http" and self._is_private),
         )
         weakref.finalize(self, self._client.close)
         models = self._call("/v1/models", None, lambda reply: {entry["id"]: entry for entry in reply["data"]})
         if not models or (served_model is not None and served_model not in models):
             raise SurgeryError(f"{self.url} does not serve {served_model or 'any model'}. It serves: {list(models)}.")
         self.model: str = served_model or next(iter(models))
-        self.root: str = models[self.model].get("root") or self.model  # where the server loaded it from
-        self.context: int | None = models[self.model].get("max_model_len")
+        self.root: str = models[self.model].get("root") or self.model  # The server loaded it from here.
+        self._api = api_for(models[self.model])
+        length = models[self.model].get("max_model_len")
+        self.context: int | None = length - self._api.reserved_tokens if length else None
         # vLLM signs every reply with the first of the names under which it serves one model.
         self._names = [name for name, entry in models.items() if (entry.get("root") or name) == self.root]
 
@@ -77,34 +76,14 @@ class Server:
 
     def prompt_logprobs(self, ids: Sequence[int], top: int) -> list[Logprobs]:
         """For each of `ids[1:]`: its logprob, and those of the `top` likeliest tokens in its place."""
-
-        def read(reply: Any) -> list[Logprobs]:
-            entries = reply["choices"][0]["prompt_logprobs"][1:]
-            if len(entries) != len(ids) - 1:
-                raise ValueError(f"{len(entries)} prompt_logprobs for {len(ids)} tokens")
-            steps = [{int(token): float(value["logprob"]) for token, value in entry.items()} for entry in entries]
-            return self._checked_logprobs(steps)
-
-        return list(self._complete({"prompt": list(ids), "max_tokens": 1, "prompt_logprobs": top}, read))
+        return self._checked_logprobs(self._ask(self._api.prompt_logprobs(ids, top), len(ids) - 1))
 
     def next_logprobs(self, prompts: Sequence[Sequence[int]], top: int) -> list[Logprobs]:
         """The `top` likeliest tokens after each prompt, from a decode step."""
-
-        def read(reply: Any) -> list[Logprobs]:
-            steps = (choice["logprobs"]["top_logprobs"][0] for choice in _in_order(reply, len(prompts)))
-            by_id = [{int(name.removeprefix("token_id:")): float(v) for name, v in step.items()} for step in steps]
-            return self._checked_logprobs(by_id)
-
-        request = {"prompt": prompts, "max_tokens": 1, "logprobs": top, "return_tokens_as_token_ids": True}
-        return list(self._complete(request, read))
+        return self._checked_logprobs(self._ask(self._api.next_logprobs(prompts, top), len(prompts)))
 
     def greedy(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: Sequence[int]) -> list[list[int]]:
-        if not prompts:
-            return []
-        request = {"prompt": prompts, "max_tokens": limit, "stop_token_ids": list(stop_ids), "return_token_ids": True}
-        return list(
-            self._complete(request, lambda reply: [list(c["token_ids"]) for c in _in_order(reply, len(prompts))])
-        )
+        return self._ask(self._api.greedy(prompts, limit, stop_ids), len(prompts)) if prompts else []
 
     def chat(self, messages: list[dict[str, Any]], tools: Any, limit: int) -> dict[str, Any]:
         """One greedy answer. This call needs nothing beyond OpenAI's API."""
@@ -124,7 +103,7 @@ class Server:
 
     def _check_model(self, reply: Any) -> None:
         """Hosted APIs add a date or a version to the name. Any other name is another model's."""
-        named = reply.get("model")
+        named = reply.get("model") if isinstance(reply, dict) else None
         if not named:
             return
         for name in (*self._names, self.root):
@@ -132,9 +111,14 @@ class Server:
                 return
         raise SurgeryError(f"{self.url} was asked for {self.model}, but {named} answered. Check --served-model.")
 
-    def _complete(self, request: dict[str, Any], read: Callable[[Any], Any]) -> Any:
-        # The penalty is named, because a server takes its defaults from the checkpoint's generation config.
-        return self._call("/v1/completions", {**request, "temperature": 0, "repetition_penalty": 1.0}, read)
+    def _ask(self, call: Call, count: int) -> list[Any]:
+        def read(reply: Any) -> list[Any]:
+            results = list(call.read(reply))
+            if len(results) != count:
+                raise ValueError(f"{len(results)} results where {count} were asked for")
+            return results
+
+        return list(self._call(call.path, call.body, read))
 
     def _call(self, path: str, request: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
         response = self._send(path, request and {"model": self.model, **request})
@@ -154,7 +138,9 @@ class Server:
         except SurgeryError:
             raise
         except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
-            raise SurgeryError(f"{self.url}{path} did not answer as a vLLM server does ({error!r}).") from error
+            raise SurgeryError(
+                f"{self.url}{path} did not answer as a vLLM or SGLang server does ({error!r})."
+            ) from error
 
     def _add_openai_key(self) -> bool:
         """This key was made for another service, so it goes only to a server that asks, and never in the clear."""
@@ -206,10 +192,3 @@ def _last_outcome(state: tenacity.RetryCallState) -> Any:
     """Return the last response, or raise the last error."""
     assert state.outcome is not None
     return state.outcome.result()
-
-
-def _in_order(reply: Any, count: int) -> list[Any]:
-    choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-    if len(choices) != count:
-        raise ValueError(f"{len(choices)} choices for {count} prompts")
-    return choices

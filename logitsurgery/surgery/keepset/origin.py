@@ -1,23 +1,27 @@
 """What a keepset remembers of its making, so that `verify` can tell seen text and say which K would pass."""
 
 import base64
+import os
 import zlib
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.runtime_patch.format.keepset_files import files_read, read_keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
-from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.corpus.options import ReadOptions
+from logitsurgery.surgery.io.paths import relative_to, resolved_from, shareable
+from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.counts import SKETCH, is_held_out
 
-_REREAD = 250_000  # documents
+_REREAD = 250_000  # At most this many documents of a source are read again.
 
 
 def pack(values: np.ndarray, dtype: str) -> str:
@@ -35,13 +39,55 @@ def ranking_of(keepset: Keepset, vocab: int) -> np.ndarray:
     """[V] the order in which tokens join as K grows. For a keepset made elsewhere: its ids, then the rest by id."""
     kept = np.array(keepset.keep_ids)
     ranked = _unpack(keepset.origin["ranking"], "<u4") if "ranking" in keepset.origin else kept
-    if not np.array_equal(np.sort(ranked[: len(kept)]), kept):  # the ids were edited by hand
+    if not np.array_equal(np.sort(ranked[: len(kept)]), kept):  # The ids were edited by hand.
         ranked = kept
     return np.append(ranked, np.setdiff1d(np.arange(vocab), ranked))
 
 
 def sources_of(keepset: Keepset) -> list[dict[str, Any]]:
     return list(keepset.origin.get("sources", ()))
+
+
+def resized(keepset: Keepset, size: int, vocab: int) -> Keepset:
+    """The first `size` tokens of the keepset's ranking."""
+    least = len(set().union(*keepset.pinned.values())) if "ranking" in keepset.origin else len(keepset.keep_ids)
+    if not max(1, least) <= size <= vocab:
+        raise SurgeryError(f"--size {size} must lie between {max(1, least)} and {vocab} for this keepset.")
+    return replace(keepset, keep_ids=tuple(sorted(ranking_of(keepset, vocab)[:size].tolist())))
+
+
+def folder_of(path: PathLike) -> Path:
+    """The folder to which the locations in the keepset at `path` are relative."""
+    return Path(os.path.realpath(files_read(path)[0])).parent
+
+
+def read_with_sources(path: PathLike, vocab: int, vocabulary: Vocabulary) -> Keepset:
+    """Read a keepset whose sources can then be opened from any working directory."""
+    keepset = read_keepset(path, vocab, vocabulary)
+    return replace(keepset, origin=anchored(keepset.origin, folder_of(path)))
+
+
+def anchored(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """An origin that was stored in `folder`, with its locations made absolute. This undoes `portable`."""
+    sources = [dict(source) for source in origin.get("sources", ())]
+    for source in sources:
+        if str(source.get("location")).startswith(("./", "../")):
+            source["location"] = resolved_from(source["location"], folder)
+    return {**origin, "sources": sources} if sources else origin
+
+
+def portable(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """An origin to store in `folder`. It has no absolute path, and it still holds when the project is moved."""
+    stored, sources = dict(origin), [dict(source) for source in origin.get("sources", ())]
+    if isinstance(origin.get("model"), str):
+        stored["model"] = shareable(origin["model"])
+    names = [shareable(str(source.get("name"))) for source in sources]
+    for source, name in zip(sources, names, strict=True):
+        if os.path.isabs(str(source.get("location"))):
+            source["location"] = relative_to(source["location"], folder)
+        if os.path.isabs(str(source.get("name"))):
+            source["name"] = name if names.count(name) == 1 else source["location"]
+    return {**stored, "sources": sources} if sources else stored
 
 
 def reopen(source: dict[str, Any], vocabulary: Vocabulary, held_out_only: bool = False) -> Corpus:
@@ -58,43 +104,54 @@ def reopen(source: dict[str, Any], vocabulary: Vocabulary, held_out_only: bool =
     return Corpus(source["location"], vocabulary, options=options, names=[source["name"]])
 
 
-def seen_sources(
-    keepset: Keepset, documents: Sequence[Document], locations: set[str], vocabulary: Vocabulary
-) -> tuple[list[str], list[str]]:
-    """The keepset's sources that counted some of these documents, and a warning for each that may have.
+@dataclass(frozen=True)
+class Overlap:
+    sources: list[str]  # These sources of the keepset counted some of the documents.
+    documents: int
+    is_exact: bool  # If not, there may be more such documents.
+    unknown: list[str]  # These sources may have counted some.
 
-    The documents were read from `locations`.
-    """
-    seen, warnings = [], []
+
+def seen_sources(keepset: Keepset, keys: set[int], locations: set[str], vocabulary: Vocabulary) -> Overlap:
+    """Which of the documents with these keys, read from `locations`, were counted for the keepset."""
+    seen: set[int] = set()
+    names, unknown, is_exact = [], [], True
     for source in sources_of(keepset):
-        used = {one.key for one in documents if not is_held_out(one.key, source["holdout"])}
-        found = _counted_any(source, used, locations, vocabulary)
+        used = {key for key in keys if not is_held_out(key, source["holdout"])}
+        found, is_all = _counted(source, used, locations, vocabulary)
+        seen |= found
+        is_exact = is_exact and is_all
         if found:
-            seen.append(source["name"])
-        elif found is None:
-            warnings.append(f"Can't tell whether this text was among what the keepset counted in {source['name']}.")
-    return seen, warnings
+            names.append(source["name"])
+        elif not is_all:
+            unknown.append(source["name"])
+    return Overlap(names, len(seen), is_exact, unknown)
 
 
-def _counted_any(source: dict[str, Any], keys: set[int], locations: set[str], vocabulary: Vocabulary) -> bool | None:
+def _counted(
+    source: dict[str, Any], keys: set[int], locations: set[str], vocabulary: Vocabulary
+) -> tuple[set[int], bool]:
+    """The keys that the source holds, and whether those are all."""
     sketch = _unpack(source["document_hashes"], "<i8")
-    if not keys.isdisjoint(sketch.tolist()):
-        return True
-    # The sketch holds every key up to its largest. Where that settles few documents, look at the source itself.
-    if len(sketch) < SKETCH or sum(key <= sketch[-1] for key in keys) >= min(20, len(keys)):
-        return False
-    return source["location"] in locations - {"-"} or _holds_any(source, keys, vocabulary)
+    found = keys.intersection(sketch.tolist())
+    if len(sketch) < SKETCH:
+        return found, True
+    # The sketch holds every key up to its largest. If it lacks enough of ours below that, the source has none.
+    if not found and sum(key <= sketch[-1] for key in keys) >= min(20, len(keys)):
+        return found, True
+    reread, is_all = _read_again(source, keys, vocabulary)
+    if not is_all and len(locations) == 1 and source["location"] in locations - {"-"}:
+        return keys, True
+    return found | reread, is_all
 
 
-def _holds_any(source: dict[str, Any], keys: set[int], vocabulary: Vocabulary) -> bool | None:
-    """None if the source is gone, remote, or too long to read through."""
+def _read_again(source: dict[str, Any], keys: set[int], vocabulary: Vocabulary) -> tuple[set[int], bool]:
+    """The answer is partial if the source is gone, remote, or too long to read through."""
     try:
         corpus = reopen(source, vocabulary)
         if not corpus.paths:
-            return None
+            return set(), False
         first_keys = islice(corpus.each(corpus.sources[0], lambda sample: sample.key), _REREAD)
-        if any(key in keys for _, key in first_keys):
-            return True
+        return keys.intersection(key for _, key in first_keys), corpus.summaries[source["name"]].finished
     except SurgeryError:
-        return None
-    return False if corpus.summaries[source["name"]].finished else None
+        return set(), False

@@ -14,6 +14,7 @@ from logitsurgery.surgery.keepset.coverage import Curves, tokens_to_tell
 from logitsurgery.surgery.keepset.ranking import Evidence, Smoothing, rank, scores, tokenizer_prior
 
 FEWEST_DOCUMENTS = 20  # A smaller source can't spare any to hold out.
+_GATE_COVERAGE = 0.99  # `verify` lets dropped tokens hold 1% of the probability by default.
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,17 @@ class Ranked:
                 f"there are {self.curves.tokens:,}. K is a guess; add text."
             )
         return warnings
+
+    def gate_warnings(self, size: int) -> list[str]:
+        """The share of held-out tokens that are dropped is about what `verify` will find as lost mass."""
+        if self.curves is None or self.curves.at(size).coverage >= _GATE_COVERAGE - 1e-9:
+            return []
+        needed = self.curves.smallest_size(_GATE_COVERAGE, self.pinned)
+        return [
+            f"K = {size:,} covers {self.curves.at(size).coverage:.1%} of the held-out text, so a head pruned to it is "
+            f"all but bound to fail verify's default gates. They need K = {needed:,} or more. Rescue needs no keepset, "
+            "and a drafter's keepset has no such gates."
+        ]
 
 
 def rank_vocabulary(

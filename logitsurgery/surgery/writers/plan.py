@@ -35,6 +35,7 @@ class Request:
     output: Path
     keepset: PathLike | None
     keep_all: bool
+    size: int | None
     quantizing: Quantizing | None
     candidates: int | None
     exact_top: int | None
@@ -100,10 +101,3 @@ def load_keepset(
     keepset = read_keepset(path, vocab, vocabulary)
     warnings = [] if keepset.fingerprint else [f"{path} names no tokenizer, so only its size could be checked."]
     return keepset, vocabulary, warnings
-
-
-def origin_of(checkpoint: Checkpoint) -> dict[str, str | None]:
-    """The model that a new checkpoint is made from, as its marker records it."""
-    if checkpoint.marker:
-        return dict(checkpoint.marker.source)
-    return {"model": checkpoint.name, "revision": checkpoint.revision}

@@ -10,6 +10,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.origin import source_field
 from logitsurgery.surgery.checkpoint.quantization import check_quantizable, with_quantized_head
 from logitsurgery.surgery.checkpoint.schemes import Scheme, choose_scheme
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows, row_numbers
@@ -19,11 +20,12 @@ from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors, pa
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.inference.runner import DTYPES as RUN_DTYPES
 from logitsurgery.surgery.inference.runner import Runner
+from logitsurgery.surgery.keepset.origin import resized
 from logitsurgery.surgery.keepset.pins import required_tokens
 from logitsurgery.surgery.quantize.calibrate import calibrate
 from logitsurgery.surgery.quantize.gptq import Calibration
 from logitsurgery.surgery.quantize.head import quantize_head
-from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset, origin_of
+from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset
 
 # SGLang's classes for these skip `lm_head.weight` whatever the config says.
 _SGLANG_SKIPS_HEAD = ("gemma", "gemma2", "gemma3", "gemma3n", "cohere", "cohere2", "cohere2_moe", "gpt2", "gpt_bigcode")
@@ -48,7 +50,10 @@ class PrunedPlan(Plan):
             tensors = quantize_head(self.head, self.rows, self.scheme, _model_dtype(checkpoint, self.head), calibration)
             config = with_quantized_head(config, self.scheme, prefix)
         named = {f"{prefix}.{suffix}": tensor for suffix, tensor in tensors.items()}
-        changes = Changes(named, patched_config(config, self.marker), self.keepset.to_json())
+        positions = calibration.positions if calibration else 0
+        changes = Changes(
+            named, patched_config(config, self.marker, positions if self.scheme else None), self.keepset.to_json()
+        )
         if calibration is None or self.corpus is None:
             return Made(changes)
         return Made(changes, calibration.positions, self.corpus.warnings())
@@ -84,9 +89,8 @@ def plan_pruned(request: Request) -> PrunedPlan:
         raise SurgeryError(f"Engines pack zero points 8 rows at a time, and K = {len(rows)}. Use a multiple of 8.")
 
     label = _quantization_label(checkpoint, head, scheme)
-    marker = Marker(
-        keepset.keep_ids, checkpoint.vocab_size, head.layout.head, request.fill, label, None, origin_of(checkpoint)
-    )
+    source = source_field(checkpoint, request.output)
+    marker = Marker(keepset.keep_ids, checkpoint.vocab_size, head.layout.head, request.fill, label, None, source)
     rewrite = Rewrite(checkpoint, set(filter(head.layout.owns, checkpoint.tensors)), adds_tensors=True)
     warnings += _engine_warnings(checkpoint, marker, scheme, head.layout.hidden_size)
     warnings += _quality_warnings(head, scheme, corpus)
@@ -113,6 +117,8 @@ def _choose_keepset(request: Request, tokens: Sequence[int]) -> tuple[Keepset, V
             return replace(keepset, fingerprint=vocabulary.fingerprint), vocabulary, []
         return keepset, None, []
     keepset, found, warnings = load_keepset(request.keepset, checkpoint, checkpoint.vocab_size)
+    if request.size is not None:
+        keepset = resized(keepset, request.size, checkpoint.vocab_size)
     if found is None:
         return keepset, None, warnings
     for reason, required in required_tokens(checkpoint, found).items():

@@ -8,9 +8,10 @@ from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.marker import DEFAULT_EXACT_TOP, Marker, RescueSpec
 from logitsurgery.runtime_patch.kernels.interface import MOST_SEEDS
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
+from logitsurgery.surgery.checkpoint.origin import source_field
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows
 from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors, patched_config
-from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset, origin_of
+from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset
 
 DEFAULT_CANDIDATES = 32
 
@@ -53,7 +54,9 @@ def plan_rescued(request: Request) -> RescuedPlan:
             f"With more than {MOST_SEEDS} candidates every step takes the dense product, so none is faster."
         )
     kept = keepset.keep_ids if keepset else ()
-    marker = Marker(kept, checkpoint.vocab_size, head.layout.head, rescue=spec, source=origin_of(checkpoint))
+    marker = Marker(
+        kept, checkpoint.vocab_size, head.layout.head, rescue=spec, source=source_field(checkpoint, request.output)
+    )
     # A rescued checkpoint of format 1 stores only its kept rows as the head, so it gets the whole head back.
     is_format_1 = checkpoint.marker is not None and checkpoint.marker.replaces_head
     removed = set(filter(head.layout.owns, checkpoint.tensors)) if is_format_1 else set()

@@ -8,9 +8,11 @@ from torch import Tensor
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows
 from logitsurgery.surgery.checkpoint.tensors import batches
-from logitsurgery.surgery.verify.checks.structure import Problem
+from logitsurgery.surgery.verify.checks.findings import Problem
 
-_FAR = 0.6  # of a row's length. Four-bit rounding moves a row by 0.1 to 0.3, and another token's row lies at about 1.
+# A row is wrong if it has moved by this share of its length. Four-bit rounding moves a row by 0.1 to 0.3, and another
+# token's row lies at about 1.
+_FAR = 0.6
 _EXAMPLES = 64
 
 
@@ -20,9 +22,9 @@ def check_rows(checkpoint: Checkpoint, head: StoredHead, original: StoredHead) -
     assert marker is not None
     if head.layout.hidden_size != original.layout.hidden_size:
         return [Problem("head rows", "The head's width differs from the source's.")]
-    problems = _compare(head, marker.stored_tokens, original)
-    if marker.rescue and marker.replaces_head:
-        problems += _compare(open_rows(checkpoint)[0], range(marker.full_vocab), original)
+    problems = _compare(*open_rows(checkpoint), original)
+    if marker.rescue and marker.replaces_head:  # Format 1 stores the kept rows a second time.
+        problems = _compare(head, marker.keep_ids, original) + problems
     return problems
 
 
@@ -38,7 +40,8 @@ def _compare(head: StoredHead, ids: Sequence[int], original: StoredHead) -> list
         slopes.append((ours * theirs).sum(1) / lengths.square())
     if wrong:
         return [_diagnose(head, ids, wrong, original)]
-    if abs((slope := float(torch.cat(slopes).nanmedian())) - 1) > 0.1:
+    slope = float(torch.cat(slopes).nanmedian())
+    if abs(slope - 1) > 0.1:
         return [Problem("wrong scales", f"The head's scales are wrong: its rows are {slope:.2f} times the source's.")]
     bias, original_bias = head.layout.tensors.get("bias"), original.layout.tensors.get("bias")
     if bool(bias) != bool(original_bias) or (bias and original_bias and not bias.read().equal(original_bias.rows(ids))):

@@ -8,19 +8,26 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.inference.server import DROPPED, Server
+from logitsurgery.surgery.corpus.corpus import CONTEXT
+from logitsurgery.surgery.inference.apis import DROPPED
+from logitsurgery.surgery.inference.server import Server
 
-TOP = 20  # the most logprobs that vLLM gives by default
-_PROBE = 48  # tokens of each kind
+TOP = 20  # vLLM gives at most this many logprobs by default.
+_PROBE = 48  # A probe asks about this many kept tokens, and as many dropped ones.
 
 
-def tokenizer_source(server: Server, trust_remote_code: bool) -> Checkpoint:
+def served_checkpoint(server: Server, trust_remote_code: bool) -> Checkpoint:
     try:
         return open_checkpoint(server.root, trust_remote_code)
     except SurgeryError as error:
         raise SurgeryError(
             f"The tokenizer of {server.url} is not at hand. Name it with --tokenizer MODEL. {error}"
         ) from error
+
+
+def window_length(server: Server) -> int:
+    """The most tokens to send at once. The server must have room left for one token of an answer."""
+    return min(CONTEXT, server.context - 1) if server.context else CONTEXT
 
 
 def check_tokenizer(server: Server, vocabulary: Vocabulary, name: str) -> None:
@@ -34,15 +41,15 @@ def check_tokenizer(server: Server, vocabulary: Vocabulary, name: str) -> None:
 
 
 @dataclass(frozen=True)
-class Reach:
+class TokenProbe:
     """What a server says of a sample of tokens."""
 
     scored: set[int]
     dropped: set[int]
 
 
-def probe_reach(server: Server, vocabulary: Vocabulary, keepset: Keepset | None, stop_ids: list[int]) -> Reach:
-    # No added token but the stop tokens: some stand for pictures or sounds, and can't be sent alone.
+def probe_tokens(server: Server, vocabulary: Vocabulary, keepset: Keepset | None, stop_ids: list[int]) -> TokenProbe:
+    # Of the added tokens only the stop tokens are sent. Others may stand for pictures or sounds.
     ordinary = np.setdiff1d(list(vocabulary.pieces), list(vocabulary.tokenizer.added_tokens_decoder))
     kept = np.isin(ordinary, keepset.keep_ids if keepset else ())
     count = min(_PROBE, (server.context or 1024) // 4)
@@ -51,4 +58,4 @@ def probe_reach(server: Server, vocabulary: Vocabulary, keepset: Keepset | None,
     ids += stop_ids
     replies = server.prompt_logprobs([ids[0], *ids], 1)
     dropped = {token for token, reply in zip(ids, replies, strict=True) if reply.get(token, DROPPED) <= DROPPED}
-    return Reach(set(ids) - dropped, dropped)
+    return TokenProbe(set(ids) - dropped, dropped)

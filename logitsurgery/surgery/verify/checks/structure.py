@@ -2,18 +2,18 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.config import levels, named_levels
 from logitsurgery.runtime_patch.format.keepset import Keepset
-from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.runtime_patch.format.marker import KEY
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.layout import Layout, same_bytes
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head, open_rows
 from logitsurgery.surgery.checkpoint.tensors import Stored
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.keepset.origin import read_with_sources
+from logitsurgery.surgery.verify.checks.findings import Findings, Problem
 
 _STEERING = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _OUR_KEYS = (
@@ -23,14 +23,6 @@ _OUR_KEYS = (
     "transformers_version",
     "transformers_weights",
 )
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something that fails the candidate whatever its figures."""
-
-    cause: str
-    message: str
 
 
 def open_sound_head(checkpoint: Checkpoint) -> StoredHead:
@@ -52,7 +44,8 @@ def open_sound_head(checkpoint: Checkpoint) -> StoredHead:
         )
     if bool(marker.quantization) != (head.method != "dense"):
         raise SurgeryError(f"The marker's quantization is {marker.quantization}, but the head is {head.method}.")
-    if checkpoint.index and (unlisted := checkpoint.tensors.keys() - checkpoint.index["weight_map"].keys()):
+    unlisted = checkpoint.tensors.keys() - checkpoint.index["weight_map"].keys() if checkpoint.index else set()
+    if unlisted:
         raise SurgeryError(f"The index does not list {min(unlisted)}.")
     open_rows(checkpoint)
     return head
@@ -64,7 +57,7 @@ def check_keepset(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tuple[Keeps
         return None, []
     from_marker = Keepset(checkpoint.marker.keep_ids, checkpoint.marker.full_vocab)
     try:
-        beside = read_keepset(checkpoint.folder / "keepset.json", checkpoint.vocab_size, vocabulary)
+        beside = read_with_sources(checkpoint.folder / "keepset.json", checkpoint.vocab_size, vocabulary)
     except SurgeryError as error:
         return from_marker, [Problem("keepset", str(error))]
     if beside.keep_ids == from_marker.keep_ids:
@@ -85,15 +78,15 @@ def check_stop_tokens(dropped: Sequence[int], vocabulary: Vocabulary) -> list[Pr
     ]
 
 
-def check_side_files(candidate: Checkpoint, original: Checkpoint, warnings: list[str]) -> list[Problem]:
+def check_side_files(candidate: Checkpoint, original: Checkpoint) -> Findings:
     """The files that steer generation. One that is missing is a problem; one that was edited may be meant."""
-    problems = []
+    problems, warnings = [], []
     for name in filter(original.files.__contains__, _STEERING):
         if name not in candidate.files:
             problems.append(Problem("side file", f"{name} is missing. Copy it from {original.name}."))
         elif (candidate.folder / name).read_bytes() != (original.folder / name).read_bytes():
             warnings.append(f"{name} differs from the source's.")
-    return problems
+    return Findings(problems, warnings)
 
 
 def _body(checkpoint: Checkpoint, layout: Layout) -> dict[str, Stored]:
@@ -103,10 +96,13 @@ def _body(checkpoint: Checkpoint, layout: Layout) -> dict[str, Stored]:
 def body_difference(candidate: Checkpoint, layout: Layout, original: Checkpoint, original_layout: Layout) -> str | None:
     """The first way in which two bodies differ, if any."""
     ours, theirs = _body(candidate, layout), _body(original, original_layout)
-    if odd := ours.keys() ^ theirs.keys():
+    odd = ours.keys() ^ theirs.keys()
+    if odd:
         return f"The body tensor {min(odd)} is in only one of the checkpoint and {original.name}."
-    changed = (name for name in ours if ours[name] != theirs[name] and not same_bytes(ours[name], theirs[name]))
-    return (name := next(changed, None)) and f"The body tensor {name} differs from that of {original.name}."
+    for name, tensor in ours.items():
+        if tensor != theirs[name] and not same_bytes(tensor, theirs[name]):
+            return f"The body tensor {name} differs from that of {original.name}."
+    return None
 
 
 def body_digest(checkpoint: Checkpoint, layout: Layout) -> str:

@@ -1,6 +1,9 @@
 """How figures are shown, in the terminal and in the report alike."""
 
+import math
+
 from logitsurgery.surgery.verify.verdict.figures import Figures
+from logitsurgery.surgery.verify.verdict.setup import Tested
 
 COLUMNS = {
     "top1_agreement": "top-1 agreement",
@@ -8,7 +11,8 @@ COLUMNS = {
     "target_miss_rate": "target misses",
     "kl_kept": "KL kept",
 }
-GATES = {**COLUMNS, "inexact_positions": "positions with an inexact top k"}
+GATES = {**COLUMNS, "inexact_positions": "positions with an inexact top k", "copy_miss_rate": "copied values missed"}
+_KINDS = {"rescue": "a rescued head", "full": "an unchanged head", "server": "a server", "drafter": "a drafter"}
 
 
 def number(name: str, value: float | None) -> str:
@@ -18,7 +22,7 @@ def number(name: str, value: float | None) -> str:
         return f"{value:.4f}"
     if name in ("inexact_positions", "rows_rescored"):
         return f"{value:,.0f}"
-    return f"{value:.2%}" if name in COLUMNS else f"{value:.4g}"
+    return f"{value:.2%}" if name in GATES else f"{value:.4g}"
 
 
 def figure(figures: Figures, name: str) -> str:
@@ -31,5 +35,28 @@ def figure(figures: Figures, name: str) -> str:
 
 
 def interval(figures: Figures, name: str) -> str:
+    """Rates are rounded outwards. An interval too narrow to show is left out."""
     low, high = figures.intervals.get(name, (None, None))
-    return "" if low is None else f"{number(name, low)} to {number(name, high)}"
+    if low is None:
+        return ""
+    if high is not None and name in ("top1_agreement", "target_miss_rate"):
+        low, high = math.floor(low * 1e4) / 1e4, math.ceil(high * 1e4) / 1e4
+    ends = number(name, low), number(name, high)
+    return "" if ends[0] == ends[1] else f"{ends[0]} to {ends[1]}"
+
+
+def facts(tested: Tested) -> dict[str, str]:
+    """What was tested, by the title of each fact that is known."""
+    drops_rows = tested.rows != tested.full_vocab
+    head = _KINDS.get(tested.kind, "a pruned head" if drops_rows else "a head with all its rows")
+    if tested.quantization:
+        head += f", quantized to {tested.quantization}" + (" with calibration" if tested.calibrated else "")
+    known = {"Tested": head}
+    if tested.rows is not None:
+        known["Rows (K)"] = f"{tested.rows:,} of {tested.full_vocab:,}"
+    if tested.dtype:
+        known["Run in"] = tested.dtype
+    known["Source revision"] = tested.revision or "none recorded"
+    if tested.estimated_speedup is not None:
+        known["Gain"] = f"{tested.estimated_speedup:.2f}x in decoding one sequence, estimated from the bytes read"
+    return known | {"Made by": f"logitsurgery {tested.version} on {tested.date}"}

@@ -1,26 +1,22 @@
 """`verify --report`: one HTML page with no script and no outside file."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from logitsurgery.surgery.io.printable import printable
-from logitsurgery.surgery.io.storage import staged_file
+from logitsurgery.surgery.io.pages import write_page
+from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.verify.report import display
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 230  # the plot's frame
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 230  # These are the edges of the plot's frame.
 
 
-def write_report(result: VerifyResult, path: Path) -> None:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["repr"] = repr
-    template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
-    page = template.render(result=result, show=display, plot=_plot(result))
-    with staged_file(path) as partial:
-        partial.write_text(printable(page), encoding="utf-8")
+def write_report(result: VerifyResult, path: Path, private: Iterable[PathLike]) -> None:
+    """`private` are paths that the command was given. The page shows no absolute one."""
+    paths = [result.candidate, result.reference, *result.by_source, *private]
+    write_page(Path(__file__).with_name("report.html"), path, paths, result=result, show=display, plot=_plot(result))
 
 
 def _plot(result: VerifyResult) -> dict[str, Any] | None:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from logitsurgery.surgery.io.progress import progress
-from logitsurgery.surgery.verify.scoring.scores import Computed, Listed, Scores, chunks
+from logitsurgery.surgery.verify.scoring.scores import FullLogits, Scores, TopLogprobs, chunks
 
-_FLOAT_SLACK = 1e-5  # taken off lower bounds on KL, so that rounding alone never makes one positive
+_FLOAT_SLACK = 1e-5  # This is taken off lower bounds on KL, so that rounding alone never makes one positive.
+
+Columns = dict[str, Tensor]  # These are fields of `Positions`, for one chunk.
 
 
 @dataclass(frozen=True)
@@ -19,17 +21,17 @@ class Positions:
 
     reference_best: np.ndarray
     candidate_best: np.ndarray
-    reference_logprob: np.ndarray  # of the text's own next token
+    reference_logprob: np.ndarray  # This is the logprob of the text's own next token.
     candidate_logprob: np.ndarray
     lost_low: np.ndarray
     lost_high: np.ndarray
-    lost_variance: np.ndarray  # where the figure is estimated from the reference's tail draws
+    lost_variance: np.ndarray  # This is above 0 where the figure is estimated from the reference's tail draws.
     kl_low: np.ndarray
     kl_high: np.ndarray
     kl_variance: np.ndarray
     logit_error: np.ndarray
-    inexact: np.ndarray  # 1 where a rescued head's top k were not the dense head's.
-    rescored: np.ndarray  # The rows that it rescored.
+    inexact: np.ndarray  # This is 1 where a rescued head's top k were not the dense head's.
+    rescored: np.ndarray  # It rescored so many rows.
 
     def __getitem__(self, which: np.ndarray) -> "Positions":
         return Positions(**{field.name: getattr(self, field.name)[which] for field in fields(self)})
@@ -44,103 +46,138 @@ def compare(
     `kept` ([V] bool, on the device to work on) is what the candidate can emit; None if that is unknown.
     """
     device = targets.device
-    # Made beforehand: small results kept between the chunks' large buffers fragment the heap by gigabytes.
+    # These are made beforehand. Small results kept between the chunks' large buffers fragment the heap by gigabytes.
     arrays = {field.name: np.zeros(len(targets)) for field in fields(Positions)}
-    arrays.update(inexact=np.full(len(targets), np.nan), rescored=np.full(len(targets), np.nan))
+    arrays.update({name: np.full(len(targets), np.nan) for name in ("logit_error", "inexact", "rescored")})
     token_mass = torch.zeros(vocab, dtype=torch.float64, device=device)
     with progress("Comparing", "positions", len(targets)) as advance:
         for rows in chunks(len(targets), vocab):
             ours, theirs = reference[rows].to(device), candidate[rows].to(device)
-            screen = (
-                candidate.screen_figures(rows, theirs)
-                if isinstance(candidate, Computed) and isinstance(theirs, Tensor)
-                else {}
-            )
-            found, mass = _compare_chunk(ours, theirs, targets[rows], gated[rows].float(), kept, vocab)
+            found, mass = _read_reference(ours, targets[rows], gated[rows].float(), kept, vocab)
             token_mass += mass
-            for name, values in {**found, **screen}.items():
+            if isinstance(candidate, FullLogits) and isinstance(theirs, Tensor):
+                found |= candidate.screen_figures(rows, theirs)
+            found |= _compare_chunk(ours, theirs, targets[rows], kept, found, vocab)
+            for name, values in found.items():
                 arrays[name][rows] = values.double().cpu().numpy()
             advance(rows.stop - rows.start)
     arrays.update({name: arrays[name].astype(np.int64) for name in ("reference_best", "candidate_best")})
     return Positions(**arrays), token_mass.cpu().numpy()
 
 
-def _compare_chunk(
-    reference: Tensor | Listed,
-    candidate: Tensor | Listed,
-    targets: Tensor,
-    gated: Tensor,
-    kept: Tensor | None,
-    vocab: int,
-) -> tuple[dict[str, Tensor], Tensor]:
-    found = {"logit_error": torch.full_like(gated, math.nan)}
-    if isinstance(reference, Listed):
-        found.update(reference_best=reference.best, reference_logprob=reference.target_logprobs)
+def _read_reference(
+    reference: Tensor | TopLogprobs, targets: Tensor, gated: Tensor, kept: Tensor | None, vocab: int
+) -> tuple[Columns, Tensor]:
+    """The columns that need no candidate, and each token's probability summed over the gated positions."""
+    if isinstance(reference, TopLogprobs):
+        found = {"reference_best": reference.best, "reference_logprob": reference.target_logprobs}
+        if kept is not None:
+            found |= _lost_from_list(reference, kept)
         ids, weights = _weighted_tokens(reference)
-        mass = gated.new_zeros(vocab).index_add_(0, ids.flatten(), (weights * gated[:, None]).flatten())
-        if kept is not None:
-            found.update(_lost_from_list(reference, kept))
-    else:
-        logprobs = reference.log_softmax(1)
-        found.update(reference_best=reference.max(1).indices, reference_logprob=_at(logprobs, targets))
-        probabilities = logprobs.exp()
-        mass = gated @ probabilities
-        if kept is not None:
-            found["lost_low"] = found["lost_high"] = probabilities @ (~kept).float()
-        if isinstance(candidate, Tensor):
-            assert kept is not None
-            return {**found, **_exact(reference, candidate, targets, kept)}, mass
+        return found, gated.new_zeros(vocab).index_add_(0, ids.flatten(), (weights * gated[:, None]).flatten())
+    logprobs = reference.log_softmax(1)
+    found = {"reference_best": reference.max(1).indices, "reference_logprob": _at(logprobs, targets)}
+    probabilities = logprobs.exp_()
+    if kept is not None:
+        found["lost_low"] = found["lost_high"] = probabilities @ (~kept).float()
+    return found, gated @ probabilities
 
-    # The tokens whose logprob both sides know.
-    if isinstance(candidate, Tensor):
-        assert isinstance(reference, Listed)
-        theirs = candidate.log_softmax(1)
-        found.update(candidate_best=candidate.max(1).indices, candidate_logprob=_at(theirs, targets))
-        log_p, log_q = reference.top_logprobs, theirs.gather(1, reference.top_ids.long())
-    else:
-        found.update(candidate_best=candidate.best, candidate_logprob=candidate.target_logprobs)
-        if kept is not None:
-            found["candidate_logprob"] = candidate.target_logprobs.masked_fill(~kept[targets], -math.inf)
-        log_q = candidate.top_logprobs
-        if isinstance(reference, Listed):
-            same = candidate.top_ids[:, :, None] == reference.top_ids[:, None, :]
-            log_p = reference.top_logprobs[:, None, :].masked_fill(~same, -math.inf).amax(2)
+
+def _compare_chunk(
+    reference: Tensor | TopLogprobs,
+    candidate: Tensor | TopLogprobs,
+    targets: Tensor,
+    kept: Tensor | None,
+    known: Columns,
+    vocab: int,
+) -> Columns:
+    """Picks the function for what the two sides give. `known` holds the columns of the reference alone."""
+    if isinstance(candidate, TopLogprobs):
+        if isinstance(reference, TopLogprobs):
+            found = _list_against_list(reference, candidate, kept, known, vocab)
         else:
-            log_p = logprobs.gather(1, candidate.top_ids.long())
+            found = _logits_against_list(reference, candidate, kept, known, vocab)
+        return found | _read_list(candidate, targets, kept)
+    assert kept is not None
+    if isinstance(reference, TopLogprobs):
+        return _list_against_logits(reference, candidate, targets, kept, known)
+    return _logits_against_logits(reference, candidate, targets, kept)
+
+
+def _read_list(candidate: TopLogprobs, targets: Tensor, kept: Tensor | None) -> Columns:
+    logprobs = candidate.target_logprobs
+    if kept is not None:
+        logprobs = logprobs.masked_fill(~kept[targets], -math.inf)
+    return {"candidate_best": candidate.best, "candidate_logprob": logprobs}
+
+
+def _logits_against_list(
+    reference: Tensor, candidate: TopLogprobs, kept: Tensor | None, known: Columns, vocab: int
+) -> Columns:
+    """A local model against a server."""
+    log_p = reference.log_softmax(1).gather(1, candidate.top_ids.long())
+    return _bounds(log_p, candidate.top_logprobs, kept, known, vocab)
+
+
+def _list_against_list(
+    reference: TopLogprobs, candidate: TopLogprobs, kept: Tensor | None, known: Columns, vocab: int
+) -> Columns:
+    """A recorded reference against a server."""
+    same = candidate.top_ids[:, :, None] == reference.top_ids[:, None, :]
+    log_p = reference.top_logprobs[:, None, :].masked_fill(~same, -math.inf).amax(2)
+    return _bounds(log_p, candidate.top_logprobs, kept, _certain_lost(reference, kept, known), vocab)
+
+
+def _list_against_logits(
+    reference: TopLogprobs, candidate: Tensor, targets: Tensor, kept: Tensor, known: Columns
+) -> Columns:
+    """A recorded reference against a local model."""
+    logprobs = candidate.log_softmax(1)
+    log_q = logprobs.gather(1, reference.top_ids.long())
+    found = _bounds(reference.top_logprobs, log_q, kept, _certain_lost(reference, kept, known), len(kept))
+    found.update(candidate_best=candidate.max(1).indices, candidate_logprob=_at(logprobs, targets))
+    if reference.tail_ids.shape[1]:
+        estimate, variance = _kl_from_draws(reference, logprobs, kept)
+        estimate = torch.maximum(estimate, found["kl_low"]).nan_to_num(nan=math.inf, posinf=math.inf)
+        found.update(kl_low=estimate, kl_high=estimate, kl_variance=variance.nan_to_num())
+    return found
+
+
+def _certain_lost(reference: TopLogprobs, kept: Tensor | None, known: Columns) -> Columns:
+    """Strict bounds on the lost mass, since a bound on KL must not lean on the estimate from the draws."""
+    if kept is None:
+        return known
+    least = _listed_lost(reference, kept)
+    return {"lost_low": least, "lost_high": least + reference.rest_mass * ~kept.all()}
+
+
+def _bounds(log_p: Tensor, log_q: Tensor, kept: Tensor | None, lost: Columns, vocab: int) -> Columns:
+    """Bounds on KL from the tokens whose logprob both sides know. Without `kept`, bounds on the lost mass too."""
     shared = log_p.isfinite() & log_q.isfinite()
     log_p, log_q = (values.double().masked_fill(~shared, -math.inf) for values in (log_p, log_q))
-    if kept is None:  # all that is certain is that the listed tokens can be emitted
-        found.update(lost_low=torch.zeros_like(gated), lost_high=(1 - log_p.exp().sum(1)).clamp(min=0))
-
-    sampled = isinstance(reference, Listed) and reference.tail_ids.shape[1] > 0
-    least_lost, most_lost = found["lost_low"], found["lost_high"]
-    if isinstance(reference, Listed) and sampled and kept is not None:  # the bound must not lean on an estimate
-        least_lost = _listed_lost(reference, kept)
-        most_lost = least_lost + reference.rest_mass * ~kept.all()
-    low = _kl_lower_bound(log_p, log_q, least_lost.double(), most_lost.double())
+    found: Columns = {}
+    if kept is None:  # All that is certain is that the listed tokens can be emitted.
+        most = (1 - log_p.exp().sum(1)).clamp(min=0)
+        lost = found = {"lost_low": torch.zeros_like(most), "lost_high": most}
+    low = _kl_lower_bound(log_p, log_q, lost["lost_low"].double(), lost["lost_high"].double())
     complete = shared.sum(1) == (vocab if kept is None else kept.sum())
-    found.update(kl_low=low, kl_high=(low + 2 * _FLOAT_SLACK).masked_fill(~complete, math.inf))
-    if isinstance(reference, Listed) and isinstance(candidate, Tensor) and sampled:
-        assert kept is not None
-        estimate, variance = _kl_from_draws(reference, theirs, kept)
-        estimate = torch.maximum(estimate, low).nan_to_num(nan=math.inf, posinf=math.inf)
-        found.update(kl_low=estimate, kl_high=estimate, kl_variance=variance.nan_to_num())
-    return found, mass
+    return found | {"kl_low": low, "kl_high": (low + 2 * _FLOAT_SLACK).masked_fill(~complete, math.inf)}
 
 
 def _at(logprobs: Tensor, targets: Tensor) -> Tensor:
     return logprobs.gather(1, targets[:, None])[:, 0]
 
 
-def _exact(reference: Tensor, candidate: Tensor, targets: Tensor, kept: Tensor) -> dict[str, Tensor]:
+def _logits_against_logits(reference: Tensor, candidate: Tensor, targets: Tensor, kept: Tensor) -> Columns:
+    """Two local models, for which every figure is exact."""
     ids = kept.nonzero()[:, 0]
     target_logit = _at(candidate, targets)
     if len(ids) < len(kept):
         reference, candidate = (logits.gather(1, ids.expand(len(logits), -1)) for logits in (reference, candidate))
     log_p, log_q = reference.log_softmax(1), candidate.log_softmax(1)
-    absent = reference.isneginf()  # the reference may be pruned too
+    absent = reference.isneginf()  # The reference may be pruned too.
     kl = (log_p.exp() * (log_p - log_q)).masked_fill_(absent, 0).sum(1).clamp(min=0)
-    kl = kl.nan_to_num(nan=math.inf, posinf=math.inf)  # a NaN logit must fail the gate
+    kl = kl.nan_to_num(nan=math.inf, posinf=math.inf)  # A NaN logit must fail the gate.
     best = candidate.max(1)
     return {
         "candidate_best": ids[best.indices],
@@ -151,24 +188,25 @@ def _exact(reference: Tensor, candidate: Tensor, targets: Tensor, kept: Tensor) 
     }
 
 
-def _weighted_tokens(reference: Listed) -> tuple[Tensor, Tensor]:
+def _weighted_tokens(reference: TopLogprobs) -> tuple[Tensor, Tensor]:
     """The listed tokens with their probabilities, then the draws, which share the rest equally."""
     share = reference.rest_mass[:, None].expand(reference.tail_ids.shape) / max(1, reference.tail_ids.shape[1])
     ids = torch.cat([reference.top_ids, reference.tail_ids], 1).long()
     return ids, torch.cat([reference.top_logprobs.exp(), share], 1)
 
 
-def _listed_lost(reference: Listed, kept: Tensor) -> Tensor:
+def _listed_lost(reference: TopLogprobs, kept: Tensor) -> Tensor:
     return (reference.top_logprobs.exp() * ~kept[reference.top_ids.long()]).sum(1)
 
 
-def _lost_from_list(reference: Listed, kept: Tensor) -> dict[str, Tensor]:
+def _lost_from_list(reference: TopLogprobs, kept: Tensor) -> dict[str, Tensor]:
     listed, draws = _listed_lost(reference, kept), reference.tail_ids.shape[1]
     rest = reference.rest_mass * ~kept.all()
     if not draws:
         return {"lost_low": listed, "lost_high": listed + rest}
     estimate = listed + rest * (~kept[reference.tail_ids.long()]).float().mean(1)
-    return {"lost_low": estimate, "lost_high": estimate, "lost_variance": rest.square() / (4 * draws)}  # the worst case
+    worst_variance = rest.square() / (4 * draws)
+    return {"lost_low": estimate, "lost_high": estimate, "lost_variance": worst_variance}
 
 
 def _kl_lower_bound(log_p: Tensor, log_q: Tensor, least_lost: Tensor, most_lost: Tensor) -> Tensor:
@@ -182,7 +220,7 @@ def _kl_lower_bound(log_p: Tensor, log_q: Tensor, least_lost: Tensor, most_lost:
     return (p * within + torch.xlogy(p, p / q) + torch.xlogy(1 - p, (1 - p) / (1 - q)) - _FLOAT_SLACK).clamp(min=0)
 
 
-def _kl_from_draws(reference: Listed, log_q: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+def _kl_from_draws(reference: TopLogprobs, log_q: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     """KL = E[d] + log E[exp(-d)] for d = log p - log q, which is exactly 0 when the kept logits are exact."""
     ids, weights = _weighted_tokens(reference)
     log_p = torch.cat([reference.top_logprobs, reference.tail_logprobs], 1)

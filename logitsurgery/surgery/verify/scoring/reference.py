@@ -1,7 +1,7 @@
 """The reference: what the original model says about some text, from a local model, a server or a recorded file."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,23 +16,37 @@ from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.storage import staged_file
-from logitsurgery.surgery.verify.scoring.scores import Computed, Listed, Scores, ask_server, run_body
-from logitsurgery.surgery.verify.scoring.texts import Text
+from logitsurgery.surgery.verify.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
+from logitsurgery.surgery.verify.scoring.texts import BUILT_IN, Text
 
 FORMAT_VERSION = 1
-_SAMPLE = 48  # tokens
+_SAMPLE = 48  # The whole model is checked against its head on this many tokens.
 
 
 @dataclass(frozen=True)
 class Reference:
-    model: str  # where its tokenizer came from
+    model: str  # Its tokenizer came from this model.
     full_vocab: int
     fingerprint: str
     text: Text
     scores: Scores
-    answers: list[list[int]]  # greedy, for `text.prompts`
+    answers: list[list[int]]  # These are its greedy answers to `text.prompts`.
     body_digest: str | None = None
-    sample_hidden: Tensor | None = None  # for `sample_ids(text)`
+    sample_hidden: Tensor | None = None  # These are its hidden states for `sample_ids(text)`.
+
+    def first(self, limit: int) -> "Reference":
+        """A recorded reference with at most `limit` positions of its corpus, and all of the built-in prompts."""
+        assert isinstance(self.scores, TopLogprobs)
+        windows, rows, start = [], [], 0
+        for window in self.text.windows:
+            size = count = len(window.positions)
+            if not window.source.startswith(BUILT_IN):
+                count, limit = min(size, limit), max(0, limit - size)
+            if count:
+                windows.append(window.first_positions(count))
+                rows.append(self.scores[start : start + count])
+            start += size
+        return replace(self, text=replace(self.text, windows=windows), scores=TopLogprobs.join(rows))
 
 
 def sample_ids(text: Text) -> list[int]:
@@ -40,29 +54,37 @@ def sample_ids(text: Text) -> list[int]:
 
 
 def from_model(
-    source: Checkpoint, fingerprint: str, text: Text, stop_ids: list[int], placement: Placement
+    checkpoint: Checkpoint, fingerprint: str, text: Text, stop_ids: list[int], placement: Placement
 ) -> Reference:
     """Only the head outlives this call."""
-    runner = Runner(source, placement)
-    scores = Computed(run_body(runner, text.windows, "Running the reference"), runner.head, runner.device)
+    runner = Runner(checkpoint, placement)
+    scores = FullLogits(run_body(runner, text.windows, "Running the reference"), runner.head, runner.device)
     answers = runner.greedy(text.prompts, text.new_tokens, stop_ids)
     return Reference(
-        source.name, source.vocab_size, fingerprint, text, scores, answers, None, runner.hidden(sample_ids(text))
+        checkpoint.name,
+        checkpoint.vocab_size,
+        fingerprint,
+        text,
+        scores,
+        answers,
+        None,
+        runner.hidden(sample_ids(text)),
     )
 
 
 def from_server(
-    server: Server, source: Checkpoint, fingerprint: str, text: Text, stop_ids: list[int], top: int
+    server: Server, checkpoint: Checkpoint, fingerprint: str, text: Text, stop_ids: list[int], top: int
 ) -> Reference:
     scores = ask_server(server, text.windows, top, decode_steps=False)
     answers = server.greedy(text.prompts, text.new_tokens, stop_ids)
-    return Reference(source.name, source.vocab_size, fingerprint, text, scores, answers)
+    return Reference(checkpoint.name, checkpoint.vocab_size, fingerprint, text, scores, answers)
 
 
-def write_reference(reference: Reference, path: Path) -> None:
-    assert isinstance(reference.scores, Listed)
+def write_reference(reference: Reference, path: Path) -> int:
+    """Returns the number of bytes, which a stream such as /dev/null can't be asked for afterwards."""
+    assert isinstance(reference.scores, TopLogprobs)
     text, windows = reference.text, reference.text.windows
-    sources = list(dict.fromkeys(window.source for window in windows))
+    sources = text.sources
     header = {
         "format": "reference",
         "format_version": FORMAT_VERSION,
@@ -85,6 +107,7 @@ def write_reference(reference: Reference, path: Path) -> None:
             save_file(tensors, partial, {"logitsurgery": json.dumps(header, separators=(",", ":"))})
         except SafetensorError as error:
             raise SurgeryError(f"Can't write {path}: {error}") from error
+        return partial.stat().st_size
 
 
 def read_reference(path: Path) -> Reference:
@@ -106,7 +129,7 @@ def read_reference(path: Path) -> Reference:
         greedy = header["greedy"]
         text = Text(windows, greedy["prompts"], greedy["new_tokens"], header["locations"])
         identity = (header["model"], header["full_vocab"], header["tokenizer_fingerprint"])
-        return Reference(*identity, text, Listed(**tensors), greedy["answers"], header["body_digest"])
+        return Reference(*identity, text, TopLogprobs(**tensors), greedy["answers"], header["body_digest"])
     except SurgeryError:
         raise
     except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:

@@ -10,35 +10,36 @@ from torch import Tensor
 from logitsurgery.runtime_patch.heads.audit import inexact_states
 from logitsurgery.runtime_patch.kernels.interface import rounding_of
 from logitsurgery.surgery.corpus.documents import Document
+from logitsurgery.surgery.inference.apis import DROPPED, Logprobs
 from logitsurgery.surgery.inference.runner import Head, Runner
-from logitsurgery.surgery.inference.server import DROPPED, Logprobs, Server
+from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import progress
 
 _DECODE_BATCH = 8  # A rescued head turns to its dense product for larger batches.
 
 
 @dataclass(frozen=True)
-class Listed:
+class TopLogprobs:
     """The top tokens of N positions. A dropped token's logprob is -inf, and an unknown one is NaN."""
 
     top_ids: Tensor  # [N, top]
     top_logprobs: Tensor
     target_logprobs: Tensor  # [N]
-    rest_mass: Tensor  # [N] the probability outside the top
-    tail_ids: Tensor  # [N, draws] drawn from that rest in proportion to probability. A server gives none.
+    rest_mass: Tensor  # [N] holds the probability outside the top.
+    tail_ids: Tensor  # [N, draws] are drawn from that rest, each by its probability. A server gives none.
     tail_logprobs: Tensor
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def __getitem__(self, rows: slice) -> "Listed":
-        return Listed(**{name: tensor[rows] for name, tensor in self.tensors().items()})
+    def __getitem__(self, rows: slice) -> "TopLogprobs":
+        return TopLogprobs(**{name: tensor[rows] for name, tensor in self.tensors().items()})
 
-    def to(self, device: torch.device) -> "Listed":
-        return Listed(**{name: tensor.to(device) for name, tensor in self.tensors().items()})
+    def to(self, device: torch.device) -> "TopLogprobs":
+        return TopLogprobs(**{name: tensor.to(device) for name, tensor in self.tensors().items()})
 
     @classmethod
-    def join(cls, parts: Sequence["Listed"]) -> "Listed":
+    def join(cls, parts: Sequence["TopLogprobs"]) -> "TopLogprobs":
         return cls(**{name: torch.cat([part.tensors()[name] for part in parts]) for name in parts[0].tensors()})
 
     @property
@@ -48,12 +49,12 @@ class Listed:
         return self.top_ids.long().masked_fill(~tied, 2**31).amin(1)
 
     @classmethod
-    def of_logits(cls, logits: Tensor, targets: Tensor, top: int, draws: int, random: torch.Generator) -> "Listed":
+    def of_logits(cls, logits: Tensor, targets: Tensor, top: int, draws: int, random: torch.Generator) -> "TopLogprobs":
         logprobs = logits.log_softmax(1)
         top_logprobs, top_ids = logprobs.topk(min(top, logits.shape[1]))
         cumulative = logprobs.exp().scatter_(1, top_ids, 0).double().cumsum_(1)
         rest = cumulative[:, -1:]
-        # One draw from each of `draws` equal slices of the rest, which scatters less than free draws do.
+        # One token is drawn from each of `draws` equal slices of the rest, which scatters less than free draws do.
         points = (torch.arange(draws) + torch.rand(len(logits), draws, generator=random, dtype=torch.float64)) / draws
         tail_ids = torch.searchsorted(cumulative, points.to(logits.device) * rest, right=True)
         tail_ids = tail_ids.clamp(max=logits.shape[1] - 1)
@@ -63,7 +64,7 @@ class Listed:
         )
 
     @classmethod
-    def of_replies(cls, replies: Sequence[Logprobs], targets: Sequence[int], top: int) -> "Listed":
+    def of_replies(cls, replies: Sequence[Logprobs], targets: Sequence[int], top: int) -> "TopLogprobs":
         ranked = [sorted(reply.items(), key=lambda item: (-item[1], item[0]))[:top] for reply in replies]
         ranked = [row + [(0, -math.inf)] * (top - len(row)) for row in ranked]
         logprobs = torch.tensor([[value for _, value in row] for row in ranked])
@@ -75,7 +76,7 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Computed:
+class FullLogits:
     """Logits made on demand from stored hidden states, so that memory grows with H, never with V."""
 
     hidden: Tensor  # [N, H] on the CPU
@@ -95,7 +96,7 @@ class Computed:
         return {"inexact": inexact_states(logits, dense, top_k, rounding_of(rescued.dtype)), "rescored": rescored}
 
 
-Scores = Listed | Computed
+Scores = TopLogprobs | FullLogits
 
 
 def chunks(positions: int, vocab: int) -> Iterator[slice]:
@@ -113,7 +114,7 @@ def run_body(runner: Runner, windows: Sequence[Document], label: str) -> Tensor:
     return torch.cat(states)
 
 
-def ask_server(server: Server, windows: Sequence[Document], top: int, decode_steps: bool) -> Listed:
+def ask_server(server: Server, windows: Sequence[Document], top: int, decode_steps: bool) -> TopLogprobs:
     parts = []
     with progress("Asking the server", "positions", sum(len(window.positions) for window in windows)) as advance:
         for window in windows:
@@ -125,6 +126,6 @@ def ask_server(server: Server, windows: Sequence[Document], top: int, decode_ste
             else:
                 every = server.prompt_logprobs(window.ids, top)
                 replies = [every[position] for position in window.positions]
-            parts.append(Listed.of_replies(replies, window.targets, top))
+            parts.append(TopLogprobs.of_replies(replies, window.targets, top))
             advance(len(replies))
-    return Listed.join(parts)
+    return TopLogprobs.join(parts)

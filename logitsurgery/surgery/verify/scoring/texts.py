@@ -1,9 +1,11 @@
 """Chooses the text to score, and the prompts to decode from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, zip_longest
 from pathlib import Path
+
+import numpy as np
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
@@ -14,21 +16,21 @@ from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.keepset.origin import reopen, sources_of
 
-BUILT_IN = "built-in "  # starts the source name of each built-in prompt
+BUILT_IN = "built-in "  # The source name of each built-in prompt starts with this.
+BUILT_IN_FOLDER = Path(__file__).with_name("built_in")
 MAX_TOKENS = 32768
-_PROMPT_TOKENS = 16, 192  # of plain text; and the most of any prompt
+_PLAIN_PROMPT = 16  # A prompt takes this many tokens from the start of a plain text.
+_LONGEST_PROMPT = 192
 
 
 @dataclass(frozen=True)
 class TextOptions:
     corpus: Specs = ()
-    max_tokens: int | None = None
-    fields: Sequence[str] = ()
-    all_roles: bool = False
-    skip_bad_records: bool = False
-    encoding: str | None = None
+    max_tokens: int | None = None  # This limits the corpus. The built-in prompts are always whole.
+    reading: ReadOptions = field(default_factory=ReadOptions)
     prompts: int = 4
     new_tokens: int = 32
+    always_built_in: bool = False  # The built-in prompts are added to a corpus too.
 
     def __post_init__(self) -> None:
         if self.prompts < 0 or self.new_tokens < 1 or (self.max_tokens is not None and self.max_tokens < 1):
@@ -40,47 +42,60 @@ class Text:
     windows: list[Document]
     prompts: list[list[int]]
     new_tokens: int
-    locations: list[str] = field(default_factory=list)  # of the corpus's sources
+    locations: list[str] = field(default_factory=list)  # The corpus was read from these.
     warnings: list[str] = field(default_factory=list)
 
-    def first(self, limit: int) -> "Text":
-        """At most `limit` positions."""
-        windows = []
-        for window in self.windows:
-            if limit > 0:
-                windows.append(window.first_positions(limit))
-            limit -= len(window.positions)
-        return replace(self, windows=windows)
+    @cached_property
+    def targets(self) -> list[int]:
+        """The text's own next token at each position."""
+        return [token for window in self.windows for token in window.targets]
+
+    @cached_property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(window.source for window in self.windows))
+
+    @cached_property
+    def source_of(self) -> np.ndarray:
+        """Each position's index into `sources`."""
+        return self._by_position([self.sources.index(window.source) for window in self.windows])
+
+    @cached_property
+    def document_of(self) -> np.ndarray:
+        return self._by_position([window.key for window in self.windows])
+
+    @cached_property
+    def gated(self) -> np.ndarray:
+        """Whether each position enters the gates. The built-in prompts do so only if there is no other text."""
+        built_in = np.array([name.startswith(BUILT_IN) for name in self.sources])
+        return ~built_in[self.source_of] | built_in.all()
+
+    def _by_position(self, by_window: list[int]) -> np.ndarray:
+        return np.repeat(by_window, [len(window.positions) for window in self.windows])
 
 
 def choose_text(
     options: TextOptions, model: Checkpoint, vocabulary: Vocabulary, context: int, keepset: Keepset | None
 ) -> Text:
-    """The corpus; or else the keepset's held-out documents, and the built-in prompts."""
+    """The corpus, or else the keepset's held-out documents. The built-in prompts come last."""
     limit, context = options.max_tokens or MAX_TOKENS, min(context, model.context_length)
+    new_tokens = min(options.new_tokens, context // 2)
+    built_in = _built_in(vocabulary, context) if options.always_built_in or not options.corpus else []
     if options.corpus:
-        reading = ReadOptions(
-            fields=options.fields,
-            all_roles=options.all_roles,
-            skip_bad_records=options.skip_bad_records,
-            encoding=options.encoding,
-        )
-        corpus = Corpus(options.corpus, vocabulary, options=reading)
+        corpus = Corpus(options.corpus, vocabulary, options=options.reading)
         windows = corpus.windows(limit, context)
-        warnings = corpus.warnings()
+        warnings, locations = corpus.warnings(), [source.location for source in corpus.sources]
         if corpus.truncated and options.max_tokens is None:
             warnings.append(f"Only the first {limit:,} positions were scored. Raise --max-tokens to score more.")
-        locations = [source.location for source in corpus.sources]
-    else:
-        windows, warnings = _held_out(keepset, vocabulary, limit, context)
-        if not windows:
-            warnings.append(
-                "There is no held-out text, so the verdict rests on a few built-in prompts. Pass --corpus with text "
-                "like your workload's."
-            )
-        windows, locations = windows + _built_in(vocabulary, limit, context), []
-    new_tokens = min(options.new_tokens, context // 2)
-    return Text(windows, _prompts(windows, options.prompts, context - new_tokens), new_tokens, locations, warnings)
+        prompts = _prompts(windows, options.prompts, context - new_tokens)
+        return Text(windows + built_in, prompts, new_tokens, locations, warnings)
+    windows, warnings = _held_out(keepset, vocabulary, limit, context)
+    if not windows:
+        warnings.append(
+            "There is no held-out text, so the verdict rests on a few built-in prompts. Pass --corpus with text "
+            "like your workload's."
+        )
+    windows += built_in
+    return Text(windows, _prompts(windows, options.prompts, context - new_tokens), new_tokens, [], warnings)
 
 
 def _held_out(
@@ -98,10 +113,10 @@ def _held_out(
     return share_windows([iter(windows) for windows in found], limit)[0], warnings
 
 
-def _built_in(vocabulary: Vocabulary, limit: int, context: int) -> list[Document]:
-    paths = sorted(Path(__file__).with_name("built_in").glob("*.jsonl"))
+def _built_in(vocabulary: Vocabulary, context: int) -> list[Document]:
+    paths = sorted(BUILT_IN_FOLDER.glob("*.jsonl"))
     corpus = Corpus(paths, vocabulary, names=[BUILT_IN + path.stem for path in paths])
-    return corpus.windows(limit, context)
+    return corpus.windows(MAX_TOKENS, context)
 
 
 def _prompts(windows: list[Document], count: int, room: int) -> list[list[int]]:
@@ -110,6 +125,8 @@ def _prompts(windows: list[Document], count: int, room: int) -> list[list[int]]:
     for window in windows:
         by_source.setdefault(window.source, {}).setdefault(window.key, window)
     in_turn = filter(None, chain.from_iterable(zip_longest(*(one.values() for one in by_source.values()))))
-    least, most = _PROMPT_TOKENS
-    cut = (one.ids[: one.positions[0] + 1 if one.positions[0] else least][-min(most, room) :] for one in in_turn)
-    return list(map(list, dict.fromkeys(map(tuple, cut))))[:count]
+    prompts = []
+    for window in in_turn:
+        end = window.positions[0] + 1 if window.positions[0] else _PLAIN_PROMPT
+        prompts.append(tuple(window.ids[:end][-min(_LONGEST_PROMPT, room) :]))
+    return [list(prompt) for prompt in dict.fromkeys(prompts)][:count]

@@ -1,105 +1,39 @@
-"""What pruning cost, token by token and at other K, and what to do about a failed gate."""
+"""What to do about a failed gate. Each command stands between backticks, and runs as it is written."""
 
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from pathlib import Path
 
-import numpy as np
-
-from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.keepset.coverage import STEP
-from logitsurgery.surgery.verify.scoring.candidates import Candidate
-from logitsurgery.surgery.verify.scoring.compare import Positions
+from logitsurgery.surgery.checkpoint.schemes import GROUP_SIZES, SCHEMES
+from logitsurgery.surgery.io.paths import command, unused
+from logitsurgery.surgery.verify.verdict.damage import AtSize, Damage, MissedToken
 from logitsurgery.surgery.verify.verdict.figures import Figures
-from logitsurgery.surgery.verify.verdict.gates import Gate, Limits
+from logitsurgery.surgery.verify.verdict.gates import Gate
+from logitsurgery.surgery.verify.verdict.setup import Setup
 
-_SCRIPT_OF = {"CJK": "Han", "IDEOGRAPHIC": "Han", "FULLWIDTH": "Latin"}  # where a character's name does not say
-
-
-@dataclass(frozen=True)
-class MissedToken:
-    id: int
-    text: str
-    top1_misses: int  # positions where it was the reference's first choice
-    lost_mass: float
+# The Unicode names of these characters do not start with their script.
+_SCRIPT_OF = {"CJK": "Han", "IDEOGRAPHIC": "Han", "FULLWIDTH": "Latin"}
 
 
-@dataclass(frozen=True)
-class AtSize:
-    size: int
-    top1_agreement: float
-    lost_mass: float
+def advise(figures: Figures, gates: list[Gate], setup: Setup, damage: Damage | None, misses_copies: bool) -> list[str]:
+    unsure = [gate.figure for gate in gates if not gate.passed and _only_unsure(figures, gate)]
+    failed = {gate.figure: gate for gate in gates if not gate.passed and gate.figure not in unsure}
+    advice = []
+    is_lossy = setup.keepset is not None or setup.tested.quantization is not None
+    if is_lossy and (failed or misses_copies):
+        advice.append(_rescue_advice(setup))
+    advice += [_bounds_advice(figures, name) for name in unsure]
 
-
-@dataclass(frozen=True)
-class Damage:
-    """Pruning's part in the figures."""
-
-    missed_tokens: list[MissedToken]  # the worst first; as many as it takes to pass, and at least every first choice
-    by_size: list[AtSize]
-    passing_size: int | None
-
-
-def assess(
-    at: Positions, token_mass: np.ndarray, ranking: np.ndarray, kept: int, limits: Limits, vocabulary: Vocabulary
-) -> Damage:
-    """`ranking` orders the vocabulary, and its first `kept` tokens are the keepset."""
-    count, vocab = len(at.reference_best), len(ranking)
-    mass = token_mass / count
-    is_dropped = np.ones(vocab, bool)
-    is_dropped[ranking[:kept]] = False
-    dropped_best = is_dropped[at.reference_best]
-    winnable = dropped_best | (at.reference_best == at.candidate_best)
-    agreement = np.append(0, np.bincount(at.reference_best[winnable], minlength=vocab)[ranking].cumsum()) / count
-    lost = np.append(mass[ranking][::-1].cumsum()[::-1], 0)
-
-    most = len(vocabulary.pieces)
-    larger = range(kept // STEP * STEP + STEP, most + 1, STEP)
-    passing = (k for k in larger if agreement[k] >= limits.min_agreement and lost[k] <= limits.max_lost_mass)
-    sizes = {kept, *(int(size) // STEP * STEP for size in np.geomspace(max(STEP, kept / 4), most, 24))}
-    by_size = [AtSize(size, float(agreement[size]), float(lost[size])) for size in sorted(sizes) if 0 < size <= vocab]
-
-    misses = np.bincount(at.reference_best[dropped_best], minlength=vocab)
-    order = np.lexsort((-mass, -misses))
-    order = order[is_dropped[order] & np.isin(order, list(vocabulary.pieces))]
-    needed = np.searchsorted(mass[order].cumsum(), lost[kept] - limits.max_lost_mass) + (
-        lost[kept] > limits.max_lost_mass
-    )
-    worst = order[: max(needed, np.count_nonzero(misses))].tolist()
-    missed = [MissedToken(token, vocabulary.text(token), int(misses[token]), float(mass[token])) for token in worst]
-    return Damage(missed, by_size, next(passing, None))
-
-
-def advise(figures: Figures, gates: list[Gate], candidate: Candidate, damage: Damage | None) -> list[str]:
-    failed = {gate.figure: gate for gate in gates if not gate.passed}
-    unsure = [name for name, gate in failed.items() if _only_unsure(figures, gate)]
-    advice = [
-        f"{name} may well be fine, but a list of top tokens can't prove it: the bounds are "
-        f"{figures.bounds[name][0]:.2g} to {figures.bounds[name][1] or float('inf'):.2g}. Verify the checkpoint "
-        "itself against the model or a locally recorded reference, or accept the lower bound with --listed-only."
-        for name in unsure
-    ]
-    failed = {name: gate for name, gate in failed.items() if name not in unsure}
     misses = sum(token.top1_misses for token in damage.missed_tokens) / figures.positions if damage else 0
     if damage and damage.missed_tokens and ("lost_mass" in failed or ("top1_agreement" in failed and misses)):
-        advice += _pruning_advice(figures, damage, misses)
+        advice += _pruning_advice(figures, damage.missed_tokens, misses)
+    if damage and damage.passing and failed.keys() & {"lost_mass", "top1_agreement", "copy_miss_rate"}:
+        advice.append(_size_advice(damage.passing, setup))
+
     agreement = failed.get("top1_agreement")
-    unexplained = agreement and (agreement.value or 0) + misses < (agreement.limit or 0)
-    if "kl_kept" in failed or unexplained:
-        if candidate.kind == "rescue":
-            advice.append("The screen breaks its contract, which should not happen. Do not serve it, and report this.")
-        elif candidate.quantization:
-            advice.append(
-                f"Quantization ({candidate.quantization}) changed the kept logits. Add --calibration, use a smaller "
-                "--group-size or an 8-bit scheme such as w8a16, or use `prune --rescue`."
-            )
-        elif candidate.reachable is None:
-            advice.append("Pass the served keepset with --keepset, to tell dropped tokens from changed logits.")
-        else:
-            advice.append(
-                "The kept logits differ, which pruning alone does not cause. If the head is quantized, try another "
-                "scheme. Otherwise check that both sides are the same model and run in the same --dtype."
-            )
+    is_unexplained = agreement is not None and (agreement.value or 0) + misses < (agreement.limit or 0)
+    if failed.keys() & {"kl_kept", "inexact_positions"} or is_unexplained:
+        advice += _logit_advice(setup)
     return advice
 
 
@@ -108,38 +42,118 @@ def _only_unsure(figures: Figures, gate: Gate) -> bool:
     return low is not None and gate.limit is not None and low <= gate.limit
 
 
-def _pruning_advice(figures: Figures, damage: Damage, misses: float) -> list[str]:
-    worst, recovered = damage.missed_tokens[:8], sum(token.lost_mass for token in damage.missed_tokens)
-    lost = figures.bounds["lost_mass"][0] or 0
+def _bounds_advice(figures: Figures, name: str) -> str:
+    low, high = figures.bounds[name]
+    return (
+        f"{name} may well be fine, but a list of top tokens can't prove it: the bounds are {low:.2g} to "
+        f"{high or float('inf'):.2g}. Verify the checkpoint itself against the model or a locally recorded reference, "
+        "or accept the lower bound with --listed-only."
+    )
+
+
+def _prune(setup: Setup, suffix: str, *flags: object) -> str:
+    """The end of a sentence: a `prune` command into a folder that does not exist yet, if the original is known."""
+    if setup.original is None:
+        return "."
+    output = unused(f"{Path(setup.original).name}-{suffix}")
+    return f": `{command('prune', setup.original, *flags, *setup.prune_flags, '-o', output)}`"
+
+
+def _same_rows(setup: Setup) -> list[str]:
+    if setup.keepset is None:
+        return ["--keep-all"]
+    return ["--keepset", setup.keepset, *([] if setup.fill == "-inf" else ["--fill", setup.fill])]
+
+
+def _speed(setup: Setup, rows: int | None, bytes_per_weight: float | None = None) -> str:
+    cost = setup.cost
+    if cost is None or rows is None:
+        return ""
+    row = cost.row if bytes_per_weight is None else bytes_per_weight * cost.hidden_size
+    return f", at an estimated {cost.speedup(rows * row):.2f}x the original's decoding speed"
+
+
+def _rescue_advice(setup: Setup) -> str:
+    speed = ""
+    if setup.cost:
+        speed = f", at an estimated {setup.cost.speedup(setup.cost.rescued_head):.2f}x the original's decoding speed"
+    how = _prune(setup, "rescued", "--rescue", "--keep-all")
+    return f"Rescue keeps the model's own answers and needs no keepset{speed}{how}"
+
+
+def _size_advice(passing: AtSize, setup: Setup) -> str:
+    copies = ""
+    if passing.copy_miss_rate:
+        copies = f", but would still miss {passing.copy_miss_rate:.0%} of the values that answers copy from a prompt"
+    rows = " unquantized rows" if setup.tested.quantization else ""
+    how = _prune(setup, str(passing.size), *_same_rows(setup), "--size", passing.size)
+    return f"K = {passing.size:,}{rows} would pass on this text{_speed(setup, passing.size)}{copies}{how}"
+
+
+def _logit_advice(setup: Setup) -> list[str]:
+    """For kept logits that differ from the reference's."""
+    tested = setup.tested
+    if tested.kind == "rescue":
+        return ["The screen breaks its contract, which should not happen. Do not serve it, and report this."]
+    if tested.quantization:
+        return _quantization_advice(setup, tested.quantization)
+    if tested.rows is None:
+        return ["Pass the served keepset with --keepset, to tell dropped tokens from changed logits."]
+    return [
+        "The kept logits differ, which pruning alone does not cause. If the head is quantized, try another "
+        "scheme. Otherwise check that both sides are the same model and run in the same --dtype."
+    ]
+
+
+def _quantization_advice(setup: Setup, name: str) -> list[str]:
+    tested, scheme = setup.tested, SCHEMES.get(name)
+    advice = [f"Quantization ({name}) changed the kept logits."]
+    if scheme and not tested.calibrated:
+        unless = "" if tested.calibrated is False else " if you have not"
+        advice[0] += f" Add --calibration with text like your workload's{unless}. It costs no speed."
+    if scheme and tested.group_size in GROUP_SIZES[:-1]:
+        advice[0] += f" --group-size {GROUP_SIZES[-1]} rounds more finely, for a few percent more bytes."
+    if scheme and scheme.bits < 8:
+        how = _prune(setup, "w8a16", *_same_rows(setup), "--quantize", "w8a16")
+        advice.append(f"An 8-bit head changes far less{_speed(setup, tested.rows, 1)}{how}")
+    elif scheme and setup.keepset:
+        how = _prune(setup, "unquantized", *_same_rows(setup))
+        advice.append(f"The same rows, left unquantized, are exact{_speed(setup, tested.rows)}{how}")
+    return advice
+
+
+def _pruning_advice(figures: Figures, missed: list[MissedToken], misses: float) -> list[str]:
+    lost, recovered = figures.bounds["lost_mass"][0] or 0, sum(token.lost_mass for token in missed)
     advice = [
         f"Dropped tokens are the cause: they hold {lost:.1%} of the reference's probability, and its first choice at "
-        f"{misses:.1%} of positions. Most missed: {', '.join(repr(token.text) for token in worst)}."
+        f"{misses:.1%} of positions. Most missed: {', '.join(repr(token.text) for token in missed[:8])}."
     ]
     if figures.target_miss_rate is not None and figures.target_miss_rate < lost / 4:
         advice.append(
             "The keepset holds this text's own tokens but not what the model would write instead, so perplexity and "
             "target_miss_rate look fine while answers change. Build it from more text, or with --generate."
         )
-    if script := _main_script(damage.missed_tokens):
-        advice.append(f"Most missed tokens are {script}, which the keepset barely covers: add --keep-script {script}.")
-    advice.append(
-        f"Adding the {len(damage.missed_tokens):,} worst tokens recovers {misses:.1%} of agreement and "
-        f"{recovered:.1%} of probability on this text: verify --save-missed missed.json, then build-keepset --keep "
-        "missed.json with a larger --size. Verify on other text afterwards."
-    )
-    if damage.passing_size:
+    script = _main_script(missed)
+    if script:
         advice.append(
-            f"K = {damage.passing_size:,} would pass on this text: build-keepset --size {damage.passing_size}."
+            f"Most missed tokens are {script}, which the keepset barely covers. Build it with --keep-script {script}."
         )
-    advice.append("`logitsurgery prune --rescue --keep-all` keeps the model's own answers, and needs no keepset.")
+    advice.append(
+        f"Adding the {len(missed):,} worst tokens recovers {misses:.1%} of agreement and {recovered:.1%} of "
+        "probability on this text. --save-missed writes them to a file, which you can give to --keep when you build a "
+        "larger keepset. Verify on other text afterwards."
+    )
     return advice
 
 
 def _main_script(missed: list[MissedToken]) -> str | None:
     scripts: Counter[str] = Counter()
     for token in missed:
-        letter = next(filter(str.isalpha, token.text), None) if "\\x" not in token.text else None
-        if letter and (name := unicodedata.name(letter, "").partition(" ")[0]):
+        letters = [character for character in token.text if character.isalpha()]
+        if not letters or "\\x" in token.text:  # A part of a character is spelt as an escape.
+            continue
+        name = unicodedata.name(letters[0], "").partition(" ")[0]
+        if name:
             scripts[_SCRIPT_OF.get(name, name.title())] += token.top1_misses
     name, count = scripts.most_common(1)[0] if scripts else ("Latin", 0)
     return name if name != "Latin" and count > scripts.total() / 2 else None

@@ -7,7 +7,7 @@ import numpy as np
 
 from logitsurgery.surgery.verify.scoring.compare import Positions
 
-_SIGMAS = 5  # of room around a figure estimated from tail draws
+_SIGMAS = 5  # A figure that is estimated from tail draws gets this many standard errors of room.
 _PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
 
 Range = tuple[float | None, float | None]
@@ -24,13 +24,13 @@ class Figures:
     target_miss_rate: float | None = None
     kl_kept: float | None = None
     max_logit_error: float | None = None
-    # For a rescued head that is run here:
-    inexact_positions: int | None = None  # Where its top k tokens or their logits were not the dense head's.
-    rows_rescored: float | None = None  # The mean for a position.
-    bounds: dict[str, Range] = field(default_factory=dict)  # what the stored or served lists leave open
-    intervals: dict[str, Range] = field(default_factory=dict)  # 95%, treating documents as the independent unit
+    # The next two are known for a rescued head that is run here.
+    inexact_positions: int | None = None  # At so many, its top k tokens or their logits were not the dense head's.
+    rows_rescored: float | None = None  # This is the mean for a position.
+    bounds: dict[str, Range] = field(default_factory=dict)  # The stored or served lists leave this open.
+    intervals: dict[str, Range] = field(default_factory=dict)  # These are 95% confidence intervals.
     kl_percentiles: dict[str, float | None] = field(default_factory=dict)
-    # Over the positions whose target both models can emit:
+    # The rest cover only the positions whose target both models can emit.
     reference_perplexity: float | None = None
     perplexity: float | None = None
     mean_delta_p: float | None = None
@@ -47,6 +47,9 @@ def summarise(at: Positions, documents: np.ndarray) -> Figures:
     intervals = {
         name: _interval(values, documents, 0, math.inf if name == "kl_kept" else 1) for name, values in series.items()
     }
+
+    for name in ("top1_agreement", "target_miss_rate"):
+        intervals[name] = _at_least_binomial(intervals[name], series[name])
 
     both = np.isfinite(at.reference_logprob) & np.isfinite(at.candidate_logprob)
     ours, theirs = at.reference_logprob[both], at.candidate_logprob[both]
@@ -100,6 +103,17 @@ def _interval(values: np.ndarray, documents: np.ndarray, least: float, most: flo
         return None, None
     mean, freedom = float(values.mean()), len(sizes) - 1
     residuals = np.bincount(index, values) - mean * sizes
-    student = 1.96 + 2.4 / freedom + 3 / freedom**2 + 5.4 / freedom**4  # t at 97.5%, to within 3%
+    student = 1.96 + 2.4 / freedom + 3 / freedom**2 + 5.4 / freedom**4  # This is t at 97.5%, to within 3%.
     margin = student * math.sqrt(np.square(residuals).sum() * len(sizes) / freedom) / len(values)
     return max(least, mean - margin), min(most, mean + margin)
+
+
+def _at_least_binomial(interval: Range, outcomes: np.ndarray) -> Range:
+    """Widens a rate's interval to Wilson's. If no document differs from another, their spread says nothing."""
+    low, high = interval
+    if low is None or high is None:
+        return interval
+    rate, spread = float(outcomes.mean()), 1.96**2 / len(outcomes)
+    centre = (rate + spread / 2) / (1 + spread)
+    margin = math.sqrt(spread * rate * (1 - rate) + spread**2 / 4) / (1 + spread)
+    return max(0.0, min(low, centre - margin)), min(1.0, max(high, centre + margin))

@@ -10,7 +10,7 @@ from logitsurgery.surgery.verify.verdict.figures import Figures
 @dataclass(frozen=True)
 class Gate:
     figure: str
-    limit: float | None  # None: there is no limit
+    limit: float | None  # None means that there is no limit.
     value: float | None
     passed: bool
 
@@ -20,13 +20,18 @@ class Limits:
     min_agreement: float
     max_lost_mass: float
     max_kl: float
-    listed_only: bool = False  # judge by what the listed tokens show, which is the better bound
+    listed_only: bool = False  # The gates take what the listed tokens show, which is the better bound.
+    max_copy_misses: float | None = None
 
     def __post_init__(self) -> None:
         refuse_any(
             (not 0 <= self.min_agreement <= 1, f"--min-agreement {self.min_agreement} must be a fraction, like 0.99."),
             (not 0 <= self.max_lost_mass <= 1, f"--max-lost-mass {self.max_lost_mass} must be a fraction, like 0.01."),
             (not self.max_kl >= 0, f"--max-kl {self.max_kl} must be 0 or more."),
+            (
+                not 0 <= (self.max_copy_misses or 0) <= 1,
+                f"--max-copy-misses {self.max_copy_misses} must be a fraction, like 0 or 0.05.",
+            ),
         )
 
     def judge(self, figures: Figures) -> list[Gate]:
@@ -46,3 +51,10 @@ class Limits:
         if figures.inexact_positions is not None:
             gates.append(Gate("inexact_positions", 0, figures.inexact_positions, figures.inexact_positions == 0))
         return gates
+
+    def judge_copies(self, miss_rate: float | None) -> list[Gate]:
+        """This gate exists only if it was asked for."""
+        limit = self.max_copy_misses
+        if limit is None:
+            return []
+        return [Gate("copy_miss_rate", limit, miss_rate, miss_rate is not None and miss_rate <= limit)]

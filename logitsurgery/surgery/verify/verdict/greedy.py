@@ -9,10 +9,10 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 @dataclass(frozen=True)
 class GreedyPair:
     prompt: str
-    shared: str  # what both wrote first
-    reference: str  # how each went on
+    shared: str  # Both wrote this first.
+    reference: str  # Each then went on like this.
     candidate: str
-    parted_at: int | None  # tokens into the answer; None if they are identical
+    parted_at: int | None  # They part so many tokens into the answer. It is None if they are identical.
     why: str | None
 
 

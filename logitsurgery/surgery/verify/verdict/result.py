@@ -2,30 +2,48 @@
 
 from dataclasses import dataclass, field
 
-from logitsurgery.surgery.verify.checks.structure import Problem
-from logitsurgery.surgery.verify.verdict.advice import AtSize, MissedToken
+from logitsurgery.surgery.io.results import Readable
+from logitsurgery.surgery.verify.checks.findings import Problem
+from logitsurgery.surgery.verify.verdict.copying import CopyMiss
+from logitsurgery.surgery.verify.verdict.damage import AtSize, MissedToken
 from logitsurgery.surgery.verify.verdict.figures import Figures
 from logitsurgery.surgery.verify.verdict.gates import Gate
 from logitsurgery.surgery.verify.verdict.greedy import GreedyPair
+from logitsurgery.surgery.verify.verdict.setup import Tested
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyResult(Figures):
+class VerifyResult(Figures, Readable):
     passed: bool
     candidate: str
     reference: str
+    tested: Tested
     gates: list[Gate]
     problems: list[Problem]
     kept: int | None = None
     by_source: dict[str, Figures] = field(default_factory=dict)
-    built_in: dict[str, Figures] = field(
-        default_factory=dict
-    )  # reported apart, and gated only if there is no other text
+    # These are reported apart, and gated only if there is no other text.
+    built_in: dict[str, Figures] = field(default_factory=dict)
+    copied_values: int = 0  # The built-in answers copy so many values from their prompts.
+    copy_miss_rate: float | None = None
+    copy_misses: list[CopyMiss] = field(default_factory=list)  # These are examples.
     perplexity_flattered: bool = False
-    unavailable: dict[str, str] = field(default_factory=dict)  # why a figure is null
+    unavailable: dict[str, str] = field(default_factory=dict)  # This says why a figure is null.
     greedy: list[GreedyPair] = field(default_factory=list)
     missed_tokens: list[MissedToken] = field(default_factory=list)
     by_size: list[AtSize] = field(default_factory=list)
     passing_size: int | None = None
     advice: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        if not self.passed:
+            return "FAILED"
+        if not self.copy_miss_rate:
+            return "PASSED"
+        missed = round(self.copy_miss_rate * self.copied_values)
+        return f"PASSED, but it can't write {missed} of {self.copied_values} copied values as the original does"
+
+    def __str__(self) -> str:
+        return f"{self.verdict}\n{super().__str__()}"

@@ -1,0 +1,54 @@
+"""The model that a checkpoint was made from, as the `source` field of its marker records it.
+
+`source.model` is a Hub id or, in older files, an absolute path. A local model is recorded as `source.path`, relative to
+the checkpoint's folder, and `source.model` is then null. So a release that knows no `path` asks for --reference.
+"""
+
+import os
+from pathlib import Path
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.io.paths import relative_to, resolved_from
+
+
+def original_name(checkpoint: Checkpoint) -> str | None:
+    """The absolute path or the Hub id of the original model, if the marker names one."""
+    source = checkpoint.marker.source if checkpoint.marker else {}
+    if isinstance(source.get("path"), str):
+        return resolved_from(source["path"], checkpoint.folder)
+    return source["model"] if isinstance(source.get("model"), str) else None
+
+
+def revision_of(checkpoint: Checkpoint) -> str | None:
+    """The Hub commit of the original model, which may be `checkpoint` itself."""
+    return checkpoint.marker.source.get("revision") if checkpoint.marker else checkpoint.revision
+
+
+def source_field(checkpoint: Checkpoint, output: Path) -> dict[str, str | None]:
+    """What the marker of a checkpoint at `output` says, if that is made from `checkpoint`."""
+    name = original_name(checkpoint) if checkpoint.marker else checkpoint.name
+    if name and os.path.isabs(name):
+        return {"model": None, "path": relative_to(name, output), "revision": None}
+    return {"model": name, "revision": revision_of(checkpoint)}
+
+
+def open_original(checkpoint: Checkpoint | None) -> Checkpoint:
+    """The original model with its weights. It is downloaded if need be."""
+    name = original_name(checkpoint) if checkpoint else None
+    if not checkpoint or not name:
+        raise SurgeryError("Nothing says which model this was made from. Name it with --reference, or pass --rescue.")
+    try:
+        return open_checkpoint(name, checkpoint.trust_remote_code, revision_of(checkpoint)).with_weights()
+    except SurgeryError as error:
+        raise SurgeryError(
+            f"The checkpoint's source model is not at hand. Name it with --reference. {error}"
+        ) from error
+
+
+def local_original(checkpoint: Checkpoint) -> Checkpoint | None:
+    """The original model, if it is a folder on this machine."""
+    name = original_name(checkpoint)
+    if name and Path(name, "config.json").exists():
+        return open_checkpoint(name, checkpoint.trust_remote_code)
+    return None

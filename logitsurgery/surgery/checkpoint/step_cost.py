@@ -1,0 +1,41 @@
+"""Estimates what a smaller head gains in decoding one sequence, whose speed is set by the bytes that a step reads."""
+
+from dataclasses import dataclass
+
+from logitsurgery.runtime_patch.kernels.screen import screen_bytes
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.step_bytes import step_bytes
+from logitsurgery.surgery.checkpoint.stored_head import StoredHead
+
+_RESCORED_SHARE = 0.02  # On real text, rescue also reads about this share of the original rows.
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """The bytes that the original model reads in a step."""
+
+    body: int
+    row: float  # One row of the original head takes so many bytes.
+    vocab: int
+    hidden_size: int
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, head: StoredHead) -> "StepCost":
+        """If `head` is quantized, the original's is taken to have had 16 bits."""
+        hidden_size = head.layout.hidden_size
+        row = 2 * hidden_size if head.label else head.nbytes / len(head)
+        return cls(
+            step_bytes(checkpoint, checkpoint.tensors, head.layout).body, row, checkpoint.vocab_size, hidden_size
+        )
+
+    @property
+    def head(self) -> float:
+        return self.row * self.vocab
+
+    @property
+    def rescued_head(self) -> float:
+        return screen_bytes(self.vocab, self.hidden_size) + _RESCORED_SHARE * self.head
+
+    def speedup(self, head_bytes: float) -> float:
+        """Of a whole step, if the head reads only so many bytes."""
+        return (self.body + self.head) / (self.body + head_bytes)

@@ -1,0 +1,114 @@
+"""The calls into lm-evaluation-harness."""
+
+import gc
+import hashlib
+import importlib.util
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
+from logitsurgery.surgery.inference.runner import Placement, Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class HarnessOptions:
+    limit: int | None
+    num_fewshot: int | None
+    max_new_tokens: int | None
+    batch_size: int
+    chat_template: bool
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class Tasks:
+    manager: Any
+    by_name: dict[str, Any]  # A group is listed as its tasks.
+
+
+@dataclass(frozen=True)
+class Run:
+    """One model's results, by task."""
+
+    metrics: dict[str, dict[str, Any]]  # The inner keys are "metric,filter".
+    samples: dict[str, list[dict[str, Any]]]  # There is one sample for each problem and filter.
+    screened_steps: int  # So many calls of the head went through rescue's screen.
+
+
+def load_tasks(names: list[str]) -> Tasks:
+    """Each name is one of the harness's tasks or groups, or a YAML task file."""
+    if importlib.util.find_spec("lm_eval") is None:
+        raise SurgeryError("evaluate needs lm-evaluation-harness. Install it with: pip install 'logitsurgery[eval]'")
+    from lm_eval.tasks import TaskManager
+
+    files = [name for name in names if name.endswith((".yaml", ".yml"))]
+    for file in files:
+        if not Path(file).is_file():
+            raise SurgeryError(f"There is no task file {file}.")
+    # The harness takes seconds to index its own tasks, so that is left out if none is named.
+    manager = TaskManager(include_defaults=len(files) < len(names))
+    try:
+        return Tasks(manager, manager.load(names)["tasks"])
+    except Exception as error:  # The harness passes on whatever YAML, Jinja and datasets raise.
+        raise SurgeryError(f"Can't load the tasks {', '.join(names)}: {first_line(error)}") from error
+
+
+def run_tasks(
+    checkpoint: Checkpoint,
+    tasks: Tasks,
+    options: HarnessOptions,
+    rescue: RescueSettings | None = None,
+    cache: Path | None = None,
+) -> Run:
+    """With `cache`, a folder, answers that this model has given before are not computed again."""
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+
+    gc.collect()  # The last model is freed before this one is loaded.
+    tokenizer = load_vocabulary(checkpoint).tokenizer
+    if options.chat_template and not tokenizer.chat_template:
+        raise SurgeryError(f"{checkpoint.name} has no chat template. Leave out --chat-template.")
+    runner = Runner(checkpoint, options.placement, rescue)
+    if runner.not_rescued_because:
+        raise SurgeryError(f"{checkpoint.name} can't be rescued, because {runner.not_rescued_because}.")
+    screened_steps = 0
+
+    def count_step(*_: Any) -> None:
+        nonlocal screened_steps
+        rescued = runner.head.rescued
+        if rescued is not None and rescued.rescored is not None:
+            screened_steps += 1
+            rescued.rescored = None
+
+    model = HFLM(runner.model, backend="causal", tokenizer=tokenizer, batch_size=options.batch_size)
+    with runner.head.module.register_forward_hook(count_step):
+        output = simple_evaluate(
+            model=model,
+            tasks=list(tasks.by_name.values()),
+            task_manager=tasks.manager,
+            limit=options.limit,
+            num_fewshot=options.num_fewshot,
+            gen_kwargs={"max_gen_toks": options.max_new_tokens} if options.max_new_tokens else None,
+            apply_chat_template=options.chat_template,
+            use_cache=str(cache / _cache_key(checkpoint, options)) if cache else None,
+            bootstrap_iters=0,
+        )
+    return Run(output["results"], output["samples"], screened_steps)
+
+
+def _cache_key(checkpoint: Checkpoint, options: HarnessOptions) -> str:
+    """The harness keys an answer by its request alone. This adds everything else that can change the answer."""
+    import lm_eval
+    import torch
+    import transformers
+
+    paths = [checkpoint.folder / name for name in checkpoint.files]
+    files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
+    versions = [library.__version__ for library in (lm_eval, torch, transformers)]
+    identity = [files, versions, checkpoint.trust_remote_code, str(options)]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]

@@ -1,0 +1,93 @@
+"""How each engine is asked for logprobs and tokens. OpenAI's API has no way to do that by token id."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+DROPPED = -9999.0  # JSON has no -inf, so vLLM sends this for a dropped token.
+
+Logprobs = dict[int, float]
+Prompts = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    body: dict[str, Any]
+    read: Callable[[Any], Any]  # This turns the reply's JSON into the result.
+
+
+class VllmApi:
+    """OpenAI's completions, with vLLM's extensions."""
+
+    reserved_tokens = 0  # The engine keeps so many tokens of its context to itself.
+
+    def prompt_logprobs(self, ids: Sequence[int], top: int) -> Call:
+        def read(reply: Any) -> list[Logprobs]:
+            entries = reply["choices"][0]["prompt_logprobs"][1:]
+            return [{int(token): float(value["logprob"]) for token, value in entry.items()} for entry in entries]
+
+        return self._call({"prompt": list(ids), "max_tokens": 1, "prompt_logprobs": top}, read)
+
+    def next_logprobs(self, prompts: Prompts, top: int) -> Call:
+        def read(reply: Any) -> list[Logprobs]:
+            steps = [choice["logprobs"]["top_logprobs"][0] for choice in self._in_order(reply)]
+            return [{int(name.removeprefix("token_id:")): float(v) for name, v in step.items()} for step in steps]
+
+        body = {"prompt": prompts, "max_tokens": 1, "logprobs": top, "return_tokens_as_token_ids": True}
+        return self._call(body, read)
+
+    def greedy(self, prompts: Prompts, limit: int, stop_ids: Sequence[int]) -> Call:
+        body = {"prompt": prompts, "max_tokens": limit, "stop_token_ids": list(stop_ids), "return_token_ids": True}
+        return self._call(body, lambda reply: [list(choice["token_ids"]) for choice in self._in_order(reply)])
+
+    def _call(self, body: dict[str, Any], read: Callable[[Any], Any]) -> Call:
+        # The penalty is named, because a server takes its defaults from the checkpoint's generation config.
+        return Call("/v1/completions", {**body, "temperature": 0, "repetition_penalty": 1.0}, read)
+
+    def _in_order(self, reply: Any) -> list[Any]:
+        return sorted(reply["choices"], key=lambda choice: choice["index"])
+
+
+@dataclass(frozen=True)
+class SglangApi:
+    """SGLang's own /generate. It gives each logprob as a list of the value, the id and the text."""
+
+    adapter: str | None  # This is the LoRA adapter to ask. /generate ignores the name of a model.
+    reserved_tokens = 8
+
+    def prompt_logprobs(self, ids: Sequence[int], top: int) -> Call:
+        def read(replies: Any) -> list[Logprobs]:
+            info = replies[0]["meta_info"]
+            steps = zip(info["input_top_logprobs"][1:], info["input_token_logprobs"][1:], strict=True)
+            return [self._by_id([*listed, own]) for listed, own in steps]
+
+        logprobs = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": top}
+        return self._call([list(ids)], {"max_new_tokens": 1}, logprobs, read)
+
+    def next_logprobs(self, prompts: Prompts, top: int) -> Call:
+        def read(replies: Any) -> list[Logprobs]:
+            return [self._by_id(reply["meta_info"]["output_top_logprobs"][0]) for reply in replies]
+
+        return self._call(prompts, {"max_new_tokens": 1}, {"return_logprob": True, "top_logprobs_num": top}, read)
+
+    def greedy(self, prompts: Prompts, limit: int, stop_ids: Sequence[int]) -> Call:
+        sampling = {"max_new_tokens": limit, "stop_token_ids": list(stop_ids)}
+        return self._call(prompts, sampling, {}, lambda replies: [list(reply["output_ids"]) for reply in replies])
+
+    def _call(
+        self, prompts: Prompts, sampling: dict[str, Any], logprobs: dict[str, Any], read: Callable[[Any], Any]
+    ) -> Call:
+        body = {"input_ids": prompts, "sampling_params": {**sampling, "temperature": 0, "repetition_penalty": 1.0}}
+        return Call("/generate", {**body, **logprobs, "lora_path": self.adapter}, read)
+
+    def _by_id(self, entries: list[Any]) -> Logprobs:
+        """SGLang sends -inf as null for a prompt, and as the lowest float32 for an answer."""
+        return {int(token): DROPPED if value is None else max(DROPPED, float(value)) for value, token, *_ in entries}
+
+
+def api_for(entry: dict[str, Any]) -> VllmApi | SglangApi:
+    """`entry` is the model's entry in the reply of /v1/models."""
+    if entry.get("owned_by") == "sglang":
+        return SglangApi(entry["id"] if entry.get("parent") else None)
+    return VllmApi()

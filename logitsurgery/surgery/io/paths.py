@@ -1,0 +1,59 @@
+"""Paths as they go into files that are handed on, and into commands that are printed."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from logitsurgery.surgery.io.outputs import PathLike
+
+
+def relative_to(path: PathLike, folder: PathLike) -> str:
+    """`path` as seen from `folder`. It starts with a dot, so that it can't be taken for a Hub id."""
+    relative = os.path.relpath(os.path.realpath(path), os.path.realpath(folder))
+    return relative if relative.startswith("../") else f"./{relative}"
+
+
+def resolved_from(relative: str, folder: PathLike) -> str:
+    """The inverse of `relative_to`."""
+    return os.path.normpath(os.path.join(os.path.realpath(folder), relative))
+
+
+def short(path: PathLike) -> str:
+    """A path as a user would type it here: relative, if it lies in the working directory."""
+    name = os.fspath(path)
+    if os.path.isabs(name) and Path(name).is_relative_to(Path.cwd()):
+        inside = str(Path(name).relative_to(Path.cwd()))
+        return f"./{inside}" if inside.startswith(("-", "~")) else inside
+    return name
+
+
+def shareable(path: PathLike) -> str:
+    """A name that says nothing of the folders around the working directory."""
+    name = short(path)
+    return Path(name).name if os.path.isabs(name) else name
+
+
+def without_paths(text: str, paths: Iterable[PathLike]) -> str:
+    """`text`, with each of these absolute paths replaced by its shareable name."""
+    absolute = sorted({os.fspath(path) for path in paths if os.path.isabs(path)}, key=len, reverse=True)
+    if not absolute:
+        return text
+    pattern = r"(?<![\w./])(?:" + "|".join(map(re.escape, absolute)) + ")"
+    return re.sub(pattern, lambda match: shareable(match[0]), text)
+
+
+def unused(name: str) -> str:
+    """`name`, or the first of name-2, name-3 and so on at which there is no file or folder yet."""
+    path, number = Path(name), 1
+    stem, suffix = (path.stem, path.suffix) if path.suffix == ".json" else (path.name, "")
+    while os.path.lexists(path):
+        number += 1
+        path = path.with_name(f"{stem}-{number}{suffix}")
+    return str(path)
+
+
+def command(*words: object) -> str:
+    """A logitsurgery command line that a shell runs as it is."""
+    return shlex.join(["logitsurgery", *(short(str(word)) for word in words)])

@@ -1,0 +1,97 @@
+"""`verify` for a checkpoint: its files are checked first, and then it is run."""
+
+from dataclasses import replace
+
+from logitsurgery.errors import NewerFormat, SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.stored_head import StoredHead
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary, stop_tokens
+from logitsurgery.surgery.corpus.corpus import CONTEXT
+from logitsurgery.surgery.inference.rescue import rescue_settings
+from logitsurgery.surgery.inference.runner import CannotRun
+from logitsurgery.surgery.verify.checks import files, structure
+from logitsurgery.surgery.verify.checks.findings import Findings
+from logitsurgery.surgery.verify.runs.describe import bare_setup, describe
+from logitsurgery.surgery.verify.runs.request import (
+    Request,
+    check_same_tokenizer,
+    checked_model,
+    name_of,
+    open_reference,
+    score_reference,
+)
+from logitsurgery.surgery.verify.scoring.reference import Reference
+from logitsurgery.surgery.verify.scoring.subject import from_checkpoint, kind_of
+from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict, unscored
+from logitsurgery.surgery.verify.verdict.result import VerifyResult
+
+
+def verify_checkpoint(request: Request, checkpoint: Checkpoint, rescue: bool, exact_top: int | None) -> VerifyResult:
+    findings, settings = Findings(warnings=checkpoint.warnings), rescue_settings(checkpoint, rescue, exact_top)
+    bare = bare_setup(request, checkpoint.name, kind_of(checkpoint))
+    try:
+        head = structure.open_sound_head(checkpoint)
+    except NewerFormat:
+        raise
+    except SurgeryError as error:
+        return unscored(bare, request.limits, findings + Findings.of_problem("structure", str(error)))
+    original = _original(request, checkpoint, head, rescue)
+    vocabulary = load_vocabulary(checkpoint)
+    check_same_tokenizer(original, vocabulary, checkpoint.name)
+    stop_ids = _stop_ids(checkpoint, original, vocabulary)
+    keepset, of_tokens = _check_tokens(checkpoint, vocabulary, stop_ids)
+    of_files = _check_files(checkpoint, head, original)
+    findings += of_tokens + of_files.findings
+
+    reference = score_reference(request, original, vocabulary, keepset, stop_ids, CONTEXT)
+    try:
+        subject = from_checkpoint(checkpoint, reference, of_files.same_body, stop_ids, request.placement, settings)
+        case = Case(
+            setup=describe(request, checkpoint.name, subject, original, checkpoint, str(checkpoint.folder)),
+            reference=reference,
+            subject=subject,
+            keepset=keepset,
+            vocabulary=vocabulary,
+            findings=findings,
+            limits=request.limits,
+            device=request.placement.device,
+        )
+        return reach_verdict(case)
+    except CannotRun as error:
+        if not findings.problems:
+            raise
+        bare = replace(bare, reference=name_of(request, original))
+        return unscored(bare, request.limits, findings + Findings.of_problem("structure", str(error)))
+
+
+def _original(request: Request, checkpoint: Checkpoint, head: StoredHead, rescue: bool) -> Checkpoint | Reference:
+    if rescue and head.label:
+        raise SurgeryError(
+            f"The head of {checkpoint.name} is already quantized ({head.label}), so it can't be rescued."
+        )
+    if rescue and request.reference is None and checkpoint.marker is None:
+        return checked_model(request, checkpoint)
+    return open_reference(request, checkpoint)
+
+
+def _stop_ids(checkpoint: Checkpoint, original: Checkpoint | Reference, vocabulary: Vocabulary) -> list[int]:
+    ids = stop_tokens(checkpoint, vocabulary)
+    if isinstance(original, Checkpoint):
+        ids |= stop_tokens(original, vocabulary)
+    return sorted(ids)
+
+
+def _check_tokens(
+    checkpoint: Checkpoint, vocabulary: Vocabulary, stop_ids: list[int]
+) -> tuple[Keepset | None, Findings]:
+    keepset, problems = structure.check_keepset(checkpoint, vocabulary)
+    if checkpoint.marker and checkpoint.marker.drops_tokens:
+        problems += structure.check_stop_tokens(sorted(set(stop_ids) - checkpoint.marker.keep_set), vocabulary)
+    return keepset, Findings(problems)
+
+
+def _check_files(checkpoint: Checkpoint, head: StoredHead, original: Checkpoint | Reference) -> files.FileCheck:
+    if isinstance(original, Checkpoint):
+        return files.against_model(checkpoint, head, original)
+    return files.against_recording(checkpoint, head, original.model, original.body_digest)

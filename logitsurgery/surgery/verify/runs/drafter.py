@@ -1,0 +1,79 @@
+"""`verify` for an EAGLE-3 or DFlash drafter. It writes no answer of its own, so only its files are checked."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.drafter import Drafter, drafter_tokens, find_drafter
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.stored_head import open_rows
+from logitsurgery.surgery.checkpoint.tensors import Stored, batches
+from logitsurgery.surgery.verify.checks.findings import Findings
+from logitsurgery.surgery.verify.runs.describe import bare_setup
+from logitsurgery.surgery.verify.runs.request import Request
+from logitsurgery.surgery.verify.verdict.result import VerifyResult
+
+_NO_GATES = (
+    "The logprob gates do not apply to a drafter: its target checks every token, so a dropped token costs only a "
+    "draft. What is left to measure is how many drafts the engine accepts."
+)
+
+
+def verify_drafter(request: Request, checkpoint: Checkpoint, drafter: Drafter) -> VerifyResult:
+    rows = None
+    try:
+        tokens = drafter_tokens(checkpoint, drafter)
+    except SurgeryError as error:
+        findings = Findings.of_problem("structure", str(error))
+    else:
+        rows, findings = len(tokens), _check_rows(request, drafter, tokens)
+    setup = bare_setup(request, checkpoint.name, "drafter")
+    return VerifyResult(
+        passed=not findings.problems,
+        candidate=setup.candidate,
+        reference=setup.reference,
+        tested=replace(setup.tested, rows=rows, full_vocab=checkpoint.vocab_size),
+        gates=[],
+        problems=findings.problems,
+        kept=rows,
+        advice=[_NO_GATES],
+        warnings=findings.warnings,
+    )
+
+
+def _check_rows(request: Request, drafter: Drafter, tokens: Sequence[int]) -> Findings:
+    if drafter.head is None:
+        return Findings(warnings=["This drafter uses its target's head, so it has no rows to compare."])
+    if request.reference is None:
+        return Findings(
+            warnings=["The head's rows were not compared. Name the model that they came from: --reference."]
+        )
+    reference = request.open(request.reference).with_weights()
+    weight, reference_tokens = _rows_of(reference)
+    row_of = {token: row for row, token in enumerate(reference_tokens)}
+    for rows in batches(range(len(tokens)), weight.row_bytes):
+        for row in rows:
+            if tokens[row] not in row_of:
+                return Findings.of_problem("head rows", f"{reference.name} has no row for token {tokens[row]}.")
+        ascending, order = torch.tensor([row_of[tokens[row]] for row in rows]).unique(return_inverse=True)
+        ours, theirs = drafter.head.rows(rows).float(), weight.rows(ascending.tolist())[order].float()
+        if ours.shape != theirs.shape:
+            return Findings.of_problem("head rows", f"The head's width differs from that of {reference.name}.")
+        wrong = (ours != theirs).any(1).nonzero()[:, 0]
+        if len(wrong):
+            token = tokens[rows[int(wrong[0])]]
+            return Findings.of_problem("head rows", f"The row of token {token} differs from that of {reference.name}.")
+    return Findings()
+
+
+def _rows_of(reference: Checkpoint) -> tuple[Stored, Sequence[int]]:
+    """The reference is the original drafter, or the target if the drafter used the target's head."""
+    drafter = find_drafter(reference)
+    if drafter is None:
+        head, tokens = open_rows(reference)
+        return head.weight, tokens
+    if drafter.head is None:
+        raise SurgeryError(f"{reference.name} uses its target's head. Give that target to --reference.")
+    return drafter.head, drafter_tokens(reference, drafter)

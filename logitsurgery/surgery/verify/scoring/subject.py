@@ -1,0 +1,141 @@
+"""The subject is the model under test, a checkpoint or a server. It is scored on the reference's text."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.inference.apis import DROPPED
+from logitsurgery.surgery.inference.runner import Placement, Runner
+from logitsurgery.surgery.inference.server import Server
+from logitsurgery.surgery.verify.checks import structure
+from logitsurgery.surgery.verify.checks.findings import Findings
+from logitsurgery.surgery.verify.checks.served import TokenProbe, probe_tokens
+from logitsurgery.surgery.verify.scoring.reference import Reference, sample_ids
+from logitsurgery.surgery.verify.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
+
+Greedy = Callable[[Sequence[Sequence[int]], int], list[list[int]]]
+Reachable = tuple[int, ...] | range | None
+
+
+@dataclass(frozen=True)
+class Subject:
+    scores: Scores
+    greedy: Greedy  # This continues each prompt by at most so many tokens.
+    reachable: Reachable  # These are the tokens that it can emit, or None if that is unknown.
+    kind: str  # This is "pruned", "rescue", "full" or "server".
+    findings: Findings
+
+
+@dataclass(frozen=True)
+class Asking:
+    """How to ask a server."""
+
+    top: int  # It lists this many tokens at each position.
+    decode_steps: bool  # Each position is asked as a decode step of its own.
+
+
+def from_checkpoint(
+    checkpoint: Checkpoint,
+    reference: Reference,
+    same_body: bool,
+    stop_ids: list[int],
+    placement: Placement,
+    rescue: RescueSettings | None = None,
+) -> Subject:
+    gc.collect()  # The reference's body is freed before this one is loaded.
+    runner, marker, findings = Runner(checkpoint, placement, rescue), checkpoint.marker, Findings()
+    if runner.not_rescued_because:
+        message = f"It serves on its own head, because {runner.not_rescued_because}."
+        findings += Findings.of_problem("not rescued", message)
+    ids, sample = sample_ids(reference.text), reference.sample_hidden
+    shares_states = same_body and sample is not None and _gives_those_logits(runner, ids, sample)
+    if not shares_states and not _gives_those_logits(runner, ids, runner.hidden(ids)):
+        message = "Loaded and called as a whole, the model's logits are NaN, or are not those of its stored head."
+        findings += Findings.of_problem("loaded logits", message)
+    if shares_states and isinstance(reference.scores, FullLogits):
+        hidden = reference.scores.hidden
+    else:
+        hidden = run_body(runner, reference.text.windows, "Running the candidate")
+    return Subject(
+        FullLogits(hidden, runner.head, runner.device),
+        partial(runner.greedy, stop_ids=stop_ids),
+        marker.keep_ids if marker and marker.drops_tokens else range(checkpoint.vocab_size),
+        "rescue" if rescue else kind_of(checkpoint),
+        findings,
+    )
+
+
+def kind_of(checkpoint: Checkpoint) -> str:
+    return checkpoint.marker.kind if checkpoint.marker else "full"
+
+
+def _gives_those_logits(runner: Runner, ids: list[int], hidden: torch.Tensor) -> bool:
+    """The figures come from the head alone. This ties them to what the whole model, as loaded, returns."""
+    whole, head = runner.logits(ids).clamp(min=DROPPED), runner.head.dense(hidden).clamp(min=DROPPED)
+    tolerance = 4 * max(torch.finfo(hidden.dtype).eps, 1e-4)
+    return torch.allclose(whole, head, rtol=tolerance, atol=tolerance)
+
+
+def from_server(
+    server: Server,
+    reference: Reference,
+    vocabulary: Vocabulary,
+    keepset: Keepset | None,
+    stop_ids: list[int],
+    asking: Asking,
+) -> Subject:
+    probe = probe_tokens(server, vocabulary, keepset, stop_ids)
+    reachable, findings = _read_probe(probe, keepset, vocabulary.size, asking.decode_steps)
+    scores = ask_server(server, reference.text.windows, asking.top, asking.decode_steps)
+    if isinstance(reachable, tuple) and not findings.problems:
+        findings += _check_scores(scores, torch.tensor(reference.text.targets), set(reachable))
+    if int(scores.top_ids.max()) >= vocabulary.size:
+        raise SurgeryError(f"{server.url} serves a larger vocabulary than the reference's {vocabulary.size}.")
+    stop_problems = structure.check_stop_tokens([token for token in stop_ids if token in probe.dropped], vocabulary)
+    greedy = partial(server.greedy, stop_ids=stop_ids)
+    return Subject(scores, greedy, reachable, "server", Findings(stop_problems) + findings)
+
+
+def _read_probe(
+    probe: TokenProbe, keepset: Keepset | None, vocab: int, decode_steps: bool
+) -> tuple[Reachable, Findings]:
+    """The tokens that the server can emit, and whether those are the keepset's."""
+    if keepset is None:
+        if probe.dropped:
+            return None, Findings()
+        if decode_steps:
+            return range(vocab), Findings()
+        return None, Findings(warnings=["The server drops no token. If its head is rescued, pass --decode-steps."])
+    kept = set(keepset.keep_ids)
+    if probe.dropped or probe.scored <= kept:
+        return keepset.keep_ids, _other_keepset((probe.scored - kept) | (probe.dropped & kept))
+    # A rescued head scores every token too. It must be asked a step at a time, since it scores a prompt with its dense
+    # product, which is perfect by construction.
+    if decode_steps:
+        return range(vocab), Findings()
+    message = (
+        "The server scores tokens that the keepset drops. Is it still serving the original model? If its head "
+        "is rescued, give --keepset the checkpoint's folder, or pass --decode-steps."
+    )
+    return range(vocab), Findings.of_problem("served keepset", message)
+
+
+def _check_scores(scores: TopLogprobs, targets: torch.Tensor, kept: set[int]) -> Findings:
+    listed = set(scores.top_ids[scores.top_logprobs.isfinite()].tolist())
+    dropped = set(targets[scores.target_logprobs.isneginf()].tolist())
+    return _other_keepset((listed - kept) | (dropped & kept))
+
+
+def _other_keepset(tokens: set[int]) -> Findings:
+    if not tokens:
+        return Findings()
+    message = f"The server does not serve the given keepset: they disagree on tokens such as {sorted(tokens)[:5]}."
+    return Findings.of_problem("served keepset", message)

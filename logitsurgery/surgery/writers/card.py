@@ -1,0 +1,64 @@
+"""What a new checkpoint's model card says about it."""
+
+from logitsurgery import __version__
+from logitsurgery.surgery.checkpoint.card import card_with_section
+from logitsurgery.surgery.checkpoint.origin import original_name, revision_of
+from logitsurgery.surgery.writers.plan import Made, Request, Summary
+
+_PLUGIN = "With `logitsurgery` installed beside the engine, where MODEL is this folder or its Hub id:"
+_SERVE = "```sh\nvllm serve MODEL\npython -m sglang.launch_server --model-path MODEL\n```"
+
+
+def model_card(request: Request, summary: Summary, made: Made, warnings: list[str]) -> bytes:
+    checkpoint = request.checkpoint
+    name = original_name(checkpoint) if checkpoint.marker else checkpoint.name
+    is_local = name is None or name.startswith("/")
+    revision = revision_of(checkpoint)
+    model = f"`{name}`" + (f" at revision `{revision}`" if revision else "")
+    if is_local:
+        model = f"the local model `{name.rpartition('/')[2]}`" if name else "a model that it does not name"
+    done, cost, serving = _describe(summary, made.calibration_tokens)
+    paragraphs = [
+        "# This model's output head was changed",
+        f"logitsurgery {__version__} made this checkpoint from {model}. {done}",
+        f"**What it costs.** {cost}",
+        f"**How to serve it.** {serving}",
+        *warnings,
+        "The original's licence still applies. Its card follows, and any results there are the original's.",
+    ]
+    return card_with_section(checkpoint, "\n\n".join(paragraphs), None if is_local else name)
+
+
+def _describe(summary: Summary, calibration_tokens: int) -> tuple[str, str, str]:
+    """What was done, what it costs, and how to serve it."""
+    rows = f"{summary.kept:,} of {summary.full_vocab:,}"
+    if summary.kind == "rescue":
+        return (
+            "No weight differs. Its config asks for a rescued head, which estimates every logit from a small copy of "
+            "the head and computes the likeliest tokens exactly.",
+            f"That copy takes {summary.rescue_bytes / 1e6:,.1f} MB of memory, or twice that in 4 bits. The logprobs of "
+            "unlikely tokens are estimates.",
+            f"Without logitsurgery it runs as the original does. {_PLUGIN}\n\n{_SERVE}",
+        )
+    if summary.kind == "drafter":
+        return (
+            f"This drafter's head has rows for {rows} tokens.",
+            "It can't propose the other tokens, so fewer drafts may be accepted. The target's answers do not change.",
+            "Name it in the engine's speculative decoding settings, in place of the original drafter.",
+        )
+    done, cost = f"Its head keeps {rows} rows", []
+    if summary.quantization:
+        done += f", quantized to {summary.quantization}"
+        done += f" and calibrated on {calibration_tokens:,} tokens" if calibration_tokens else ""
+        cost.append("Quantization changes the logits, and so some answers.")
+    if summary.kept < summary.full_vocab:
+        cost.append(
+            f"It can never write the other {summary.full_vocab - summary.kept:,} tokens, even where a prompt has them, "
+            "so names and identifiers may come out wrong."
+        )
+    cost.append("`logitsurgery verify MODEL --corpus TEXT` measures that on your own text.")
+    sizes = f"{summary.head_bytes_before / 1e6:,.1f} MB to {summary.head_bytes_after / 1e6:,.1f} MB"
+    serving = f"{_PLUGIN}\n\n{_SERVE}\n\nIn transformers, use `logitsurgery.load_model(MODEL)`."
+    if summary.kept < summary.full_vocab:
+        serving += " llama.cpp and Ollama can't load it."
+    return f"{done}, which takes it from {sizes}.", " ".join(cost), serving
