@@ -67,7 +67,10 @@ def generate(saved, server, tmp_path):
 def test_answers_belong_to_a_model(generate, server):
     assert not generate(["a"]).warnings
     server.model, server.reply = "other", lambda _: {"content": [{"type": "text", "text": "in parts"}]}
-    result = generate()
+    with pytest.raises(logitsurgery.SurgeryError, match=r"does not look like .* --served-model other"):
+        generate()
+    assert server.asked == ["a"]
+    result = generate(served_model="other")
     assert result.sources[0].first_text == "in parts<|im_end|>" and "serves other" in result.warnings[0]
 
 

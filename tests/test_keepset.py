@@ -113,7 +113,11 @@ def test_coverage_picks_the_smallest_multiple_of_128(build, tmp_path):
     result, _ = build(coverage=0.9, plot=tmp_path / "coverage.png")
     assert result.kept % 128 == 0 and result.coverage >= 0.9 > build(size=result.kept - 128)[0].coverage
     assert (tmp_path / "coverage.png").read_bytes().startswith(b"\x89PNG")
-    assert not result.warnings and "too small to tell" in build(coverage=0.9999)[0].warnings[0]
+    assert "too small to tell" in build(coverage=0.9999)[0].warnings[0]
+    (warning,) = result.warnings
+    enough = build(coverage=0.99)[0]
+    assert f"bound to fail verify's default gates. They need K = {enough.kept} " in warning
+    assert not any("bound to fail" in line for line in enough.warnings)
     (tmp_path / "line.txt").write_text("eta")
     with pytest.raises(logitsurgery.SurgeryError, match="too small"):
         build(corpus=tmp_path / "line.txt", coverage=0.9)

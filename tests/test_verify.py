@@ -111,7 +111,7 @@ def test_held_out_documents_seen_text_and_advice_that_works(trained, texts, tmp_
     built, small = run("small", 300)
     assert not small.passed and small.positions == built.sources[0].held_out_tokens - small.documents
     assert set(small.built_in) == {"chat", "code", "json", "languages", "math", "names"}
-    assert not any("used to build" in line for line in small.warnings) and "--rescue" in small.advice[-1]
+    assert not any("used to build" in line for line in small.warnings) and "--rescue" in small.advice[0]
     assert run("larger", small.passing_size)[1].passed
     missed = tmp_path / "small.json"
     assert run("pinned", 300 + len(json.loads(missed.read_text())), keep=[missed])[1].passed

@@ -10,12 +10,13 @@ from typing import Annotated
 import typer
 
 from logitsurgery import __version__
-from logitsurgery.cli import bench, build_keepset, evaluate, export, inspect, prune, record, verify
+from logitsurgery.cli import bench, build_keepset, compare, evaluate, export, inspect, prune, record, verify
 from logitsurgery.cli.output import BAD_INPUT, UNEXPECTED_ERROR, report_crash
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
     inspect.inspect,
+    compare.compare,
     build_keepset.build_keepset,
     prune.prune,
     record.record,
@@ -39,8 +40,8 @@ def _root(
 ) -> None:
     """Make LLM decoding faster by shrinking the output head.
 
-    The usual job is build-keepset, prune, verify. Exit 0: done. 1: a verify gate failed. 2: bad input.
-    70: an unexpected error. 130: interrupted.
+    Start with compare, which prints the commands to run next. Exit 0: done. 1: a gate of verify or evaluate failed.
+    2: bad input. 70: an unexpected error. 130: interrupted.
     """
 
 

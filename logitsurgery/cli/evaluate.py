@@ -36,7 +36,7 @@ def evaluate(
 
 
 def _show(result: "EvaluateResult") -> None:
-    say(f"{result.candidate} against {result.reference}\n")
+    say(f"{result.candidate}{', rescued,' if result.kind == 'rescue' else ''} against {result.reference}\n")
     rows = []
     for task in result.tasks:
         for metric in task.metrics:

@@ -29,6 +29,10 @@ SkipBad = Annotated[bool, Option("--skip-bad-records", help="Skip and count bad 
 Encoding = Annotated[str | None, Option(help="Of files that are neither UTF-8 nor UTF-16, such as cp1252.")]
 
 MaxScored = Annotated[int | None, Option(help="Score at most this many positions.", show_default="32768")]
+MinAgreement = Annotated[float, Option(help="Gate: the share of top tokens that are the same.")]
+MaxLostMass = Annotated[float, Option(help="Gate: the mean probability of dropped tokens.")]
+MaxKl = Annotated[float, Option(help="Gate: the mean KL over kept tokens.")]
+Report = Annotated[str | None, Option(metavar="FILE", help="Write an HTML page.")]
 MaxCopyMisses = Annotated[
     float | None,
     Option(help="Gate: the share of values copied from a prompt that come out otherwise.", show_default="none"),

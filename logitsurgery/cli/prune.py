@@ -1,4 +1,4 @@
-import shlex
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,6 +8,7 @@ from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say
 from logitsurgery.cli.output import size as byte_size
 from logitsurgery.cli.recipes import yield_to_flags
+from logitsurgery.surgery.io.paths import command
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.commands.prune import PruneResult
@@ -50,15 +51,14 @@ def prune(
     yield_to_flags(context, given, ({"keep_all"}, {"keepset"}), ({"rescue"} if rescue else set(), quantizing))
     if not given["rescue"]:
         yield_to_flags(context, given, ({"rescue", "quantize"}, {"candidates", "exact_top"}))
-    run("prune", given, _show)
+    run("prune", given, partial(_show, trust_remote_code=trust_remote_code))
 
 
-def _show(result: "PruneResult") -> None:
+def _show(result: "PruneResult", trust_remote_code: bool) -> None:
     if result.kind == "rescue":
         say(f"{result.head} keeps all {result.full_vocab:,} rows, and no weight changes.")
-        say(
-            f"Its screen is built at load, and takes {byte_size(result.rescue_bytes)} of memory, or twice that in 4 bits."
-        )
+        memory = byte_size(result.rescue_bytes)
+        say(f"Its screen is built at load, and takes {memory} of memory, or twice that in 4 bits.")
     else:
         _show_rows(result)
     if result.dry_run:
@@ -66,7 +66,8 @@ def _show(result: "PruneResult") -> None:
         say(f"Would copy: {', '.join(result.copied)}")
         say(f"Dry run: nothing was written to {result.output}.", "bold")
     else:
-        say(f"Wrote {result.output}. Next: logitsurgery verify {shlex.quote(result.output)}", "bold")
+        flags = ["--trust-remote-code"] if trust_remote_code else []
+        say(f"Wrote {result.output}. Next: {command('verify', result.output, *flags)}", "bold")
 
 
 def _show_rows(result: "PruneResult") -> None:

@@ -23,9 +23,9 @@ def verify(
     all_roles: options.AllRoles = False,
     skip_bad_records: options.SkipBad = False,
     encoding: options.Encoding = None,
-    min_agreement: Annotated[float, Option(help="Gate: the share of top tokens that are the same.")] = 0.99,
-    max_lost_mass: Annotated[float, Option(help="Gate: the mean probability of dropped tokens.")] = 0.01,
-    max_kl: Annotated[float, Option(help="Gate: the mean KL over kept tokens.")] = 0.02,
+    min_agreement: options.MinAgreement = 0.99,
+    max_lost_mass: options.MaxLostMass = 0.01,
+    max_kl: options.MaxKl = 0.02,
     max_copy_misses: options.MaxCopyMisses = None,
     listed_only: Annotated[
         bool, Option("--listed-only", help="Where there are only bounds, gate on the better.")
@@ -39,7 +39,7 @@ def verify(
     served_model: options.ServedModel = None,
     top: Annotated[int, Option(help="Logprobs to ask the server for at each position.")] = 20,
     decode_steps: Annotated[bool, Option("--decode-steps", help="Ask a step at a time, as rescue needs.")] = False,
-    report: Annotated[str | None, Option(metavar="FILE", help="Write an HTML page.")] = None,
+    report: options.Report = None,
     save_missed: Annotated[str | None, Option(metavar="FILE", help="Save missed tokens for --keep.")] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -47,7 +47,7 @@ def verify(
     config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare a pruned model with the original. Exits 1 if it fails."""
+    """Check a changed model against the original. Exits 1 if it fails."""
     if not run("verify", locals(), _show).passed:
         raise typer.Exit(1)
 

@@ -21,6 +21,7 @@ from logitsurgery.surgery.io.storage import PathLike, write_json
 from logitsurgery.surgery.keepset.acceptance import DEFAULT_ACCEPTANCE, Acceptance, estimate_acceptance
 from logitsurgery.surgery.keepset.answerers import Answerer, LocalAnswerer, ServerAnswerer
 from logitsurgery.surgery.keepset.counts import (
+    DEFAULT_HOLDOUT,
     HELD_OUT,
     USED,
     Counts,
@@ -82,7 +83,7 @@ def build_keepset(
     encoding: str | None = None,
     max_tokens: int | None = None,
     weights: Mapping[str, float] | None = None,
-    holdout: float = 0.1,
+    holdout: float = DEFAULT_HOLDOUT,
     keep: Sequence[str | int | Path] = (),
     keep_scripts: Sequence[str] = (),
     counts: Specs = (),

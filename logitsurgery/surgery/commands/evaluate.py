@@ -22,6 +22,7 @@ class EvaluateResult(Readable):
     passed: bool  # No metric shows a significant loss.
     candidate: str
     reference: str
+    kind: str  # The candidate's head is "rescue", "pruned" if it drops tokens, or else "other".
     tasks: list[TaskResult]
     screened_steps: int  # So many of the candidate's decode steps went through rescue's screen.
     warnings: list[str]
@@ -68,7 +69,7 @@ def evaluate(
     results = [compare_task(name, task, before, after, kind) for name, task in loaded.by_name.items()]
     passed = not any(metric.significant_loss for task in results for metric in task.metrics)
     warnings = [*checkpoint.warnings, *_warnings(results)]
-    return EvaluateResult(passed, checkpoint.name, original.name, results, after.screened_steps, warnings)
+    return EvaluateResult(passed, checkpoint.name, original.name, kind, results, after.screened_steps, warnings)
 
 
 def _original(checkpoint: Checkpoint, reference: PathLike | None, rescue: bool) -> Checkpoint:

@@ -14,6 +14,7 @@ from logitsurgery.surgery.checkpoint.quantization import body_method
 from logitsurgery.surgery.checkpoint.schemes import choose_scheme
 from logitsurgery.surgery.checkpoint.step_bytes import StepBytes, step_bytes, tensors_from_config
 from logitsurgery.surgery.checkpoint.tensors import DTYPES, Stored
+from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.io.storage import PathLike
 
 _SIZES = (8192, 16384, 32768, 65536)
@@ -38,7 +39,7 @@ class Speculation:
 
 
 @dataclass(frozen=True)
-class InspectResult:
+class InspectResult(Readable):
     model: str
     architecture: str | None
     head: str

@@ -4,11 +4,13 @@ import gc
 import hashlib
 import importlib.util
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
@@ -52,10 +54,20 @@ def load_tasks(names: list[str]) -> Tasks:
             raise SurgeryError(f"There is no task file {file}.")
     # The harness takes seconds to index its own tasks, so that is left out if none is named.
     manager = TaskManager(include_defaults=len(files) < len(names))
+    with _harness_errors(f"load the tasks {', '.join(names)}"):
+        tasks = manager.load(names)["tasks"]
+    if not tasks:
+        raise SurgeryError(f"{', '.join(names)} holds no task.")
+    return Tasks(manager, tasks)
+
+
+@contextmanager
+def _harness_errors(job: str) -> Iterator[None]:
     try:
-        return Tasks(manager, manager.load(names)["tasks"])
+        yield
     except Exception as error:  # The harness passes on whatever YAML, Jinja and datasets raise.
-        raise SurgeryError(f"Can't load the tasks {', '.join(names)}: {first_line(error)}") from error
+        cause = " ".join(str(error).split())[:400]
+        raise SurgeryError(f"lm-evaluation-harness can't {job}: {type(error).__name__}: {cause}") from error
 
 
 def run_tasks(
@@ -86,7 +98,7 @@ def run_tasks(
             rescued.rescored = None
 
     model = HFLM(runner.model, backend="causal", tokenizer=tokenizer, batch_size=options.batch_size)
-    with runner.head.module.register_forward_hook(count_step):
+    with runner.head.module.register_forward_hook(count_step), _harness_errors(f"run the tasks on {checkpoint.name}"):
         output = simple_evaluate(
             model=model,
             tasks=list(tasks.by_name.values()),

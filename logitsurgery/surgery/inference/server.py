@@ -58,6 +58,7 @@ class Server:
         if not models or (served_model is not None and served_model not in models):
             raise SurgeryError(f"{self.url} does not serve {served_model or 'any model'}. It serves: {list(models)}.")
         self.model: str = served_model or next(iter(models))
+        self.was_named = served_model is not None  # If not, `model` is simply the server's first.
         self.root: str = models[self.model].get("root") or self.model  # The server loaded it from here.
         self._api = api_for(models[self.model])
         length = models[self.model].get("max_model_len")
@@ -139,7 +140,7 @@ class Server:
             raise
         except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
             raise SurgeryError(
-                f"{self.url}{path} did not answer as a vLLM or SGLang server does ({error!r})."
+                f"{self.url}{path} did not answer as a vLLM server or an SGLang server does ({error!r})."
             ) from error
 
     def _add_openai_key(self) -> bool:

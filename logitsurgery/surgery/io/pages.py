@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from logitsurgery.surgery.io.paths import without_paths
+from logitsurgery.surgery.io.paths import without_any_path, without_paths
 from logitsurgery.surgery.io.printable import printable
 from logitsurgery.surgery.io.storage import PathLike, staged_file
 
@@ -22,7 +22,8 @@ def write_page(template: Path, path: Path, private: Iterable[PathLike], **values
 
     def prose(text: str) -> Markup:
         """Messages put commands between backticks."""
-        return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(without_paths(text, private)))))
+        text = without_any_path(without_paths(text, private))
+        return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
     loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
     environment = jinja2.Environment(

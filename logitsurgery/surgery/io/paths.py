@@ -44,14 +44,21 @@ def without_paths(text: str, paths: Iterable[PathLike]) -> str:
     return re.sub(pattern, lambda match: shareable(match[0]), text)
 
 
-def unused(name: str) -> str:
-    """`name`, or the first of name-2, name-3 and so on at which there is no file or folder yet."""
-    path, number = Path(name), 1
+def without_any_path(message: str) -> str:
+    """One of our own messages, with whatever looks like an absolute path replaced by its shareable name."""
+    return re.sub(r"(?<![^\s(`])(?:/[^\s/`]+){2,}", lambda match: shareable(match[0]), message)
+
+
+def new_output(model: str, ending: str) -> str:
+    """A path for a printed command to write to: the model's name and `ending`, numbered if that exists already."""
+    path, number = Path(f"{Path(model).name}-{ending}").absolute(), 1
+    if os.path.isabs(model) and Path.cwd().is_relative_to(model):  # Nothing is written into a model's folder.
+        path = Path(model).with_name(path.name)
     stem, suffix = (path.stem, path.suffix) if path.suffix == ".json" else (path.name, "")
     while os.path.lexists(path):
         number += 1
         path = path.with_name(f"{stem}-{number}{suffix}")
-    return str(path)
+    return short(path)
 
 
 def command(*words: object) -> str:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.origin import original_name
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, stop_tokens
 from logitsurgery.surgery.corpus.chat import ChatTemplate, is_counted
 from logitsurgery.surgery.corpus.corpus import CONTEXT
@@ -72,12 +73,7 @@ class ServerAnswerer:
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, max_new_tokens: int, server: Server) -> None:
         self._vocabulary, self._server, self._max_new_tokens = vocabulary, server, max_new_tokens
-        self.warnings: list[str] = []
-        if not server.seems_to_serve(checkpoint.name):
-            self.warnings.append(
-                f"{server.url} serves {server.model} (from {server.root}), which does not look like {checkpoint.name}. "
-                "The counts are of that model's answers. To choose another of its models, pass --served-model."
-            )
+        self.warnings = _check_served_model(server, checkpoint)
         self.identity = [server.url, server.model, server.root, _file_stamps(Path(server.root)), max_new_tokens]
 
     def check(self, prompt: Sample) -> None:
@@ -106,6 +102,20 @@ class ServerAnswerer:
 
 
 Answerer = LocalAnswerer | ServerAnswerer
+
+
+def _check_served_model(server: Server, checkpoint: Checkpoint) -> list[str]:
+    """Refuses a server of another model. If the user has chosen that model, or made it from this one, it only warns."""
+    if server.seems_to_serve(checkpoint.name):
+        return []
+    other = f"{server.url} serves {server.model} (from {server.root}), which does not look like {checkpoint.name}."
+    if not server.was_named and not _was_made_from(server.root, checkpoint):
+        raise SurgeryError(f"{other} If its answers are the ones to count, pass --served-model {server.model}.")
+    return [f"{other} The counts are of that model's answers."]
+
+
+def _was_made_from(folder: str, checkpoint: Checkpoint) -> bool:
+    return Path(folder, "config.json").is_file() and original_name(open_checkpoint(folder)) == checkpoint.name
 
 
 def _file_stamps(folder: Path) -> list[tuple[str, int, int]]:

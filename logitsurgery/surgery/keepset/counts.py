@@ -22,6 +22,7 @@ from logitsurgery.surgery.io.storage import staged_file
 FORMAT_VERSION = 1
 SKETCH = 2048  # document hashes remembered for each source
 USED, HELD_OUT = 0, 1
+DEFAULT_HOLDOUT = 0.1
 _ARRAYS = ("tokens", "spread", "documents", "sketch")
 
 

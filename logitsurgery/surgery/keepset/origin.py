@@ -71,22 +71,26 @@ def anchored(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
     """An origin that was stored in `folder`, with its locations made absolute. This undoes `portable`."""
     sources = [dict(source) for source in origin.get("sources", ())]
     for source in sources:
-        if str(source.get("location")).startswith(("./", "../")):
-            source["location"] = resolved_from(source["location"], folder)
+        if isinstance(source.get("path"), str):
+            source["location"] = resolved_from(source.pop("path"), folder)
     return {**origin, "sources": sources} if sources else origin
 
 
 def portable(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An origin to store in `folder`. It has no absolute path, and it still holds when the project is moved."""
+    """An origin to store in `folder`. It has no absolute path, and it still holds when the project is moved.
+
+    A local source gets a `path` relative to `folder`. Its `location` is then only for releases that know no `path`,
+    which open it from the working directory.
+    """
     stored, sources = dict(origin), [dict(source) for source in origin.get("sources", ())]
     if isinstance(origin.get("model"), str):
         stored["model"] = shareable(origin["model"])
     names = [shareable(str(source.get("name"))) for source in sources]
     for source, name in zip(sources, names, strict=True):
         if os.path.isabs(str(source.get("location"))):
-            source["location"] = relative_to(source["location"], folder)
+            source.update(path=relative_to(source["location"], folder), location=f"./{shareable(source['location'])}")
         if os.path.isabs(str(source.get("name"))):
-            source["name"] = name if names.count(name) == 1 else source["location"]
+            source["name"] = name if names.count(name) == 1 else source.get("path", name)
     return {**stored, "sources": sources} if sources else stored
 
 

@@ -1,6 +1,6 @@
 """Quantizes a head's rows a block at a time, into a compressed-tensors scheme."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,18 +14,17 @@ from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.quantize.gptq import Calibration, compensate
 from logitsurgery.surgery.quantize.grid import fit_grid
 
+_BLOCK_ROWS = 512
+
 
 def quantize_head(
     head: StoredHead, rows: Sequence[int], scheme: Scheme, dtype: torch.dtype, calibration: Calibration | None
 ) -> Tensors:
     """The tensors of a head that holds these rows in `scheme`, with scales in the model's `dtype`."""
-    from compressed_tensors.quantization.utils import generate_gparam
-
     device = calibration.factor.device if calibration else torch.device("cpu")
     global_scale = None
     if scheme.name == "nvfp4":
-        largest = max(block.abs().max() for block in _blocks(head, rows, "Scanning"))
-        global_scale = generate_gparam(-largest, largest).to(device)
+        global_scale = _global_scale(_blocks(head, rows, "Scanning")).to(device)
 
     joined, shared = RowBuffer(len(rows)), {}
     for weight in _blocks(head, rows, "Quantizing"):
@@ -51,6 +50,33 @@ def quantize_head(
 
     bias = {suffix: tensor for suffix, tensor in head.select(rows).items() if suffix == "bias"}
     return {**{suffix: Streamed.of(tensor) for suffix, tensor in (joined.tensors | shared).items()}, **bias}
+
+
+def rounded_rows(weight: Tensor, rows: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    """These rows of `weight`, with the values that an uncalibrated `quantize_head` of all its rows would store."""
+    global_scale = _global_scale(weight.split(_BLOCK_ROWS)) if scheme.name == "nvfp4" else None
+    rounded = RowBuffer(len(rows))
+    for some in rows.split(_BLOCK_ROWS):
+        rounded.add(len(some), {"weight": _round(weight[some], scheme, dtype, global_scale)})
+    return rounded.tensors["weight"]
+
+
+def rounded_states(states: Tensor, scheme: Scheme) -> Tensor:
+    """[N, H] as a head in `scheme` takes them. Those that round them give each state a scale, as they do each row."""
+    return _round(states, scheme, states.dtype, None) if scheme.activations else states
+
+
+def _round(values: Tensor, scheme: Scheme, dtype: torch.dtype, global_scale: Tensor | None) -> Tensor:
+    grid = fit_grid(values.float(), scheme, dtype, global_scale)
+    groups = values.float().unflatten(1, (grid.scale.shape[1], -1))
+    return grid.nearest(groups, grid.step[..., None], grid.zero[..., None]).flatten(1).to(values.dtype)
+
+
+def _global_scale(blocks: Iterable[Tensor]) -> Tensor:
+    from compressed_tensors.quantization.utils import generate_gparam
+
+    largest = max(block.abs().max() for block in blocks).float()
+    return generate_gparam(-largest, largest)
 
 
 def _blocks(head: StoredHead, rows: Sequence[int], label: str) -> Iterator[Tensor]:

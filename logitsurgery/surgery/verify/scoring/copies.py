@@ -9,7 +9,7 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.verify.scoring.texts import BUILT_IN, BUILT_IN_FOLDER, Text
 
-_FILE = BUILT_IN_FOLDER / "copying.jsonl"
+_FILE = BUILT_IN_FOLDER / "names.jsonl"
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class CopiedValue:
 def find_copied_values(text: Text, vocabulary: Vocabulary) -> list[CopiedValue]:
     """They are found by their spelling, so a recorded reference needs no more than its tokens."""
     records = [json.loads(line) for line in _FILE.read_bytes().splitlines()]
-    prompt_of = {value: record["prompt"] for record in records for value in record["copied"]}
+    prompt_of = {value: record["prompt"] for record in records for value in record.get("copied", ())}
     values, first = [], 0
     for window in text.windows:
         if window.source == BUILT_IN + _FILE.stem:

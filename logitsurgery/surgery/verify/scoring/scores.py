@@ -43,6 +43,11 @@ class TopLogprobs:
         return cls(**{name: torch.cat([part.tensors()[name] for part in parts]) for name in parts[0].tensors()})
 
     @property
+    def all_ids(self) -> Tensor:
+        """[N, top + draws] holds the listed tokens, and then the drawn ones."""
+        return torch.cat([self.top_ids, self.tail_ids], 1).long()
+
+    @property
     def best(self) -> Tensor:
         """[N]. Of equals the lowest id, as argmax picks."""
         tied = self.top_logprobs == self.top_logprobs.amax(1, keepdim=True)

@@ -79,9 +79,11 @@ def kind_of(checkpoint: Checkpoint) -> str:
 
 def _gives_those_logits(runner: Runner, ids: list[int], hidden: torch.Tensor) -> bool:
     """The figures come from the head alone. This ties them to what the whole model, as loaded, returns."""
-    whole, head = runner.logits(ids).clamp(min=DROPPED), runner.head.dense(hidden).clamp(min=DROPPED)
     tolerance = 4 * max(torch.finfo(hidden.dtype).eps, 1e-4)
-    return torch.allclose(whole, head, rtol=tolerance, atol=tolerance)
+    return all(
+        torch.allclose(whole.clamp(min=DROPPED), head.clamp(min=DROPPED), rtol=tolerance, atol=tolerance)
+        for whole, head in zip(runner.logits(ids), runner.head.dense(hidden), strict=True)
+    )
 
 
 def from_server(

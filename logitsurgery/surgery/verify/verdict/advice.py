@@ -2,10 +2,9 @@
 
 import unicodedata
 from collections import Counter
-from pathlib import Path
 
 from logitsurgery.surgery.checkpoint.schemes import GROUP_SIZES, SCHEMES
-from logitsurgery.surgery.io.paths import command, unused
+from logitsurgery.surgery.io.paths import command, new_output
 from logitsurgery.surgery.verify.verdict.damage import AtSize, Damage, MissedToken
 from logitsurgery.surgery.verify.verdict.figures import Figures
 from logitsurgery.surgery.verify.verdict.gates import Gate
@@ -55,7 +54,7 @@ def _prune(setup: Setup, suffix: str, *flags: object) -> str:
     """The end of a sentence: a `prune` command into a folder that does not exist yet, if the original is known."""
     if setup.original is None:
         return "."
-    output = unused(f"{Path(setup.original).name}-{suffix}")
+    output = new_output(setup.original, suffix)
     return f": `{command('prune', setup.original, *flags, *setup.prune_flags, '-o', output)}`"
 
 

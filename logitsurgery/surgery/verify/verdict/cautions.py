@@ -52,6 +52,12 @@ def overlap_warnings(keepset: Keepset | None, text: Text, vocabulary: Vocabulary
     return warnings
 
 
+def few_positions(positions: int) -> list[str]:
+    if positions >= _FEW_POSITIONS:
+        return []
+    return [f"{positions} positions are too few to trust a rate of one in a hundred."]
+
+
 def cautions(result: VerifyResult, limits: Limits) -> list[str]:
     found = []
     if result.perplexity_flattered:
@@ -62,8 +68,7 @@ def cautions(result: VerifyResult, limits: Limits) -> list[str]:
     failing = [name for name, one in result.by_source.items() if not all(gate.passed for gate in limits.judge(one))]
     if result.passed and failing:
         found.append(f"The text passes as a whole, but {', '.join(failing)} alone would fail.")
-    if result.positions < _FEW_POSITIONS:
-        found.append(f"{result.positions} positions are too few to trust a rate of one in a hundred.")
+    found += few_positions(result.positions)
     if limits.listed_only:
         found.append("--listed-only: the gates took the better bounds, which see only the listed tokens.")
     return found

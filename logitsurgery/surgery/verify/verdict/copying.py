@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.verify.scoring.compare import Positions
 from logitsurgery.surgery.verify.scoring.copies import CopiedValue
+from logitsurgery.surgery.verify.scoring.positions import Positions
 from logitsurgery.surgery.verify.scoring.subject import Greedy
 
 _DECODED = 12  # At most this many missed values are decoded, to show what the candidate writes for them.

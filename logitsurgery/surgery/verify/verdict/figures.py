@@ -1,11 +1,12 @@
 """Per-position values -> the figures that `verify` reports, with their bounds and confidence intervals."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from logitsurgery.surgery.verify.scoring.compare import Positions
+from logitsurgery.surgery.verify.scoring.positions import Positions
+from logitsurgery.surgery.verify.scoring.texts import Text
 
 _SIGMAS = 5  # A figure that is estimated from tail draws gets this many standard errors of room.
 _PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
@@ -35,6 +36,14 @@ class Figures:
     perplexity: float | None = None
     mean_delta_p: float | None = None
     rms_delta_p: float | None = None
+
+
+def summarise_gated(at: Positions, text: Text) -> Figures:
+    figures = summarise(at[text.gated], text.document_of[text.gated])
+    if figures.inexact_positions is None:
+        return figures
+    # Rescue's contract holds on any text, so the built-in prompts count too.
+    return replace(figures, inexact_positions=int(at.inexact.sum()))
 
 
 def summarise(at: Positions, documents: np.ndarray) -> Figures:

@@ -17,9 +17,9 @@ class Gate:
 
 @dataclass(frozen=True)
 class Limits:
-    min_agreement: float
-    max_lost_mass: float
-    max_kl: float
+    min_agreement: float = 0.99
+    max_lost_mass: float = 0.01
+    max_kl: float = 0.02
     listed_only: bool = False  # The gates take what the listed tokens show, which is the better bound.
     max_copy_misses: float | None = None
 
@@ -33,6 +33,14 @@ class Limits:
                 f"--max-copy-misses {self.max_copy_misses} must be a fraction, like 0 or 0.05.",
             ),
         )
+
+    def flags(self) -> list[str]:
+        """The flags that ask `verify` for these limits on a checkpoint."""
+        flags = []
+        for name in ("min_agreement", "max_lost_mass", "max_kl", "max_copy_misses"):
+            if getattr(self, name) != getattr(Limits, name):
+                flags += [f"--{name.replace('_', '-')}", str(getattr(self, name))]
+        return flags
 
     def judge(self, figures: Figures) -> list[Gate]:
         agreement = figures.top1_agreement

@@ -10,8 +10,8 @@ from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.keepset.origin import ranking_of
 from logitsurgery.surgery.verify.checks.findings import Findings
-from logitsurgery.surgery.verify.scoring.compare import Positions, compare
 from logitsurgery.surgery.verify.scoring.copies import CopiedValue, find_copied_values
+from logitsurgery.surgery.verify.scoring.positions import Positions, compare_positions
 from logitsurgery.surgery.verify.scoring.reference import Reference
 from logitsurgery.surgery.verify.scoring.subject import Subject
 from logitsurgery.surgery.verify.scoring.texts import BUILT_IN, Text
@@ -19,7 +19,7 @@ from logitsurgery.surgery.verify.verdict.advice import advise
 from logitsurgery.surgery.verify.verdict.cautions import cautions, overlap_warnings, unavailable
 from logitsurgery.surgery.verify.verdict.copying import miss_rate, missed_values, show_misses
 from logitsurgery.surgery.verify.verdict.damage import Damage, SizeCurves, assess
-from logitsurgery.surgery.verify.verdict.figures import Figures, summarise
+from logitsurgery.surgery.verify.verdict.figures import Figures, summarise, summarise_gated
 from logitsurgery.surgery.verify.verdict.gates import Limits
 from logitsurgery.surgery.verify.verdict.greedy import pair_up
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
@@ -57,7 +57,7 @@ def reach_verdict(case: Case) -> VerifyResult:
     reference, subject, text, limits = case.reference, case.subject, case.reference.text, case.limits
     findings, vocabulary = case.findings + subject.findings, case.vocabulary
     at, token_mass = _compare(case)
-    figures, each = _overall(at, text), _by_source(at, text)
+    figures, each = summarise_gated(at, text), _by_source(at, text)
     reachable = None if subject.reachable is None else set(subject.reachable)
     values = find_copied_values(text, vocabulary)
     missed = missed_values(values, at, reachable)
@@ -100,15 +100,7 @@ def _compare(case: Case) -> tuple[Positions, np.ndarray]:
         kept = torch.zeros(vocab, dtype=torch.bool, device=device)
         kept[torch.tensor(case.subject.reachable, device=device)] = True
     targets, gated = torch.tensor(text.targets, device=device), torch.from_numpy(text.gated).to(device)
-    return compare(case.reference.scores, case.subject.scores, targets, gated, kept, vocab)
-
-
-def _overall(at: Positions, text: Text) -> Figures:
-    figures = summarise(at[text.gated], text.document_of[text.gated])
-    if figures.inexact_positions is None:
-        return figures
-    # Rescue's contract holds on any text, so the built-in prompts count too.
-    return replace(figures, inexact_positions=int(at.inexact.sum()))
+    return compare_positions(case.reference.scores, case.subject.scores, targets, gated, kept, vocab)
 
 
 def _by_source(at: Positions, text: Text) -> dict[str, Figures]:

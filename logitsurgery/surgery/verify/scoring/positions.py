@@ -38,7 +38,7 @@ class Positions:
 
 
 @torch.inference_mode()
-def compare(
+def compare_positions(
     reference: Scores, candidate: Scores, targets: Tensor, gated: Tensor, kept: Tensor | None, vocab: int
 ) -> tuple[Positions, np.ndarray]:
     """Also returns the reference's probability for each token, summed over the `gated` positions.
@@ -137,9 +137,9 @@ def _list_against_logits(
     found = _bounds(reference.top_logprobs, log_q, kept, _certain_lost(reference, kept, known), len(kept))
     found.update(candidate_best=candidate.max(1).indices, candidate_logprob=_at(logprobs, targets))
     if reference.tail_ids.shape[1]:
-        estimate, variance = _kl_from_draws(reference, logprobs, kept)
+        estimate, variance = kl_from_draws(reference, logprobs.gather(1, reference.all_ids), kept[reference.all_ids])
         estimate = torch.maximum(estimate, found["kl_low"]).nan_to_num(nan=math.inf, posinf=math.inf)
-        found.update(kl_low=estimate, kl_high=estimate, kl_variance=variance.nan_to_num())
+        found.update(kl_low=estimate, kl_high=estimate, kl_variance=variance)
     return found
 
 
@@ -191,8 +191,7 @@ def _logits_against_logits(reference: Tensor, candidate: Tensor, targets: Tensor
 def _weighted_tokens(reference: TopLogprobs) -> tuple[Tensor, Tensor]:
     """The listed tokens with their probabilities, then the draws, which share the rest equally."""
     share = reference.rest_mass[:, None].expand(reference.tail_ids.shape) / max(1, reference.tail_ids.shape[1])
-    ids = torch.cat([reference.top_ids, reference.tail_ids], 1).long()
-    return ids, torch.cat([reference.top_logprobs.exp(), share], 1)
+    return reference.all_ids, torch.cat([reference.top_logprobs.exp(), share], 1)
 
 
 def _listed_lost(reference: TopLogprobs, kept: Tensor) -> Tensor:
@@ -220,15 +219,19 @@ def _kl_lower_bound(log_p: Tensor, log_q: Tensor, least_lost: Tensor, most_lost:
     return (p * within + torch.xlogy(p, p / q) + torch.xlogy(1 - p, (1 - p) / (1 - q)) - _FLOAT_SLACK).clamp(min=0)
 
 
-def _kl_from_draws(reference: TopLogprobs, log_q: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-    """KL = E[d] + log E[exp(-d)] for d = log p - log q, which is exactly 0 when the kept logits are exact."""
-    ids, weights = _weighted_tokens(reference)
+def kl_from_draws(reference: TopLogprobs, log_q: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """KL = E[d] + log E[exp(-d)] for d = log p - log q, which is exactly 0 when the kept logits are exact.
+
+    Returns it with its variance. `log_q` and `kept` are for `reference.all_ids`, and `log_q` need not be normalised.
+    """
+    _, weights = _weighted_tokens(reference)
     log_p = torch.cat([reference.top_logprobs, reference.tail_logprobs], 1)
-    weights = (weights * kept[ids]).double()
-    gap = (log_p.double() - log_q.gather(1, ids)).masked_fill(weights == 0, 0)
+    weights = (weights * kept).double()
+    gap = (log_p.double() - log_q).masked_fill(weights == 0, 0)
     total = weights.sum(1, keepdim=True).clamp(min=1e-300)
     gap = (gap - (weights * gap).sum(1, keepdim=True) / total).masked_fill(weights == 0, 0)
     ratio = (-gap).exp()
     mean_ratio = ((weights * ratio).sum(1, keepdim=True) / total).clamp(min=1)
     influence = (weights / total * (gap + ratio / mean_ratio - 1))[:, reference.top_ids.shape[1] :]
-    return mean_ratio[:, 0].log(), influence.square().sum(1)
+    kl = mean_ratio[:, 0].log().nan_to_num(nan=math.inf, posinf=math.inf)  # A NaN logit must fail the gate.
+    return kl, influence.square().sum(1).nan_to_num()

@@ -1,0 +1,201 @@
+"""`compare`: the quality, speed and memory of every kind of head for one model, and which one to use."""
+
+import gc
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from logitsurgery.errors import SurgeryError, refuse_any
+from logitsurgery.surgery.checkpoint.drafter import find_drafter
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.quantization import check_quantizable
+from logitsurgery.surgery.checkpoint.schemes import SCHEMES, Scheme, choose_scheme
+from logitsurgery.surgery.checkpoint.step_cost import StepCost
+from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head
+from logitsurgery.surgery.checkpoint.tensors import DTYPES
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
+from logitsurgery.surgery.compare import quality
+from logitsurgery.surgery.compare.command_lines import CommandLines
+from logitsurgery.surgery.compare.report import write_report
+from logitsurgery.surgery.compare.result import ComparedHead, CompareResult, recommend
+from logitsurgery.surgery.compare.speed import Speeds, measure_speeds
+from logitsurgery.surgery.compare.table import Table
+from logitsurgery.surgery.compare.text import Workload, read_workload
+from logitsurgery.surgery.corpus.corpus import Specs, as_list
+from logitsurgery.surgery.corpus.options import ReadOptions
+from logitsurgery.surgery.inference.rescue import rescue_settings
+from logitsurgery.surgery.inference.runner import Placement, Runner
+from logitsurgery.surgery.io.outputs import check_output_file, is_stream
+from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.keepset.coverage import STEP
+from logitsurgery.surgery.keepset.origin import ranking_of
+from logitsurgery.surgery.verify.scoring.copies import find_copied_values
+from logitsurgery.surgery.verify.scoring.scores import FullLogits, run_body
+from logitsurgery.surgery.verify.scoring.texts import TextOptions
+from logitsurgery.surgery.verify.verdict.cautions import few_positions
+from logitsurgery.surgery.verify.verdict.damage import SizeCurves
+from logitsurgery.surgery.verify.verdict.gates import Limits
+from logitsurgery.surgery.verify.verdict.setup import Tested, today
+
+
+def compare(
+    model: PathLike,
+    *,
+    corpus: Specs = (),
+    sizes: Sequence[int] = (),
+    max_tokens: int | None = None,
+    fields: Sequence[str] = (),
+    all_roles: bool = False,
+    skip_bad_records: bool = False,
+    encoding: str | None = None,
+    min_agreement: float = 0.99,
+    max_lost_mass: float = 0.01,
+    max_kl: float = 0.02,
+    max_copy_misses: float | None = None,
+    report: PathLike | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+) -> CompareResult:
+    """Compare the full head with rescue, pruning (given a `corpus`) and quantization. No checkpoint is written."""
+    reading = ReadOptions(fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding)
+    text = TextOptions(corpus, max_tokens, reading, prompts=0, always_built_in=True)
+    limits = Limits(min_agreement, max_lost_mass, max_kl, max_copy_misses=max_copy_misses)
+    placement = Placement.choose(device, dtype)
+    is_read_once = any(os.fspath(spec) == "-" or is_stream(spec) for spec in as_list(corpus))
+    refuse_any(
+        (is_read_once, "compare reads its corpus twice, so it can't take standard input or a pipe. Name a file."),
+        (sizes and not corpus, "--size needs a --corpus, from which a pruned head's rows are chosen."),
+    )
+    checkpoint = open_checkpoint(model, trust_remote_code)
+    check_output_file(report, as_list(corpus), checkpoint.folder)
+    run_flags = (*(("--device", device) if device else ()), *(("--dtype", dtype) if dtype else ()))
+    commands = CommandLines(
+        model=checkpoint.name, text=text, limits=limits, run_flags=run_flags, trust_remote_code=trust_remote_code
+    )
+    result = _carry_out(_plan(checkpoint, commands, sizes, placement, times_as_stored=dtype is None))
+    if report is not None:
+        write_report(result, Path(report), as_list(corpus))
+    return result
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    """Everything that can be known before the model is loaded."""
+
+    checkpoint: Checkpoint
+    head: StoredHead
+    vocabulary: Vocabulary
+    workload: Workload
+    sizes: Sequence[int]  # The user asked for these K. If there are none, a few are chosen.
+    schemes: list[Scheme]
+    commands: CommandLines
+    placement: Placement
+    times_as_stored: bool  # Engines serve a model in its own dtype, though a CPU scores it faster in float32.
+    warnings: list[str]
+
+
+def _plan(
+    checkpoint: Checkpoint, commands: CommandLines, sizes: Sequence[int], placement: Placement, times_as_stored: bool
+) -> _Plan:
+    name = checkpoint.name
+    refuse_any(
+        (checkpoint.marker, f"The head of {name} was already changed. Give compare the original, or verify this one."),
+        (find_drafter(checkpoint), f"{name} is a drafter, which writes no answers. Give compare its target."),
+    )
+    vocabulary = load_vocabulary(checkpoint)
+    workload = read_workload(commands.text, checkpoint, vocabulary)
+    least, most = len(workload.keepset.keep_ids) if workload.keepset else 1, len(vocabulary.pieces)
+    for size in sizes:
+        if not least <= size <= most:
+            raise SurgeryError(f"--size {size} must lie between the {least} pinned tokens and the tokenizer's {most}.")
+    checkpoint = checkpoint.with_weights()
+    head = open_head(checkpoint)
+    if head.label or len(head) != checkpoint.vocab_size:
+        raise SurgeryError(
+            f"The head of {name} is already quantized or pruned. Give compare a release with a full one."
+        )
+    head.check_finite(range(len(head)), range(len(head)), name)
+    schemes, left_out = _schemes(checkpoint, head.layout.hidden_size)
+    return _Plan(
+        checkpoint=checkpoint, head=head, vocabulary=vocabulary, workload=workload, sizes=sizes, schemes=schemes,
+        commands=commands, placement=placement, times_as_stored=times_as_stored,
+        warnings=[*checkpoint.warnings, *workload.warnings, *left_out],
+    )  # fmt: skip
+
+
+def _schemes(checkpoint: Checkpoint, hidden_size: int) -> tuple[list[Scheme], list[str]]:
+    """The schemes that `prune` would accept, and why it would refuse the others."""
+    try:
+        check_quantizable(checkpoint)
+    except SurgeryError as error:
+        return [], [f"Quantization is not offered. {error}"]
+    schemes, reasons = [], []
+    for name in SCHEMES:
+        try:
+            schemes.append(choose_scheme(name, hidden_size))
+        except SurgeryError as error:
+            reasons.append(f"{name} is not offered. {error}")
+    return schemes, reasons
+
+
+def _carry_out(plan: _Plan) -> CompareResult:
+    checkpoint, text, cost = plan.checkpoint, plan.workload.text, StepCost.of(plan.checkpoint, plan.head)
+    logits, not_rescued = _run_body(plan)
+    scored = quality.score(logits, text, find_copied_values(text, plan.vocabulary), cost.vocab)
+    heads, speeds = _heads(plan, scored, cost)
+    recommended, reason = recommend(heads, plan.commands.limits.max_copy_misses)
+    positions, dtype = int(text.gated.sum()), str(logits.hidden.dtype).removeprefix("torch.")
+    warnings = [*plan.warnings, *not_rescued, *few_positions(positions)]
+    if scored.of_rescue and speeds.screen_bytes is None:
+        warnings.append("On this machine rescue is no faster than the full head, so it would step aside.")
+    return CompareResult(
+        model=checkpoint.name,
+        recommended=recommended,
+        reason=reason,
+        heads=heads,
+        positions=positions,
+        head_share=cost.head / (cost.head + cost.body),
+        hardware=speeds.hardware,
+        baseline=speeds.baseline,
+        tested=Tested(kind="full", full_vocab=cost.vocab, dtype=dtype, revision=checkpoint.revision, date=today()),
+        warnings=warnings,
+    )
+
+
+def _run_body(plan: _Plan) -> tuple[FullLogits, list[str]]:
+    """Only the head outlives this call. The warning says why it is not rescued, if it is not."""
+    runner = Runner(plan.checkpoint, plan.placement, rescue_settings(plan.checkpoint, True, None))
+    logits = FullLogits(run_body(runner, plan.workload.text.windows, "Running the model"), runner.head, runner.device)
+    reason = runner.not_rescued_because
+    return logits, [f"Rescue is not offered, because {reason}."] if reason else []
+
+
+def _heads(plan: _Plan, scored: quality.Scored, cost: StepCost) -> tuple[list[ComparedHead], Speeds]:
+    keepset, limits, head = plan.workload.keepset, plan.commands.limits, scored.logits.head
+    stored_dtype = DTYPES[plan.head.weight.dtype]
+    pruned, keepsets = {}, []
+    if keepset and not plan.checkpoint.setting("norm_head"):  # `prune` refuses to drop rows of such a head.
+        curves = quality.size_curves(scored, ranking_of(keepset, cost.vocab))
+        sizes = sorted(set(plan.sizes)) or _sizes(curves, len(keepset.keep_ids), len(plan.vocabulary.pieces), limits)
+        pruned = {size: quality.of_pruned(curves, size) for size in sizes}
+        keepsets = [curves.ranking[:size].tolist() for size in sizes]
+    quantized = {scheme: quality.of_quantized(scored, scheme, stored_dtype) for scheme in plan.schemes}
+
+    gc.collect()  # The body is freed before the heads are built.
+    weight = head.module.weight.detach().to(stored_dtype if plan.times_as_stored else head.module.weight.dtype)
+    speeds = measure_speeds(weight, head.transform, scored.logits.hidden, keepsets)
+    table = Table(cost=cost, tied=plan.head.layout.tied, speeds=speeds, limits=limits, commands=plan.commands)
+    heads = [table.full(quality.of_full(scored))]
+    if scored.of_rescue:
+        heads.append(table.rescue(quality.of_rescue(scored)))
+    heads += [table.pruned(size, found) for size, found in pruned.items()]
+    return heads + [table.quantized(scheme, found) for scheme, found in quantized.items()], speeds
+
+
+def _sizes(curves: SizeCurves, least: int, most: int, limits: Limits) -> list[int]:
+    """An eighth, a quarter and a half of the vocabulary, and the smallest K that passes."""
+    shares = {len(curves.ranking) // parts // STEP * STEP for parts in (8, 4, 2)}
+    passing = curves.passing_size(least - 1, min(most, len(curves.ranking) - 1), limits)
+    return sorted(size for size in {*shares, passing or 0} if least <= size <= most)

@@ -1,0 +1,146 @@
+"""Each head's figures, for little more than the cost of the full head's.
+
+The full head runs once at each position. A pruned head's figures follow from that alone. A quantized head is run only
+on the tokens that a recorded reference would hold: the likeliest ones, and a sample of the others.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.heads.audit import inexact_states
+from logitsurgery.runtime_patch.kernels.interface import rounding_of
+from logitsurgery.surgery.checkpoint.schemes import Scheme
+from logitsurgery.surgery.io.blocks import RowBuffer
+from logitsurgery.surgery.io.progress import progress
+from logitsurgery.surgery.quantize.head import rounded_rows, rounded_states
+from logitsurgery.surgery.verify.runs.recording import DRAWS, TOP
+from logitsurgery.surgery.verify.scoring.copies import CopiedValue
+from logitsurgery.surgery.verify.scoring.positions import Positions, kl_from_draws
+from logitsurgery.surgery.verify.scoring.scores import FullLogits, TopLogprobs, chunks
+from logitsurgery.surgery.verify.scoring.texts import Text
+from logitsurgery.surgery.verify.verdict.copying import miss_rate, missed_values
+from logitsurgery.surgery.verify.verdict.damage import SizeCurves
+from logitsurgery.surgery.verify.verdict.figures import Figures, summarise_gated
+
+_GATHERED = 16  # The listed rows of this many positions are gathered at a time, so that they stay in the cache.
+
+
+@dataclass(frozen=True)
+class Quality:
+    figures: Figures
+    copy_miss_rate: float | None
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What the full head says about the text."""
+
+    text: Text
+    values: Sequence[CopiedValue]
+    logits: FullLogits
+    listed: TopLogprobs
+    token_mass: np.ndarray  # [V] holds each token's mean probability over the gated positions.
+    of_rescue: dict[str, Tensor]  # These are the rescued head's columns, or none if the model can't be rescued.
+
+
+@torch.inference_mode()
+def score(logits: FullLogits, text: Text, values: Sequence[CopiedValue], vocab: int) -> Scored:
+    """The rescued head is run here too, since it must be checked against all of the full head's logits."""
+    head, device, count = logits.head, logits.device, len(text.targets)
+    targets, gated = torch.tensor(text.targets, device=device), torch.from_numpy(text.gated).to(device).float()
+    random, lists, of_rescue = torch.Generator().manual_seed(0), RowBuffer(count), RowBuffer(count)
+    mass = torch.zeros(vocab, dtype=torch.float64, device=device)
+    with progress("Scoring the full and the rescued head", "positions", count) as advance:
+        for rows in chunks(count, vocab):
+            states = logits.hidden[rows].to(device)
+            dense = head.dense(states)
+            listed = TopLogprobs.of_logits(dense, targets[rows], TOP, DRAWS, random)
+            lists.add(len(states), listed.tensors())
+            mass += gated[rows] @ dense.softmax(1)
+            if head.rescued:
+                found = head(states)
+                top_k = torch.full((len(states),), head.rescued.settings.exact_top, device=device)
+                columns = {
+                    "best": found.argmax(1),
+                    "logits": found.gather(1, listed.all_ids.to(device)),
+                    "inexact": inexact_states(found, dense, top_k, rounding_of(head.rescued.dtype)),
+                }
+                of_rescue.add(len(states), {name: column.cpu() for name, column in columns.items()})
+            advance(len(states))
+    token_mass = (mass / gated.sum()).cpu().numpy()
+    return Scored(text, values, logits, TopLogprobs(**lists.tensors), token_mass, of_rescue.tensors)
+
+
+def of_full(scored: Scored) -> Quality:
+    return Quality(_exact_rows(1.0, 0.0), miss_rate(0, scored.values))
+
+
+def of_rescue(scored: Scored) -> Quality:
+    columns = scored.of_rescue
+    at = _positions(scored.listed, columns["best"], columns["logits"])
+    return _quality(scored, replace(at, inexact=columns["inexact"].double().numpy()))
+
+
+def size_curves(scored: Scored, ranking: np.ndarray) -> SizeCurves:
+    best = scored.listed.best.numpy()[scored.text.gated]
+    firsts = np.bincount(best, minlength=len(ranking)) / len(best)
+    return SizeCurves.measure(ranking, scored.token_mass, firsts, scored.values)
+
+
+def of_pruned(curves: SizeCurves, size: int) -> Quality:
+    at = curves.at(size)
+    return Quality(_exact_rows(at.top1_agreement, at.lost_mass), at.copy_miss_rate)
+
+
+@torch.inference_mode()
+def of_quantized(scored: Scored, scheme: Scheme, scale_dtype: torch.dtype) -> Quality:
+    head, device, ids = scored.logits.head, scored.logits.device, scored.listed.all_ids
+    tokens, places = ids.unique(return_inverse=True)
+    weight, bias = rounded_rows(head.module.weight, tokens, scheme, scale_dtype), head.module.bias
+    logits = torch.empty(ids.shape)
+    for start in range(0, len(ids), _GATHERED):
+        rows = slice(start, start + _GATHERED)
+        states = rounded_states(scored.logits.hidden[rows].to(device), scheme)
+        gathered = torch.nn.functional.embedding(places[rows].to(device), weight)  # [N, listed, H]
+        product = (states[:, None] @ gathered.mT)[:, 0]
+        if bias is not None:
+            product += bias[ids[rows]]
+        logits[rows] = head.transform(product.float()).cpu()
+    best = ids.masked_fill(logits < logits.amax(1, keepdim=True), len(scored.token_mass)).amin(1)
+    return _quality(scored, _positions(scored.listed, best, logits))
+
+
+def _exact_rows(top1_agreement: float, lost_mass: float) -> Figures:
+    """The figures of a head whose rows are the original's, so that its kept logits are too."""
+    bounds: dict[str, tuple[float | None, float | None]] = {"lost_mass": (lost_mass, lost_mass), "kl_kept": (0.0, 0.0)}
+    return Figures(top1_agreement=top1_agreement, lost_mass=lost_mass, kl_kept=0.0, bounds=bounds)
+
+
+def _positions(listed: TopLogprobs, best: Tensor, logits: Tensor) -> Positions:
+    """For a head that drops no token. `logits` are its own for `listed.all_ids`."""
+    kl, variance = kl_from_draws(listed, logits, torch.ones_like(logits, dtype=torch.bool))
+    zeros, unknown = np.zeros(len(best)), np.full(len(best), np.nan)
+    return Positions(
+        reference_best=listed.best.numpy(),
+        candidate_best=best.numpy(),
+        reference_logprob=listed.target_logprobs.numpy(),
+        candidate_logprob=unknown,
+        lost_low=zeros,
+        lost_high=zeros,
+        lost_variance=zeros,
+        kl_low=kl.numpy(),
+        kl_high=kl.numpy(),
+        kl_variance=variance.numpy(),
+        logit_error=unknown,
+        inexact=unknown,
+        rescored=unknown,
+    )
+
+
+def _quality(scored: Scored, at: Positions) -> Quality:
+    missed = missed_values(scored.values, at, None)
+    return Quality(summarise_gated(at, scored.text), miss_rate(len(missed), scored.values))

@@ -1,0 +1,79 @@
+"""How `compare`'s table is shown, in the terminal and in the page that `--report` writes."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from logitsurgery.surgery.compare.result import ComparedHead, CompareResult
+from logitsurgery.surgery.io.pages import write_page
+from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.verify.report.display import facts, number
+
+HEADER = ("Head", "top-1", "lost mass", "KL kept", "copy misses", "head speed", "decoding", "memory", "verdict")
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 16, 300  # These are the edges of the plot's frame.
+_LINE_HEIGHT = 13
+
+
+def cells(head: ComparedHead) -> list[str]:
+    figures = ("top1_agreement", "lost_mass", "kl_kept", "copy_miss_rate")
+    speed = f"{head.head_speedup:.2f}x" if head.measured else f"est. {head.head_speedup:.2f}x"
+    return [
+        head.name,
+        *(number(name, getattr(head, name)) for name in figures),
+        speed,
+        f"{head.decode_speedup:.2f}x",
+        f"{head.added_bytes / 1e6:+,.1f} MB",
+        "pass" if head.passed else "FAIL",
+    ]
+
+
+def notes(result: CompareResult) -> list[str]:
+    """What a reader needs in order to trust the table as far as it deserves."""
+    return [
+        f"Quality is over {result.positions:,} positions. Copy misses are the share of names and other values that a "
+        "head can't copy from a prompt as the original does. Quantized heads are not calibrated.",
+        f"Head speed is for one sequence, against the fastest dense product ({result.baseline}) on {result.hardware}. "
+        'Where it says "est.", the head could not be timed here, and the figure is the most that its bytes allow.',
+        f"Decoding is an estimate: the head is {result.head_share:.0%} of the bytes that a step reads. Memory is the "
+        "change from the original model.",
+    ]
+
+
+def write_report(result: CompareResult, path: Path, private: Iterable[PathLike]) -> None:
+    """`private` are paths that the command was given. The page shows no absolute one."""
+    shown = {title: fact for title, fact in facts(result.tested).items() if title != "Tested"}
+    values = {"header": HEADER, "cells": cells, "notes": notes(result), "facts": shown, "plot": _plot(result)}
+    write_page(Path(__file__).with_name("report.html"), path, [result.model, *private], result=result, **values)
+
+
+def _plot(result: CompareResult) -> dict[str, Any]:
+    """Coordinates for agreement against the gain in decoding."""
+    heads = [(head, head.top1_agreement or 0) for head in result.heads]
+    gate = result.choice.gates[0].limit or 0
+    floor = math.floor(20 * min(0.95, gate, *(agreement for _, agreement in heads))) / 20
+    speeds = [head.decode_speedup for head in result.heads]
+    slowest, fastest = math.floor(20 * min(speeds)) / 20, math.floor(20 * max(speeds) + 1) / 20
+
+    def x(speedup: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * (speedup - slowest) / (fastest - slowest), 1)
+
+    def y(agreement: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (agreement - floor) / (1 - floor), 1)
+
+    points: list[dict[str, Any]] = []
+    for head, agreement in sorted(heads, key=lambda pair: -pair[1]):
+        # A label moves down until it is clear of those beside it.
+        above = [point["label_y"] for point in points if abs(point["x"] - x(head.decode_speedup)) < 90]
+        label_y = max([y(agreement) + 4, *(other + _LINE_HEIGHT for other in above)])
+        points.append({"head": head, "x": x(head.decode_speedup), "y": y(agreement), "label_y": label_y})
+    steps = [step / 5 for step in range(6)]
+    speedups = [slowest + (fastest - slowest) * step for step in steps]
+    levels = [floor + (1 - floor) * step for step in steps]
+    return {
+        "frame": (_LEFT, _RIGHT, _BOTTOM),
+        "points": points,
+        "gate": y(gate),
+        "x_ticks": [(x(speedup), f"{speedup:.2f}x") for speedup in speedups],
+        "y_ticks": [(y(level), f"{level:.0%}") for level in levels],
+    }

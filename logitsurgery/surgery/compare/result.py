@@ -1,0 +1,74 @@
+"""What `compare` returns, whose fields are the keys of `compare --json`, and the rule by which it recommends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from logitsurgery.surgery.io.results import Readable
+from logitsurgery.surgery.verify.verdict.gates import Gate
+from logitsurgery.surgery.verify.verdict.setup import Tested
+
+LEAST_GAIN = 1.02  # A smaller gain in decoding is not worth a change.
+LARGE_GAIN = 1.15  # A head that changes answers must decode this much faster than the best one that does not.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedHead:
+    name: str
+    passed: bool
+    top1_agreement: float | None
+    copy_miss_rate: float | None
+    decode_speedup: float  # This is estimated for one sequence, from `head_speedup` and the head's share of the bytes.
+    head_speedup: float
+    measured: bool  # If not, this machine has no kernel for it, and `head_speedup` is the ratio of the bytes.
+    lost_mass: float | None
+    kl_kept: float | None
+    kind: str  # This is "full", "rescue", "pruned" or "quantized".
+    rows: int
+    added_bytes: int  # The model takes so much more memory than the original, or less if this is negative.
+    gates: list[Gate]
+    command: str | None  # This makes the checkpoint. The full head needs none.
+    verify_command: str | None
+
+    @property
+    def same_answers(self) -> bool:
+        return self.kind in ("full", "rescue")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareResult(Readable):
+    model: str
+    recommended: str
+    reason: str
+    heads: list[ComparedHead]
+    positions: int  # The figures rest on so many.
+    head_share: float  # The head is this share of the bytes that a decode step reads.
+    hardware: str
+    baseline: str  # This dense product was the fastest, so it stands for the full head.
+    tested: Tested
+    warnings: list[str]
+
+    @property
+    def choice(self) -> ComparedHead:
+        return next(head for head in self.heads if head.name == self.recommended)
+
+
+def recommend(heads: Sequence[ComparedHead], max_copy_misses: float | None) -> tuple[str, str]:
+    """A head's name, and the reason. No head is recommended on an estimate, or if it misses copied values unasked."""
+    sound = [head for head in heads if head.passed and head.measured]
+    gaining = [head for head in sound if head.same_answers and head.decode_speedup >= LEAST_GAIN]
+    exact = gaining[0] if gaining else next(head for head in heads if head.kind == "full")
+    faster = [
+        head for head in sound if not head.same_answers and head.decode_speedup >= LARGE_GAIN * exact.decode_speedup
+    ]
+    allowed = [head for head in faster if (head.copy_miss_rate or 0) <= (max_copy_misses or 0)]
+    if allowed:
+        best = max(allowed, key=lambda head: head.decode_speedup)
+        gain = best.decode_speedup / exact.decode_speedup - 1
+        return best.name, f"It changes some answers, but passes, and should decode {gain:.0%} faster than {exact.name}."
+    reason = "It gives the model's own answers" if gaining else "No head with the same answers gains enough here"
+    if faster:
+        return exact.name, (
+            f"{reason}. {faster[0].name} passes and is faster, but it can't write every value that an answer copies "
+            "from its prompt. To accept that, pass --max-copy-misses."
+        )
+    return exact.name, f"{reason}, and no other head that was timed passes and decodes {LARGE_GAIN - 1:.0%} faster."

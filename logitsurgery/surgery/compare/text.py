@@ -1,0 +1,40 @@
+"""The text on which the heads are compared, and the order in which a pruned head would keep its tokens."""
+
+from dataclasses import dataclass, replace
+
+from logitsurgery.runtime_patch.format.keepset import Keepset
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
+from logitsurgery.surgery.keepset.counts import DEFAULT_HOLDOUT, count
+from logitsurgery.surgery.keepset.pins import required_tokens
+from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, rank_vocabulary, use_small_sources_whole
+from logitsurgery.surgery.verify.scoring.texts import Text, TextOptions, choose_text
+
+
+@dataclass(frozen=True)
+class Workload:
+    text: Text
+    # This holds the pinned tokens, and its origin ranks the others. It is None if pruning can't be judged.
+    keepset: Keepset | None
+    warnings: list[str]
+
+
+def read_workload(options: TextOptions, checkpoint: Checkpoint, vocabulary: Vocabulary) -> Workload:
+    """The ranking is the one that `build-keepset` would make, and the text is what `verify` would then score."""
+    if not options.corpus:
+        text = choose_text(options, checkpoint, vocabulary, CONTEXT, None)
+        return Workload(text, None, [*text.warnings, "Pruning is not offered without a --corpus to choose its rows."])
+    corpus = Corpus(options.corpus, vocabulary, options=options.reading)
+    counts = use_small_sources_whole(count(corpus, DEFAULT_HOLDOUT))
+    weights = {source.name: 1.0 for source in counts.sources}
+    ranked = rank_vocabulary(vocabulary, counts, weights, required_tokens(checkpoint, vocabulary))
+    if ranked.curves is None:
+        text = choose_text(options, checkpoint, vocabulary, CONTEXT, None)
+        too_small = (
+            f"Pruning is not offered, because no document could be held out. A source needs {FEWEST_DOCUMENTS} or more."
+        )
+        return Workload(text, None, [*text.warnings, too_small])
+    keepset = ranked.keepset(ranked.pinned, checkpoint.name)
+    text = choose_text(replace(options, corpus=()), checkpoint, vocabulary, CONTEXT, keepset)
+    return Workload(text, keepset, [*corpus.warnings(), *ranked.warnings(None), *text.warnings])
