@@ -1,6 +1,8 @@
 """Reading and editing checkpoints with the safetensors library, and the invariants that every output must meet."""
 
 import json
+import re
+import shlex
 import shutil
 
 import torch
@@ -75,3 +77,19 @@ def check_checkpoint(source, output, keep_ids):
         assert read(index)["weight_map"] == stored
         assert read(index)["metadata"]["total_size"] == sum(tensor.nbytes for tensor in after.values())
     return {name.removeprefix(prefix): tensor for name, tensor in after.items() if name.startswith(prefix)}
+
+
+def run_printed(cli, line, code=0):
+    """Runs a printed command line as a shell would. Returns the last command's JSON, whose exit code is `code`."""
+    commands = [shlex.split(part) for part in line.split(" && ")]
+    assert {words[0] for words in commands} == {"logitsurgery"}
+    for words in commands[:-1]:
+        cli(*words[1:])
+    return cli(*commands[-1][1:], "--json", code=code)
+
+
+def assert_no_absolute_path(folder, *files):
+    """None of these files, nor any text file in these folders, names `folder` or the folder around it."""
+    for path in files:
+        for file in [path] if path.is_file() else [*path.glob("*.json"), *path.glob("*.md")]:
+            assert not re.search(rf"(?<![\w.]){re.escape(str(folder.parent))}", file.read_text()), file

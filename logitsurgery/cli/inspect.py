@@ -32,7 +32,7 @@ def _show(result: "InspectResult") -> None:
 
 
 def _show_surgery(done: dict[str, Any]) -> None:
-    source, rescue = done["source"].get("model"), done["rescue"]
+    source, rescue = done["source"]["model"] or "a model that it does not name", done["rescue"]
     if rescue:
         say(f"Rescued from {source}. The top {rescue['exact_top']} tokens and {done['kept']:,} kept rows are exact.")
         say(f"Its screen adds {size(done['rescue_bytes'])} of memory.")

@@ -142,7 +142,8 @@ def _find(checkpoint: Checkpoint, tensors: dict[str, Stored], module: str | None
 
 
 def _rows(tensors: dict[str, Stored], prefix: str) -> int:
-    return next(tensors[name].shape[0] for suffix in _WEIGHT_NAMES if (name := f"{prefix}.{suffix}") in tensors)
+    names = (f"{prefix}.{suffix}" for suffix in _WEIGHT_NAMES)
+    return next(tensors[name].shape[0] for name in names if name in tensors)
 
 
 def _name_for_new_head(module: str, embedding: str) -> str:

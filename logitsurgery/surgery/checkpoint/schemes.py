@@ -39,7 +39,9 @@ class Scheme:
 
     def row_bytes(self, hidden_size: int) -> float:
         groups = hidden_size / (self.group_size or hidden_size)
-        return hidden_size * self.bits / 8 + groups * (1 if self.name == "nvfp4" else 2 if self.symmetric else 2.5)
+        scale_bytes = 1 if self.name == "nvfp4" else 2
+        zero_point_bytes = 0 if self.symmetric else 0.5
+        return hidden_size * self.bits / 8 + groups * (scale_bytes + zero_point_bytes)
 
 
 SCHEMES = {

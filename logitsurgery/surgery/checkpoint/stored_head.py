@@ -111,13 +111,7 @@ class StoredHead:
         """Refuse a NaN or an infinity in these rows, which stand for these tokens."""
         done = 0
         for batch in batches(rows, 8 * self.layout.hidden_size):
-            low, high = self.floats(batch).aminmax(dim=1)
-            broken = (~(low.isfinite() & high.isfinite())).nonzero()[:, 0]
-            if len(broken):
-                raise SurgeryError(
-                    f"In the head of {name}, the row of token {tokens[done + int(broken[0])]} holds NaN or infinity. "
-                    "The checkpoint is damaged: download or save it again."
-                )
+            refuse_broken_rows(self.floats(batch), tokens[done : done + len(batch)], name)
             done += len(batch)
 
     def check(self, name: str) -> None:
@@ -145,6 +139,16 @@ class StoredHead:
                 )
 
 
+def refuse_broken_rows(weight: Tensor, tokens: Sequence[int], name: str) -> None:
+    low, high = weight.aminmax(dim=1)
+    broken = (~(low.isfinite() & high.isfinite())).nonzero()[:, 0]
+    if len(broken):
+        raise SurgeryError(
+            f"In the head of {name}, the row of token {tokens[int(broken[0])]} holds NaN or infinity. "
+            "The checkpoint is damaged: download or save it again."
+        )
+
+
 def _row_blocks(tensor: Stored, rows: Sequence[int]) -> Iterable[Tensor]:
     return map(tensor.rows, batches(rows, tensor.row_bytes))
 
@@ -156,8 +160,9 @@ def open_head(checkpoint: Checkpoint) -> StoredHead:
         method = body_method(checkpoint)
         if method == "modelopt":
             head = StoredHead(layout, method)
-        elif method == "compressed-tensors" and (scheme := head_scheme(checkpoint, layout.head)):
-            head = StoredHead(layout, method, scheme)
+        elif method == "compressed-tensors":
+            scheme = head_scheme(checkpoint, layout.head)
+            head = StoredHead(layout, method, scheme) if scheme else head
     head.check(checkpoint.name)
     return head
 

@@ -270,6 +270,7 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
     estimates = []
     if request.draft_tokens and curves:
         estimates = estimate_acceptance(curves.at(size), request.draft_tokens, request.acceptance or DEFAULT_ACCEPTANCE)
+    gate_warnings = [] if request.draft_tokens else ranked.gate_warnings(size)  # A drafter has no gates.
     totals = np.sum([source.tokens for source in ranked.counts.sources], axis=0)
     return replace(
         result,
@@ -282,15 +283,15 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
         coverage_by_size=curves.table(size, ranked.pinned) if curves else [],
         dropped=most_frequent_dropped(totals.sum(0), ranked.ranking[:size], ranked.vocabulary),
         acceptance=estimates,
-        warnings=result.warnings + ranked.warnings(request.coverage) + ranked.gate_warnings(size),
+        warnings=result.warnings + ranked.warnings(request.coverage) + gate_warnings,
     )
 
 
 def _choose_size(request: _Request, ranked: Ranked) -> int:
-    if ranked.curves is None and (request.coverage is not None or request.plot):
+    if ranked.curves is None and (request.coverage is not None or request.plot or request.draft_tokens):
         raise SurgeryError(
             f"The corpus is too small to tell coverage, since no document was held out. Give each source at least "
-            f"{FEWEST_DOCUMENTS} documents and a --holdout above 0, or use --size without --plot."
+            f"{FEWEST_DOCUMENTS} documents and a --holdout above 0, or use --size without --plot and --draft-tokens."
         )
     if request.size is not None:
         return request.size

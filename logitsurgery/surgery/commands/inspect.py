@@ -10,6 +10,7 @@ from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
+from logitsurgery.surgery.checkpoint.origin import original_name
 from logitsurgery.surgery.checkpoint.quantization import body_method
 from logitsurgery.surgery.checkpoint.schemes import choose_scheme
 from logitsurgery.surgery.checkpoint.step_bytes import StepBytes, step_bytes, tensors_from_config
@@ -112,7 +113,7 @@ def inspect(model: PathLike, *, trust_remote_code: bool = False) -> InspectResul
         head_share=share,
         estimates=[Estimate(kept, name, (step.body + head_bytes) / (step.body + size)) for kept, name, size in options],
         verdict=_verdict(checkpoint, drafter, rows, share),
-        surgery=_surgery(marker, layout) if marker else None,
+        surgery=_surgery(checkpoint, marker, layout) if marker else None,
         warnings=warnings,
         drafter=drafter.kind if drafter else None,
         speculation=_speculation(step, stored, _can_rescue(checkpoint, stored)) if step.mtp_layer else None,
@@ -157,8 +158,9 @@ def _speculation(step: StepBytes, head: _HeadSize, can_rescue: bool) -> Speculat
     return Speculation(_DRAFT_TOKENS, (1 + _DRAFT_TOKENS) * head.nbytes / now, estimates)
 
 
-def _surgery(marker: Marker, layout: Layout) -> dict[str, Any]:
+def _surgery(checkpoint: Checkpoint, marker: Marker, layout: Layout) -> dict[str, Any]:
     block = {key: value for key, value in marker.to_block().items() if key != "keep_bitmap"}
+    block["source"] = {**marker.source, "model": original_name(checkpoint)}
     return {**block, "rescue_bytes": screen_bytes(marker.full_vocab, layout.hidden_size) if marker.rescue else 0}
 
 

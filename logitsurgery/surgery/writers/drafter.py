@@ -10,7 +10,7 @@ from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.surgery.checkpoint.drafter import HEAD, ROW_TO_TOKEN, TOKEN_MASK, Drafter, drafter_tokens
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
-from logitsurgery.surgery.checkpoint.stored_head import open_rows, row_numbers
+from logitsurgery.surgery.checkpoint.stored_head import open_rows, refuse_broken_rows, row_numbers
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed
 from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors
 from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset
@@ -25,8 +25,10 @@ class DrafterPlan(Plan):
     def make(self) -> Made:
         ids, vocab = torch.tensor(self.keepset.keep_ids), self.summary.full_vocab
         ascending, order = torch.tensor(self.rows).unique(return_inverse=True)
+        weight = self.weight.rows(ascending.tolist())[order]
+        refuse_broken_rows(weight, self.keepset.keep_ids, self.rewrite.checkpoint.name)
         tensors: Tensors = {
-            HEAD: Streamed.of(self.weight.rows(ascending.tolist())[order]),
+            HEAD: Streamed.of(weight),
             ROW_TO_TOKEN: Streamed.of(ids - torch.arange(len(ids))),
             TOKEN_MASK: Streamed.of(torch.zeros(vocab, dtype=torch.bool).index_fill_(0, ids, True)),
         }

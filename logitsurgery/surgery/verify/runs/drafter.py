@@ -22,6 +22,8 @@ _NO_GATES = (
 
 
 def verify_drafter(request: Request, checkpoint: Checkpoint, drafter: Drafter) -> VerifyResult:
+    if request.limits.max_copy_misses is not None:
+        raise SurgeryError(f"{checkpoint.name} is a drafter, which writes no answers. Leave out --max-copy-misses.")
     rows = None
     try:
         tokens = drafter_tokens(checkpoint, drafter)
@@ -29,6 +31,8 @@ def verify_drafter(request: Request, checkpoint: Checkpoint, drafter: Drafter) -
         findings = Findings.of_problem("structure", str(error))
     else:
         rows, findings = len(tokens), _check_rows(request, drafter, tokens)
+    if request.text.corpus:
+        findings += Findings(warnings=["The corpus was not used, because a drafter is not run."])
     setup = bare_setup(request, checkpoint.name, "drafter")
     return VerifyResult(
         passed=not findings.problems,
