@@ -33,10 +33,10 @@ def is_side_file(name: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    name: str  # an absolute path, or a Hub id
-    folder: Path  # for a Hub id, a snapshot that holds the side files, and the weights after `with_weights`
+    name: str  # This is an absolute path, or a Hub id.
+    folder: Path  # For a Hub id this is a snapshot, which holds the weights only after `with_weights`.
     files: tuple[str, ...]
-    revision: str | None = None  # a Hub commit
+    revision: str | None = None  # This is a Hub commit.
     trust_remote_code: bool = False
     has_weights: bool = True
 
@@ -59,7 +59,7 @@ class Checkpoint:
             return None
         try:
             return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
-        except Exception as error:  # config classes validate in their own ways
+        except Exception as error:  # Config classes validate in their own ways.
             raise SurgeryError(f"transformers can't read {self.name}/config.json: {first_line(error)}") from error
 
     def setting(self, *keys: str) -> Any:

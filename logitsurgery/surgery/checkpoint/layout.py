@@ -19,9 +19,9 @@ _WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
 
 @dataclass(frozen=True)
 class Layout:
-    head: str  # the prefix of the head's tensors; for a tied model, the one that they will get
-    tensors: dict[str, Stored]  # the head's tensors by suffix; a tied model's `weight` is its embedding
-    embedding: str | None  # the embedding's stored name, if the head's rows are read from it
+    head: str  # The head's tensors have this prefix, or will get it if the model is tied.
+    tensors: dict[str, Stored]  # The key is the suffix. A tied model's `weight` is its embedding.
+    embedding: str | None  # This is the embedding's stored name, if the head's rows are read from it.
     hidden_size: int
 
     @property
@@ -42,7 +42,7 @@ def skeleton(checkpoint: Checkpoint) -> Any:
         with torch.device("meta"):
             build = model_class(checkpoint.hf_config, str(checkpoint.folder), checkpoint.trust_remote_code)
             return build(copy.deepcopy(checkpoint.hf_config))
-    except Exception as error:  # a missing optional package, say. The files alone then have to tell.
+    except Exception as error:  # An optional package may be missing. The files alone then have to tell.
         logging.getLogger(__name__).debug("no skeleton for %s: %r", checkpoint.name, error)
         return None
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
 
-GROUP_SIZES = (128, 64, 32)  # what the engines' kernels take
+GROUP_SIZES = (128, 64, 32)  # The engines' kernels take these.
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Scheme:
     strategy: str
     group_size: int | None = None
     symmetric: bool = True
-    activations: bool = False  # quantized too, per token and at run time, so with no calibration
+    activations: bool = False  # If so, each state is quantized at run time, which needs no calibration.
 
     def config_group(self, target: str) -> dict[str, Any]:
         """Only the keys that every supported compressed-tensors release knows."""

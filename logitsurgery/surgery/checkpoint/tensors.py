@@ -149,7 +149,7 @@ def write_tensors(
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
     for shift, size in shifts.most_common(1):
-        if size > CHUNK_BYTES:  # the kernel copies faster when bytes keep their place within a page
+        if size > CHUNK_BYTES:  # The kernel copies faster when bytes keep their place within a page.
             encoded += b" " * ((shift - 8 - len(encoded)) % _PAGE_RUN)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out:

@@ -18,9 +18,8 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary(Tokens):
-    checkpoint: Checkpoint | None = (
-        None  # The tokenizer came from this, whose other files name stop tokens and templates.
-    )
+    # The tokenizer came from this checkpoint, whose other files name stop tokens and templates.
+    checkpoint: Checkpoint | None = None
 
     @cached_property
     def stop_strings(self) -> list[str]:
@@ -95,7 +94,7 @@ def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         tokenizer = AutoTokenizer.from_pretrained(
             checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code, mistral_format=False
         )
-    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+    except Exception as error:  # tokenizers raises a bare Exception for a damaged file.
         raise SurgeryError(f"Can't load the tokenizer of {checkpoint.name}: {first_line(error)}") from error
     # Without tokenizer files, transformers may build a tokenizer that holds only its special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:

@@ -55,10 +55,10 @@ class KeepsetResult(Readable):
     sources: list[SourceSummary]
     warnings: list[str]
     counts_file: str | None = None
-    output: str | None = None  # None if the run only counted
+    output: str | None = None  # This is None if the run only counted.
     kept: int | None = None
     pinned: dict[str, int] = field(default_factory=dict)
-    filled: int = 0  # kept tokens that are neither pinned nor in the corpus
+    filled: int = 0  # So many kept tokens are neither pinned nor in the corpus.
     coverage: float | None = None
     answer_miss_chance: float | None = None
     coverage_by_size: list[CoverageAt] = field(default_factory=list)
@@ -163,8 +163,8 @@ class _Plan:
     checkpoint: Checkpoint
     corpus: Corpus
     saved_counts: list[Counts]
-    weights: dict[str, float]  # by source
-    pins: dict[str, set[int]]  # by reason
+    weights: dict[str, float]  # The key is a source's name.
+    pins: dict[str, set[int]]  # The key is the reason for pinning.
 
 
 def _check(request: _Request, generation: _Generation, generate: bool, shard: str | None) -> None:

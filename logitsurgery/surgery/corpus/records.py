@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-MAX_RECORD = 16 << 20  # characters
+MAX_RECORD = 16 << 20  # A record may have this many characters.
 MAX_DEPTH = 64
 PIECE = 4000  # Plain text is cut into documents of this many characters.
 TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD:,} characters"

@@ -21,9 +21,9 @@ _FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2
 
 @dataclass(frozen=True)
 class CorpusSource:
-    name: str  # as the user typed it
-    location: str  # the same, in a form that works from any directory
-    paths: tuple[Path, ...] = ()  # none for a Hub data set
+    name: str  # This is what the user typed.
+    location: str  # This is the same, in a form that works from any directory.
+    paths: tuple[Path, ...] = ()  # A Hub data set has none.
     left_out: tuple[Path, ...] = ()  # These are in a folder, but hold no text.
     is_folder: bool = False  # It is a folder or a glob.
 
@@ -115,5 +115,5 @@ def _data_set(name: str, load: Callable[[], Any]) -> Iterator[tuple[str, int, An
     try:
         for split in _splits(load()):
             yield from ((name, row, within_limit(record)) for row, record in enumerate(split, 1))
-    except Exception as error:  # datasets passes on whatever its file systems and parsers raise
+    except Exception as error:  # datasets passes on whatever its file systems and parsers raise.
         raise SurgeryError(f"Can't read the data set {name}: {first_line(error)}") from error

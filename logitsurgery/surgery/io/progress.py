@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TextIO
 
-_LOG_EVERY = 10.0  # seconds
+_LOG_EVERY = 10.0  # A log gets a line after this many seconds.
 _quiet = ContextVar("quiet", default=False)
 
 

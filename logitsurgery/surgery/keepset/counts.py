@@ -20,7 +20,7 @@ from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_file
 
 FORMAT_VERSION = 1
-SKETCH = 2048  # document hashes remembered for each source
+SKETCH = 2048  # This many document hashes are remembered for each source.
 USED, HELD_OUT = 0, 1
 DEFAULT_HOLDOUT = 0.1
 _ARRAYS = ("tokens", "spread", "documents", "sketch")
@@ -36,13 +36,13 @@ class SourceCounts:
     """The first axis of each array is USED or HELD_OUT."""
 
     name: str
-    reading: dict[str, Any]  # how to read the source again
-    fields: list[str]  # the ones that were read
-    parts: list[dict[str, Any]]  # the runs that were summed: each one's shard, and a digest of its counts
+    reading: dict[str, Any]  # This says how to read the source again.
+    fields: list[str]  # These fields were read.
+    parts: list[dict[str, Any]]  # Each run that was summed has its shard here, and a digest of its counts.
     tokens: np.ndarray  # [2, V] occurrences
     spread: np.ndarray  # [2, V] documents that hold the token
     documents: np.ndarray  # [2]
-    sketch: np.ndarray  # the smallest document hashes: an even sample that merges exactly
+    sketch: np.ndarray  # The smallest document hashes are an even sample that merges exactly.
 
     def __add__(self, other: "SourceCounts") -> "SourceCounts":
         if {part["digest"] for part in self.parts} & {part["digest"] for part in other.parts} - {None}:
@@ -88,7 +88,7 @@ def count(corpus: Corpus, holdout: float, max_tokens: int | None = None, shard: 
                 mine = [document for document in batch if document.source == name]
                 sources[name] = _with_documents(sources[name], mine, holdout, advance)
     corpus.check_fields()
-    if shard[1] == 1:  # a shard may well be empty
+    if shard[1] == 1:  # A shard may well be empty.
         corpus.check_read({name for name, one in sources.items() if one.tokens.any()})
     for source, (name, one) in zip(corpus.sources, sources.items(), strict=True):
         digest = hashlib.sha256(one.tokens.tobytes() + bytes(str(shard), "ascii")).hexdigest()[:16]

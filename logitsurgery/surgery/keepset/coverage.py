@@ -7,15 +7,15 @@ import numpy as np
 
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 
-STEP = 128  # sizes are multiples of this, which suits the engines' kernels
-ANSWER = 256  # tokens
+STEP = 128  # Sizes are multiples of this, which suits the engines' kernels.
+ANSWER = 256  # A typical answer has this many tokens.
 
 
 @dataclass(frozen=True)
 class CoverageAt:
     size: int
-    coverage: float  # the weighted mean of the sources'
-    answer_miss_chance: float  # that a 256-token answer meets a dropped token, if misses fall independently
+    coverage: float  # This is the weighted mean over the sources.
+    answer_miss_chance: float  # A 256-token answer meets a dropped token this often, if misses are independent.
     by_source: dict[str, float]
 
 

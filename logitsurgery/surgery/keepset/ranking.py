@@ -12,14 +12,14 @@ import numpy as np
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 
 _ZIPF_POWER, _ZIPF_OFFSET = 1.6, 1000.0
-_LEAST_LEFT = 0.05  # of a token's share, however much longer tokens absorb
+_LEAST_LEFT = 0.05  # A token keeps this much of its share, however much longer tokens absorb.
 
 
 @dataclass(frozen=True)
 class Smoothing:
-    prior: float = 0.3  # the prior's share of the score
-    spread: float = 0.5  # the weight of document frequency against plain frequency
-    balance: float = 0.5  # a source weighs as its size to this power: 0 is all alike, 1 is by size
+    prior: float = 0.3  # The prior has this share of the score.
+    spread: float = 0.5  # Document frequency has this weight against plain frequency.
+    balance: float = 0.5  # A source weighs as its size to this power, so with 0 all weigh the same.
 
 
 @dataclass(frozen=True)

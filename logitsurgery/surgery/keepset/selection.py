@@ -23,8 +23,8 @@ class Ranked:
 
     vocabulary: Vocabulary
     counts: Counts
-    weights: Mapping[str, float]  # by source
-    pins: Mapping[str, set[int]]  # by reason
+    weights: Mapping[str, float]  # The key is a source's name.
+    pins: Mapping[str, set[int]]  # The key is the reason for pinning.
     pinned: int  # The first so many tokens of `ranking` are the pinned ones.
     ranking: np.ndarray
     curves: Curves | None  # This is None if no document was held out.

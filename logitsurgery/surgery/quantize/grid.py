@@ -17,7 +17,7 @@ class Grid:
     scheme: Scheme
     scale: Tensor  # [N, groups] fp32, holding values that the stored dtype has exactly
     zero: Tensor  # [N, groups]
-    global_scale: Tensor | None  # nvfp4's; a step is scale / global_scale
+    global_scale: Tensor | None  # Only nvfp4 has one. Its step is scale / global_scale.
 
     @property
     def step(self) -> Tensor:

@@ -26,11 +26,7 @@ def against_model(checkpoint: Checkpoint, head: StoredHead, reference: Checkpoin
     original = local_original(checkpoint)
     if original is None or _body_difference(checkpoint, head, original):
         return FileCheck(_changed_body(difference) + _against_original(checkpoint, head, reference), same_body)
-    warning = (
-        f"The reference has another body than {original.name}, which this checkpoint was made from. The figures "
-        "include that difference."
-    )
-    return FileCheck(Findings(warnings=[warning]) + _against_original(checkpoint, head, original), same_body)
+    return FileCheck(_other_body(original) + _against_original(checkpoint, head, original), same_body)
 
 
 def against_recording(checkpoint: Checkpoint, head: StoredHead, model: str, body_digest: str | None) -> FileCheck:
@@ -41,12 +37,7 @@ def against_recording(checkpoint: Checkpoint, head: StoredHead, model: str, body
     if body_digest is None or body_digest == structure.body_digest(checkpoint, head.layout):
         findings = _against_original(checkpoint, head, original) if original else Findings()
     elif original and not _body_difference(checkpoint, head, original):
-        findings = against_model(checkpoint, head, original).findings
-        warning = (
-            f"The reference has another body than {original.name}, which this checkpoint was made from. The figures "
-            "include that difference."
-        )
-        findings = Findings(warnings=[warning]) + findings
+        findings = _other_body(original) + _against_original(checkpoint, head, original)
     else:
         findings = _changed_body(f"A body tensor differs from that of {model} when it was recorded.")
     return FileCheck(findings, same_body=False)
@@ -54,6 +45,14 @@ def against_recording(checkpoint: Checkpoint, head: StoredHead, model: str, body
 
 def _body_difference(checkpoint: Checkpoint, head: StoredHead, other: Checkpoint) -> str | None:
     return structure.body_difference(checkpoint, head.layout, other, open_head(other).layout)
+
+
+def _other_body(original: Checkpoint) -> Findings:
+    warning = (
+        f"The reference has another body than {original.name}, which this checkpoint was made from. The figures "
+        "include that difference."
+    )
+    return Findings(warnings=[warning])
 
 
 def _changed_body(difference: str) -> Findings:
