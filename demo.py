@@ -1,4 +1,4 @@
-"""`make demo`: compare, rescue and the keepset job on SmolLM2-135M-Instruct, with Python's own library as the corpus."""
+"""`make demo`: compare, rescue and the keepset job on SmolLM2-135M-Instruct, with Python's library as the corpus."""
 
 import os
 import shlex

@@ -16,6 +16,7 @@ from tests.checks import copy_of, read, tensors_of
 
 RECIPES = Path(__file__).parents[1] / "configs"
 STAND_INS = {"smollm2": "llama_tied", "qwen3-draft": "qwen3", "gemma-4-e4b-pck04": "gemma4_multimodal"}
+DRAFT_RECIPE = RECIPES / "qwen3.5-mtp.yaml"  # It makes only a keepset, so it has a test of its own.
 
 
 def test_the_main_job_with_no_flags_to_spare(cli, trained, texts, tmp_path):
@@ -67,7 +68,7 @@ def test_bench(cli, saved):
     assert "bytes allow" in cli("bench", "--shape", "1000x100", "--size", 77, "--seconds", 0).stdout
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", sorted(set(RECIPES.glob("*.yaml")) - {DRAFT_RECIPE}), ids=lambda path: path.stem)
 def test_recipes_run_with_flags_overriding_them(cli, saved, texts, tmp_path, recipe):
     model, settings = saved(STAND_INS[recipe.stem]), yaml.safe_load(recipe.read_text())
     cli("build-keepset", model, "--config", recipe, "--corpus", texts.seen, "--coverage", 0.9)
@@ -78,6 +79,26 @@ def test_recipes_run_with_flags_overriding_them(cli, saved, texts, tmp_path, rec
     gates = ("--min-agreement", 0, "--max-lost-mass", 1, "--max-kl", 1)
     assert cli("verify", output, "--config", recipe, "--max-tokens", 50, *gates, "--json")["gates"][0]["limit"] == 0
     assert cli("prune", model, "--config", recipe, "--rescue", "-o", "other", "--json")["kind"] == "rescue"
+
+
+def test_the_rescue_recipe_prunes_as_its_comment_says(cli, saved, texts):
+    model, recipe = saved("llama_tied"), ("--config", RECIPES / "smollm2.yaml")
+    cli("build-keepset", model, *recipe, "--corpus", texts.seen, "--size", 512)
+    flags = ("--no-rescue", "--keepset", "smollm2-keepset.json", "-o", "smollm2-pruned")
+    result = cli("prune", model, *recipe, *flags, "--json")
+    assert (result["kind"], result["kept"]) == ("pruned", 512)
+
+
+def test_the_draft_recipe_counts_the_models_answers_and_estimates_acceptance(cli, saved, tmp_path):
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": text} for text in tiny.sentences(48)])
+    flags = ("--corpus", prompts, "--size", 512, "--max-new-tokens", 4, "--holdout", 0.3)
+    result = cli("build-keepset", saved("qwen3_5"), "--config", DRAFT_RECIPE, *flags, "--json")
+    assert len(read(tmp_path / "qwen3.5-draft-keepset.json")["keep_ids"]) == 512
+    (answers,) = (tmp_path / "answers").glob("*.jsonl")
+    assert len(answers.read_text().splitlines()) == 48
+    (estimate,) = result["acceptance"]
+    assert estimate["with_full_head"] == pytest.approx(1 + 0.7 + 0.7**2 + 0.7**3)  # The recipe asks for three drafts.
+    assert 1 <= estimate["with_keepset"] <= estimate["with_full_head"]
 
 
 def test_a_recipe_gives_the_model_and_refuses_unknown_keys(cli, saved, texts, tmp_path):

@@ -85,6 +85,14 @@ def test_scoring_alone_never_reaches_the_screen(model, tasks):
     assert result.screened_steps == 0 and "None of these tasks" in result.warnings[0]
 
 
+def test_the_harness_is_quiet_when_asked(model, tasks, capsys, caplog):
+    with logitsurgery.quiet():
+        logitsurgery.evaluate(model, rescue=True, tasks=tasks["choosing"])
+    assert capsys.readouterr() == ("", "") and "pretrained" not in caplog.text
+    logitsurgery.evaluate(model, rescue=True, tasks=tasks["choosing"])
+    assert "Running loglikelihood requests" in capsys.readouterr().err
+
+
 def test_a_pruned_head_loses_and_exits_1(cli, model, keepset, tasks):
     pruned = logitsurgery.prune(model, keepset=keepset, output="pruned")
     pairs = zip(answers(stock(model)), answers(logitsurgery.load_model(pruned)), strict=True)

@@ -36,7 +36,7 @@ def use_recipe(context: typer.Context, path: str | None) -> str | None:
         values = value if isinstance(value, list) else [value]
         if any(isinstance(one, dict | list) for one in values) or (isinstance(value, list) and not option.multiple):
             raise typer.BadParameter(f"{key} in {path} takes {'a list of values' if option.multiple else 'one value'}.")
-        if f"--{key}".replace("_", "-") in option.secondary_opts:  # `asymmetric: true` is `symmetric: false`
+        if f"--{key}".replace("_", "-") in option.secondary_opts:  # `asymmetric: true` is `symmetric: false`.
             if value.lower() not in yaml.SafeLoader.bool_values:
                 raise typer.BadParameter(f"{key} in {path} takes true or false.")
             values = [str(not yaml.SafeLoader.bool_values[value.lower()])]

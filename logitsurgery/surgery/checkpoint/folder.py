@@ -110,7 +110,7 @@ class Checkpoint:
 
     @cached_property
     def companions(self) -> list[str]:
-        """The files to carry over beside the shards: side files, and weights that are no copy of the model."""
+        """The files to carry over beside the weights files: side files, and weights that are no copy of the model."""
         folders = {name.rpartition("/")[0] + "/" for name in self.files if "/" in name and name.endswith(_WEIGHTS)}
         # A folder with weights and a config is another checkpoint, unless it is a sentence-transformers module.
         others = tuple(

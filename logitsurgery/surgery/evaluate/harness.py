@@ -4,6 +4,7 @@ import gc
 import hashlib
 import importlib.util
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.inference.runner import Placement, Runner
+from logitsurgery.surgery.io.progress import hidden_if_quiet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,8 @@ def load_tasks(names: list[str]) -> Tasks:
 @contextmanager
 def _harness_errors(job: str) -> Iterator[None]:
     try:
-        yield
+        with hidden_if_quiet():
+            yield
     except Exception as error:  # The harness passes on whatever YAML, Jinja and datasets raise.
         cause = " ".join(str(error).split())[:400]
         raise SurgeryError(f"lm-evaluation-harness can't {job}: {type(error).__name__}: {cause}") from error
@@ -79,7 +82,6 @@ def run_tasks(
 ) -> Run:
     """With `cache`, a folder, answers that this model has given before are not computed again."""
     from lm_eval import simple_evaluate
-    from lm_eval.models.huggingface import HFLM
 
     gc.collect()  # The last model is freed before this one is loaded.
     tokenizer = load_vocabulary(checkpoint).tokenizer
@@ -97,7 +99,7 @@ def run_tasks(
             screened_steps += 1
             rescued.rescored = None
 
-    model = HFLM(runner.model, backend="causal", tokenizer=tokenizer, batch_size=options.batch_size)
+    model = _for_harness(runner, tokenizer, options.batch_size)
     with runner.head.module.register_forward_hook(count_step), _harness_errors(f"run the tasks on {checkpoint.name}"):
         output = simple_evaluate(
             model=model,
@@ -111,6 +113,19 @@ def run_tasks(
             bootstrap_iters=0,
         )
     return Run(output["results"], output["samples"], screened_steps)
+
+
+def _for_harness(runner: Runner, tokenizer: Any, batch_size: int) -> Any:
+    """The harness warns about any model that is already loaded. A user can do nothing about that, so it is hidden."""
+    from lm_eval.models.huggingface import HFLM
+
+    logger = logging.getLogger(HFLM.__module__)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        return HFLM(runner.model, backend="causal", tokenizer=tokenizer, batch_size=batch_size)
+    finally:
+        logger.setLevel(level)
 
 
 def _cache_key(checkpoint: Checkpoint, options: HarnessOptions) -> str:

@@ -1,10 +1,11 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
+import io
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from contextvars import ContextVar
 from typing import TextIO
 
@@ -46,6 +47,16 @@ def quiet() -> Iterator[None]:
             hub.enable_progress_bars()
         else:
             hub.disable_progress_bars()
+
+
+@contextmanager
+def hidden_if_quiet() -> Iterator[None]:
+    """For a library whose bars have no switch. Under `quiet`, what it writes to stderr is dropped."""
+    if not _quiet.get():
+        yield
+        return
+    with redirect_stderr(io.StringIO()):
+        yield
 
 
 @contextmanager

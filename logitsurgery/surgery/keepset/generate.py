@@ -73,7 +73,10 @@ def _answer_source(
     saved = _read_saved(file)
     waiting = _distinct_prompts(prompts, source, answerer)
     tokens, sample_keys = 0, set()
-    while tokens < budget and (batch := list(islice(waiting, _BATCH))):
+    while tokens < budget:
+        batch = list(islice(waiting, _BATCH))
+        if not batch:
+            break
         new = [(place, key, prompt) for place, key, prompt in batch if key not in saved]
         answers = list(answerer.answer([prompt for _, _, prompt in new])) if new else []
         problems = []
