@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import subprocess
 import sys
 
@@ -27,6 +28,8 @@ def commands(saved, texts, keepset):
 
 
 def test_no_output_lands_in_any_model_or_in_the_hub_cache(commands, saved, keepset, tmp_path):
+    commands["compare"] = lambda path: logitsurgery.compare(saved(), report=path)
+    commands["evaluate"] = lambda path: logitsurgery.evaluate(saved(), rescue=True, tasks="task.yaml", cache=path)
     other = copy_of(saved(), tmp_path / "other")
     snapshot = copy_of(saved(), tmp_path / "models--a--b/snapshots/0123")
     (tmp_path / "link").symlink_to(other / "model.safetensors")
@@ -77,6 +80,26 @@ def test_a_device_is_written_into(keepset, tmp_path):
     assert json.loads(os.read(keys, 100)) == [1, 2]
     os.close(keys)
     os.close(terminal)
+
+
+@pytest.fixture
+def null_device(tmp_path):
+    """A faulty run as root would replace /dev/null itself, so root gets a null device of its own."""
+    if os.geteuid() != 0:
+        return os.devnull
+    try:
+        os.mknod(tmp_path / "null", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
+        (tmp_path / "null").write_bytes(b"")
+    except PermissionError:
+        pytest.skip("this machine does not let a test make a device")
+    return tmp_path / "null"
+
+
+def test_any_output_file_can_be_thrown_away(commands, null_device, cli, saved, keepset):
+    for write in commands.values():
+        write(null_device)
+        assert stat.S_ISCHR(os.stat(null_device).st_mode)
+    assert "--dry-run" in cli("prune", saved(), "--keepset", keepset, "-o", null_device, code=2).stderr
 
 
 def test_an_output_on_stdout_is_all_that_stdout_holds(cli, keepset, capfd):

@@ -46,6 +46,8 @@ def check_output(path: PathLike | None, inputs: Inputs, model: PathLike | None =
 
 
 def refuse_existing(path: Path) -> None:
+    if is_stream(path):
+        raise SurgeryError(f"A folder can't be written to {path}. Name a new folder with -o, or pass --dry-run.")
     if os.path.lexists(path):
         raise SurgeryError(f"{path} already exists. Remove it, or choose another output with -o.")
 
