@@ -40,7 +40,11 @@ def test_each_row_is_what_verify_finds_after_its_commands(cli, trained, tmp_path
         found = run_printed(cli, f"{head['verify_command']} --prompts 0", code=0 if head["passed"] else 1)
         is_rounded = head["kind"] == "quantized"
         assert found["tested"]["rows"] == head["rows"]
-        assert head["added_bytes"] == pytest.approx(made["added_bytes"] + made["rescue_bytes"], rel=0.3)
+        added = made["added_bytes"] + made["rescue_bytes"]
+        if head["kind"] == "rescue":  # `prune` counts two bits a weight, and some processors' kernel takes four.
+            assert 0.7 * added <= head["added_bytes"] <= 2.3 * added
+        else:
+            assert head["added_bytes"] == pytest.approx(added, rel=0.3)
         assert head["top1_agreement"] == pytest.approx(found["top1_agreement"], abs=0.02 if is_rounded else 1e-9)
         assert head["lost_mass"] == pytest.approx(found["lost_mass"], abs=1e-5)
         assert head["kl_kept"] == pytest.approx(found["kl_kept"], rel=0.25, abs=2e-4)
