@@ -27,13 +27,15 @@ def assert_agrees(served, local):
     assert served.greedy == local.greedy and served.copy_miss_rate == local.copy_miss_rate
 
 
-class TestPruned:
-    @pytest.fixture(scope="class")
-    def url(self, zoo):
-        with serve(zoo.path("llama", "pruned")) as client:
-            assert "type=LlamaForCausalLM" in client.log.read_text()
-            yield str(client.base_url)
+@pytest.fixture(scope="class")
+def url(zoo):
+    """The server stops with the class, before the next test starts its own."""
+    with serve(zoo.path("llama", "pruned")) as client:
+        assert "type=LlamaForCausalLM" in client.log.read_text()
+        yield str(client.base_url)
 
+
+class TestPruned:
     def test_served_figures_agree_with_local_ones(self, zoo, url, corpus):
         pruned = zoo.path("llama", "pruned")
         local = logitsurgery.verify(pruned, corpus=corpus, **OPTIONS)
