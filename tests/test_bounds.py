@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitsurgery.surgery.verify.scoring.compare import compare
-from logitsurgery.surgery.verify.scoring.scores import Listed
+from logitsurgery.surgery.verify.scoring.positions import compare_positions
+from logitsurgery.surgery.verify.scoring.scores import TopLogprobs
 
 VOCAB, POSITIONS = 40, 12
 
@@ -21,13 +21,13 @@ def test_bounds_hold(seed, noise, size, top, case):
     targets = torch.randint(VOCAB, (POSITIONS,), generator=random)
 
     def as_served(logits):
-        return Listed.of_replies(
+        return TopLogprobs.of_replies(
             [dict(enumerate(row)) for row in logits.log_softmax(1).tolist()], targets.tolist(), top
         )
 
     ours = as_served(reference) if case in (0, 1, 2) else reference
     theirs = as_served(candidate) if case else candidate
-    at, _ = compare(ours, theirs, targets, torch.ones(POSITIONS), None if case in (2, 4) else kept, VOCAB)
+    at, _ = compare_positions(ours, theirs, targets, torch.ones(POSITIONS), None if case in (2, 4) else kept, VOCAB)
 
     lost = reference.double().softmax(1)[:, ~kept].sum(1).numpy()
     log_p, log_q = (logits[:, kept].double().log_softmax(1) for logits in (reference, candidate))

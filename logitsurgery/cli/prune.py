@@ -1,12 +1,14 @@
-import shlex
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from logitsurgery.cli import options
-from logitsurgery.cli.output import run, say, size
+from logitsurgery.cli.output import run, say
+from logitsurgery.cli.output import size as byte_size
 from logitsurgery.cli.recipes import yield_to_flags
+from logitsurgery.surgery.io.paths import command
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.commands.prune import PruneResult
@@ -24,6 +26,7 @@ def prune(
     exact_top: options.ExactTop = None,
     quantize: Annotated[str | None, Option(metavar="SCHEME", help="w8a8, w8a16, w4a16, fp8 or nvfp4.")] = None,
     keep_all: Annotated[bool, Option("--keep-all", help="Use no keepset: only quantize, or rescue.")] = False,
+    size: Annotated[int | None, Option(metavar="K", help="Keep the first K of the keepset's ranking.")] = None,
     group_size: Annotated[int | None, Option(help="32, 64 or 128.", show_default="the largest that fits")] = None,
     symmetric: Annotated[bool, Option("--symmetric/--asymmetric", help="For w4a16.")] = True,
     calibration: Annotated[list[str] | None, Option(metavar="SRC", help="Text for GPTQ. Repeats.")] = None,
@@ -48,28 +51,30 @@ def prune(
     yield_to_flags(context, given, ({"keep_all"}, {"keepset"}), ({"rescue"} if rescue else set(), quantizing))
     if not given["rescue"]:
         yield_to_flags(context, given, ({"rescue", "quantize"}, {"candidates", "exact_top"}))
-    run("prune", given, _show)
+    run("prune", given, partial(_show, trust_remote_code=trust_remote_code))
 
 
-def _show(result: "PruneResult") -> None:
+def _show(result: "PruneResult", trust_remote_code: bool) -> None:
     if result.kind == "rescue":
         say(f"{result.head} keeps all {result.full_vocab:,} rows, and no weight changes.")
-        say(f"Its screen is built at load, and takes {size(result.rescue_bytes)} of memory, or twice that in 4 bits.")
+        memory = byte_size(result.rescue_bytes)
+        say(f"Its screen is built at load, and takes {memory} of memory, or twice that in 4 bits.")
     else:
         _show_rows(result)
     if result.dry_run:
-        say(f"Would rewrite: {', '.join([*result.rewritten, 'config.json'])}")
+        say(f"Would rewrite: {', '.join([*result.rewritten, 'config.json', 'README.md'])}")
         say(f"Would copy: {', '.join(result.copied)}")
         say(f"Dry run: nothing was written to {result.output}.", "bold")
     else:
-        say(f"Wrote {result.output}. Next: logitsurgery verify {shlex.quote(result.output)}", "bold")
+        flags = ["--trust-remote-code"] if trust_remote_code else []
+        say(f"Wrote {result.output}. Next: {command('verify', result.output, *flags)}", "bold")
 
 
 def _show_rows(result: "PruneResult") -> None:
     how = f", {result.quantization}" if result.quantization else ""
     how += f", calibrated on {result.calibration_tokens:,} tokens" if result.calibration_tokens else ""
-    before, after = size(result.head_bytes_before), size(result.head_bytes_after)
+    before, after = byte_size(result.head_bytes_before), byte_size(result.head_bytes_after)
     say(f"{result.head}: {result.kept:,} of {result.full_vocab:,} rows{how}. {before} -> {after}.")
     if result.untied:
         say(f"The head was tied to the embedding. Untying adds its {result.kept:,} rows ({after}) to the model's size.")
-    say(f"The checkpoint {'grows' if result.added_bytes > 0 else 'shrinks'} by {size(abs(result.added_bytes))}.")
+    say(f"The checkpoint {'grows' if result.added_bytes > 0 else 'shrinks'} by {byte_size(abs(result.added_bytes))}.")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
 
-GROUP_SIZES = (128, 64, 32)  # what the engines' kernels take
+GROUP_SIZES = (128, 64, 32)  # The engines' kernels take these.
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Scheme:
     strategy: str
     group_size: int | None = None
     symmetric: bool = True
-    activations: bool = False  # quantized too, per token and at run time, so with no calibration
+    activations: bool = False  # If so, each state is quantized at run time, which needs no calibration.
 
     def config_group(self, target: str) -> dict[str, Any]:
         """Only the keys that every supported compressed-tensors release knows."""
@@ -39,7 +39,9 @@ class Scheme:
 
     def row_bytes(self, hidden_size: int) -> float:
         groups = hidden_size / (self.group_size or hidden_size)
-        return hidden_size * self.bits / 8 + groups * (1 if self.name == "nvfp4" else 2 if self.symmetric else 2.5)
+        scale_bytes = 1 if self.name == "nvfp4" else 2
+        zero_point_bytes = 0 if self.symmetric else 0.5
+        return hidden_size * self.bits / 8 + groups * (scale_bytes + zero_point_bytes)
 
 
 SCHEMES = {

@@ -36,8 +36,8 @@ _KNOWN = {
 @dataclass(frozen=True)
 class StoredHead:
     layout: Layout
-    method: str  # a key of _KNOWN
-    scheme: Any = None  # compressed-tensors' QuantizationScheme
+    method: str  # This is a key of _KNOWN.
+    scheme: Any = None  # This is compressed-tensors' QuantizationScheme.
 
     @property
     def weight(self) -> Stored:
@@ -100,7 +100,7 @@ class StoredHead:
         whole = tensor.read()
         if suffix == "weight_shape":
             return torch.tensor([len(rows), self.layout.hidden_size], dtype=whole.dtype)
-        if suffix == "weight_zero_point" and whole.dtype == torch.int32:  # packed along the rows
+        if suffix == "weight_zero_point" and whole.dtype == torch.int32:  # These are packed along the rows.
             from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 
             bits, shape = self.scheme.weights.num_bits, torch.Size((len(self), whole.shape[1]))
@@ -111,13 +111,7 @@ class StoredHead:
         """Refuse a NaN or an infinity in these rows, which stand for these tokens."""
         done = 0
         for batch in batches(rows, 8 * self.layout.hidden_size):
-            low, high = self.floats(batch).aminmax(dim=1)
-            broken = (~(low.isfinite() & high.isfinite())).nonzero()[:, 0]
-            if len(broken):
-                raise SurgeryError(
-                    f"In the head of {name}, the row of token {tokens[done + int(broken[0])]} holds NaN or infinity. "
-                    "The checkpoint is damaged: download or save it again."
-                )
+            refuse_broken_rows(self.floats(batch), tokens[done : done + len(batch)], name)
             done += len(batch)
 
     def check(self, name: str) -> None:
@@ -145,6 +139,16 @@ class StoredHead:
                 )
 
 
+def refuse_broken_rows(weight: Tensor, tokens: Sequence[int], name: str) -> None:
+    low, high = weight.aminmax(dim=1)
+    broken = (~(low.isfinite() & high.isfinite())).nonzero()[:, 0]
+    if len(broken):
+        raise SurgeryError(
+            f"In the head of {name}, the row of token {tokens[int(broken[0])]} holds NaN or infinity. "
+            "The checkpoint is damaged: download or save it again."
+        )
+
+
 def _row_blocks(tensor: Stored, rows: Sequence[int]) -> Iterable[Tensor]:
     return map(tensor.rows, batches(rows, tensor.row_bytes))
 
@@ -156,8 +160,9 @@ def open_head(checkpoint: Checkpoint) -> StoredHead:
         method = body_method(checkpoint)
         if method == "modelopt":
             head = StoredHead(layout, method)
-        elif method == "compressed-tensors" and (scheme := head_scheme(checkpoint, layout.head)):
-            head = StoredHead(layout, method, scheme)
+        elif method == "compressed-tensors":
+            scheme = head_scheme(checkpoint, layout.head)
+            head = StoredHead(layout, method, scheme) if scheme else head
     head.check(checkpoint.name)
     return head
 

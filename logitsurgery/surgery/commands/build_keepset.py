@@ -16,10 +16,12 @@ from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.outputs import check_output, check_output_file
+from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.io.storage import PathLike, write_json
 from logitsurgery.surgery.keepset.acceptance import DEFAULT_ACCEPTANCE, Acceptance, estimate_acceptance
 from logitsurgery.surgery.keepset.answerers import Answerer, LocalAnswerer, ServerAnswerer
 from logitsurgery.surgery.keepset.counts import (
+    DEFAULT_HOLDOUT,
     HELD_OUT,
     USED,
     Counts,
@@ -31,6 +33,7 @@ from logitsurgery.surgery.keepset.counts import (
 )
 from logitsurgery.surgery.keepset.coverage import CoverageAt, DroppedToken, most_frequent_dropped
 from logitsurgery.surgery.keepset.generate import generate_answers
+from logitsurgery.surgery.keepset.origin import folder_of, portable
 from logitsurgery.surgery.keepset.pins import named_tokens, required_tokens, script_tokens
 from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, Ranked, rank_vocabulary, use_small_sources_whole
 
@@ -47,20 +50,24 @@ class SourceSummary:
 
 
 @dataclass(frozen=True)
-class KeepsetResult:
+class KeepsetResult(Readable):
     full_vocab: int
     sources: list[SourceSummary]
     warnings: list[str]
     counts_file: str | None = None
-    output: str | None = None  # None if the run only counted
+    output: str | None = None  # This is None if the run only counted.
     kept: int | None = None
     pinned: dict[str, int] = field(default_factory=dict)
-    filled: int = 0  # kept tokens that are neither pinned nor in the corpus
+    filled: int = 0  # So many kept tokens are neither pinned nor in the corpus.
     coverage: float | None = None
     answer_miss_chance: float | None = None
     coverage_by_size: list[CoverageAt] = field(default_factory=list)
     dropped: list[DroppedToken] = field(default_factory=list)
     acceptance: list[Acceptance] = field(default_factory=list)  # Estimates for a drafter, with `draft_tokens`.
+
+    def __fspath__(self) -> str:
+        """The result can stand for its keepset, or for its counts if the run only counted."""
+        return str(self.output or self.counts_file)
 
 
 def build_keepset(
@@ -76,7 +83,7 @@ def build_keepset(
     encoding: str | None = None,
     max_tokens: int | None = None,
     weights: Mapping[str, float] | None = None,
-    holdout: float = 0.1,
+    holdout: float = DEFAULT_HOLDOUT,
     keep: Sequence[str | int | Path] = (),
     keep_scripts: Sequence[str] = (),
     counts: Specs = (),
@@ -156,8 +163,8 @@ class _Plan:
     checkpoint: Checkpoint
     corpus: Corpus
     saved_counts: list[Counts]
-    weights: dict[str, float]  # by source
-    pins: dict[str, set[int]]  # by reason
+    weights: dict[str, float]  # The key is a source's name.
+    pins: dict[str, set[int]]  # The key is the reason for pinning.
 
 
 def _check(request: _Request, generation: _Generation, generate: bool, shard: str | None) -> None:
@@ -253,6 +260,7 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
     request, curves = plan.request, ranked.curves
     size = _choose_size(request, ranked)
     keepset = ranked.keepset(size, plan.checkpoint.name)
+    keepset = replace(keepset, origin=portable(keepset.origin, folder_of(request.output)))
     write_json(Path(request.output), keepset.to_json(), indent=None)
     if request.plot and curves:
         from logitsurgery.surgery.keepset.plot import plot_coverage
@@ -262,6 +270,7 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
     estimates = []
     if request.draft_tokens and curves:
         estimates = estimate_acceptance(curves.at(size), request.draft_tokens, request.acceptance or DEFAULT_ACCEPTANCE)
+    gate_warnings = [] if request.draft_tokens else ranked.gate_warnings(size)  # A drafter has no gates.
     totals = np.sum([source.tokens for source in ranked.counts.sources], axis=0)
     return replace(
         result,
@@ -274,15 +283,15 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
         coverage_by_size=curves.table(size, ranked.pinned) if curves else [],
         dropped=most_frequent_dropped(totals.sum(0), ranked.ranking[:size], ranked.vocabulary),
         acceptance=estimates,
-        warnings=result.warnings + ranked.warnings(request.coverage),
+        warnings=result.warnings + ranked.warnings(request.coverage) + gate_warnings,
     )
 
 
 def _choose_size(request: _Request, ranked: Ranked) -> int:
-    if ranked.curves is None and (request.coverage is not None or request.plot):
+    if ranked.curves is None and (request.coverage is not None or request.plot or request.draft_tokens):
         raise SurgeryError(
             f"The corpus is too small to tell coverage, since no document was held out. Give each source at least "
-            f"{FEWEST_DOCUMENTS} documents and a --holdout above 0, or use --size without --plot."
+            f"{FEWEST_DOCUMENTS} documents and a --holdout above 0, or use --size without --plot and --draft-tokens."
         )
     if request.size is not None:
         return request.size
