@@ -1,4 +1,4 @@
-"""How well rescue keeps the model's answers in each domain. It is `verify --rescue`, in the model's own dtype."""
+"""How well rescue keeps the model's answers in each domain. It is `verify --rescue`."""
 
 import time
 

@@ -113,5 +113,7 @@ def _show_figures(result: "VerifyResult") -> None:
             f"Perplexity on tokens that both can emit: {figure(result, 'reference_perplexity')} -> "
             f"{figure(result, 'perplexity')}{ratio}"
         )
+        if result.rows_rescored is not None:
+            say("  That includes estimates for unlikely tokens. When a rescued model scores a text, it is exact.")
     for name, reason in result.unavailable.items():
         say(f"No exact {name}: {reason}.")

@@ -16,7 +16,7 @@ from logitsurgery.runtime_patch.kernels.screen import Screen
 
 BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 _ALWAYS_TIMED = 8  # Batches up to this size are timed however long that takes.
-_SECONDS = 2.0  # After this long no larger batch is timed, and those take the dense product.
+_SECONDS = 10.0  # After this long no larger batch is timed, and those take the dense product.
 _PATIENT_ROUNDS = 40
 _DENSE = (-1, -1)  # The dense product's job. Every other job is named by its table and its option.
 _MARGIN = 0.85  # Real text varies, so a screen must win by more than noise.

@@ -27,10 +27,11 @@ class FastestDense:
         self.products: dict[str, Product] = {"F.linear": partial(F.linear, weight=weight)}
         self.chosen: dict[int, str] = {}
         if weight.is_cpu and _onednn_takes(weight.dtype):
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
-            self.products["oneDNN, prepacked"] = lambda states: torch.ops.mkldnn._linear_pointwise(
-                states, packed, None, "none", [], ""
-            )
+            self.products["oneDNN, prepacked"] = _prepacked(weight)
+        elif weight.is_cpu and _onednn_takes(torch.float32):
+            # With no 16-bit matrix product, torch takes the states one at a time, which would flatter every other head.
+            wide = _prepacked(weight.float())
+            self.products["oneDNN, prepacked in float32"] = lambda states: wide(states.float()).to(states.dtype)
         if weight.is_cpu:
             self.products["transposed mm"] = lambda states: (weight @ states.T).T.contiguous()
 
@@ -51,6 +52,11 @@ class FastestDense:
             self.products[name](states)
             times.append(time.perf_counter() - start)
         return min(times, default=0.0)
+
+
+def _prepacked(weight: Tensor) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+    return lambda states: torch.ops.mkldnn._linear_pointwise(states, packed, None, "none", [], "")
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:

@@ -64,6 +64,5 @@ def median_ratio(over: Sequence[float], under: Sequence[float]) -> float:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    return (
-        f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads), torch {torch.__version__}"
-    )
+    threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
+    return f"CPU ({torch.backends.cpu.get_cpu_capability()}, {threads}), torch {torch.__version__}"

@@ -100,7 +100,9 @@ def run_tasks(
             rescued.rescored = None
 
     model = _for_harness(runner, tokenizer, options.batch_size)
-    with runner.head.module.register_forward_hook(count_step), _harness_errors(f"run the tasks on {checkpoint.name}"):
+    # Each step is counted when the next begins. A hook that ran after the head would make it take the dense product.
+    counting = runner.head.module.register_forward_pre_hook(count_step)
+    with counting, _harness_errors(f"run the tasks on {checkpoint.name}"):
         output = simple_evaluate(
             model=model,
             tasks=list(tasks.by_name.values()),
@@ -112,6 +114,7 @@ def run_tasks(
             use_cache=str(cache / _cache_key(checkpoint, options)) if cache else None,
             bootstrap_iters=0,
         )
+    count_step()
     return Run(output["results"], output["samples"], screened_steps)
 
 
