@@ -80,7 +80,8 @@ def expected(zoo):
 
 class TestOneRank:
     @pytest.fixture(scope="class")
-    def client(self, zoo):
+    @classmethod
+    def client(cls, zoo):
         with serve(zoo.path("qwen3-peaked"), *FLAGS, **RESCUE) as client:
             assert "type=Qwen3ForCausalLM" in client.log.read_text() and "has a rescued head" in client.log.read_text()
             yield client

@@ -46,7 +46,8 @@ def expected(zoo, requests):
 
 class TestOneEngine:
     @pytest.fixture(scope="class")
-    def llm(self, zoo):
+    @classmethod
+    def llm(cls, zoo):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LOGITSURGERY_RESCUE", "1")
             with start(zoo.peaked(), logprobs_mode="raw_logprobs") as llm:

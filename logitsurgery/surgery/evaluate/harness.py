@@ -47,7 +47,7 @@ class Run:
 def load_tasks(names: list[str]) -> Tasks:
     """Each name is one of the harness's tasks or groups, or a YAML task file."""
     if importlib.util.find_spec("lm_eval") is None:
-        raise SurgeryError("evaluate needs lm-evaluation-harness. Install it with: pip install 'logitsurgery[eval]'")
+        raise SurgeryError("evaluate needs lm-evaluation-harness. Install it with: pip install 'lm-eval>=0.4.13'")
     from lm_eval.tasks import TaskManager
 
     files = [name for name in names if name.endswith((".yaml", ".yml"))]
