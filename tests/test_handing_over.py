@@ -98,6 +98,25 @@ def test_a_moved_project_still_finds_its_source_and_text(project, tmp_path):
     assert_no_absolute_path(tmp_path, moved / "report.html")
 
 
+def test_bench_finds_the_source_of_a_pruned_checkpoint(project, saved, tmp_path):
+    moved = project.rename(tmp_path / "renamed")
+    result = logitsurgery.bench(moved / "made/here/pruned", batches=[1], new_tokens=1, seconds=0)
+    assert (result.kept, result.full_vocab) == (400, tiny.VOCAB)
+    shutil.rmtree(moved / "model")
+    with pytest.raises(logitsurgery.SurgeryError, match=r"made from.*--keepset"):
+        logitsurgery.bench(moved / "made/here/pruned")
+    advised = logitsurgery.bench(saved(), keepset=moved / "made/here/pruned", batches=[1], new_tokens=1, seconds=0)
+    assert advised.kept == 400
+
+
+def test_a_warning_about_a_file_stays_out_of_the_card(saved, tmp_path):
+    (tmp_path / "vLLM").mkdir()
+    keepset = tiny.write_keepset(tmp_path / "vLLM/k.json", range(512))
+    result = logitsurgery.prune(saved(), keepset=keepset, output=tmp_path / "out")
+    assert any(str(keepset) in warning for warning in result.warnings)
+    assert_no_absolute_path(tmp_path, tmp_path / "out")
+
+
 def test_older_files_with_absolute_paths_still_work(project, tmp_path):
     def as_it_was(keepset):
         (source,) = keepset["origin"]["sources"]

@@ -20,6 +20,7 @@ from logitsurgery.surgery.bench.decode import DecodeTiming, time_decoding
 from logitsurgery.surgery.bench.head import BATCHES, STATES, Agreement, HeadTiming, measure_agreement, time_heads
 from logitsurgery.surgery.bench.timing import describe
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.origin import original_name, revision_of
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.inference.runner import Placement, Runner
@@ -99,10 +100,15 @@ def _full_model(checkpoint: Checkpoint) -> tuple[Checkpoint, tuple[int, ...] | N
     marker = checkpoint.marker
     if marker is None or marker.rescue:
         return checkpoint, marker.keep_ids if marker else None
-    origin = open_checkpoint(
-        marker.source.get("model", ""), checkpoint.trust_remote_code, marker.source.get("revision")
-    )
-    return origin, marker.keep_ids if marker.drops_tokens else None
+    way_out = "The full head is the baseline, so bench the original model, with --keepset naming this checkpoint."
+    name = original_name(checkpoint)
+    if name is None:
+        raise SurgeryError(f"Nothing says which model {checkpoint.name} was made from. {way_out}")
+    try:
+        original = open_checkpoint(name, checkpoint.trust_remote_code, revision_of(checkpoint))
+    except SurgeryError as error:
+        raise SurgeryError(f"The model that {checkpoint.name} was made from is missing. {way_out} {error}") from error
+    return original, marker.keep_ids if marker.drops_tokens else None
 
 
 def _keep_ids(

@@ -159,14 +159,12 @@ def _for_handing_on(request: Request, plan: Plan, made: Made) -> Changes:
     if keepset is not None:
         origin = anchored(keepset["origin"], folder_of(request.keepset or DEFAULT_KEEPSET))
         keepset = {**keepset, "origin": portable(origin, request.output)}
-    # The other warnings are about this run, and may name the user's files.
-    engine_limits = [warning for warning in plan.warnings if "SGLang" in warning or "vLLM" in warning]
-    return replace(made.changes, keepset=keepset, card=model_card(request, plan.summary, made, engine_limits))
+    return replace(made.changes, keepset=keepset, card=model_card(request, plan.summary, made, plan.engine_limits))
 
 
 def _result(request: Request, plan: Plan, made: Made | None) -> PruneResult:
     checkpoint = request.checkpoint
-    warnings = [*checkpoint.warnings, *plan.warnings, *(made.warnings if made else ())]
+    warnings = [*checkpoint.warnings, *plan.warnings, *plan.engine_limits, *(made.warnings if made else ())]
     left = files_left_behind(checkpoint)
     if left:
         warnings.append(f"Left out {len(left)} files of other copies of the model, such as {', '.join(left[:3])}.")

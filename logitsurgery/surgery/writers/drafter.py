@@ -58,8 +58,9 @@ def plan_drafter(request: Request, drafter: Drafter) -> DrafterPlan:
         )
     if left_out:
         warnings.append(f"Left out {left_out:,} of the keepset's ids, for which the {drafter.kind} head has no row.")
+    limits = []
     if drafter.kind == "DFlash":
-        warnings.append("SGLang's DFlash reads no d2t. There, serve the original with LOGITSURGERY_DRAFT_KEEPSET.")
+        limits.append("SGLang's DFlash reads no d2t. There, serve the original with LOGITSURGERY_DRAFT_KEEPSET.")
 
     removed = {HEAD, ROW_TO_TOKEN, TOKEN_MASK} & checkpoint.tensors.keys()
     after = len(ids) * weight.row_bytes
@@ -77,6 +78,7 @@ def plan_drafter(request: Request, drafter: Drafter) -> DrafterPlan:
         summary=summary,
         rewrite=Rewrite(checkpoint, removed, adds_tensors=True),
         warnings=warnings,
+        engine_limits=limits,
         weight=weight,
         rows=row_numbers(tokens, ids, checkpoint.name),
         keepset=replace(keepset, keep_ids=ids),

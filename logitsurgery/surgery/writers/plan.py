@@ -77,7 +77,8 @@ class Plan:
 
     summary: Summary
     rewrite: Rewrite
-    warnings: list[str]
+    warnings: list[str]  # These are about this run, and may name the user's files.
+    engine_limits: list[str] = field(default_factory=list)  # These hold wherever it is served, so its card has them.
 
     def make(self) -> Made:
         """The slow part, which reads the head's rows. A dry run leaves it out."""

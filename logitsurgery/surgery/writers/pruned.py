@@ -92,12 +92,12 @@ def plan_pruned(request: Request) -> PrunedPlan:
     source = source_field(checkpoint, request.output)
     marker = Marker(keepset.keep_ids, checkpoint.vocab_size, head.layout.head, request.fill, label, None, source)
     rewrite = Rewrite(checkpoint, set(filter(head.layout.owns, checkpoint.tensors)), adds_tensors=True)
-    warnings += _engine_warnings(checkpoint, marker, scheme, head.layout.hidden_size)
     warnings += _quality_warnings(head, scheme, corpus)
     return PrunedPlan(
         summary=_summary(head, marker, scheme, rewrite),
         rewrite=rewrite,
         warnings=warnings,
+        engine_limits=_engine_warnings(checkpoint, marker, scheme, head.layout.hidden_size),
         request=request,
         head=head,
         rows=rows,
