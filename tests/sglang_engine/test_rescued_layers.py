@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
@@ -9,7 +10,10 @@ import pytest
 import torch
 from sglang.srt import runtime_context as context
 from sglang.srt.layers.logits_processor import LogitsMetadata
+from sglang.srt.lora.backend.base_backend import BaseLoRABackend
+from sglang.srt.lora.layers import ParallelLMHeadWithLoRA
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_loader.loader import ShardedStateLoader
 from torch._subclasses import FakeTensorMode
 
 from logitsurgery.runtime_patch.engine import sglang_drafters, updates
@@ -57,6 +61,26 @@ def test_a_head_in_float32(zoo):
     with context.get_exec().features.override(enable_fp32_lm_head=True):
         model = load(zoo.path("llama-peaked"), dtype="bfloat16")
     assert_contract(screened(model, hidden.bfloat16()), hidden.bfloat16().float() @ model.lm_head.weight.float().T)
+
+
+def test_a_load_format_that_bypasses_the_heads_loader(zoo, tmp_path):
+    source, (hidden, expected) = zoo.path("llama-peaked"), zoo.run("llama-peaked", TOKENS)
+    folder = shutil.copytree(source, tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
+    ShardedStateLoader.save_model(load(source), str(folder))
+    assert_contract(screened(load(folder, "sharded_state"), hidden), expected)
+
+
+def test_a_head_that_lora_wraps_is_dense(zoo, monkeypatch):
+    """The wrapper shares the weight that holds the screen. It has no adapter, because LoRA's kernels need a GPU."""
+    model, (hidden, expected) = load(zoo.path("llama-peaked")), zoo.run("llama-peaked", TOKENS)
+    assert not torch.allclose(screened(model, hidden), expected, atol=1e-3)
+
+    make_tensor = torch.tensor  # The wrapper pins memory, which needs a GPU too.
+    with monkeypatch.context() as patched:
+        patched.setattr(torch, "tensor", lambda *args, pin_memory=False, **kwargs: make_tensor(*args, **kwargs))
+        model.lm_head = ParallelLMHeadWithLoRA(model.lm_head, BaseLoRABackend(1, torch.device("cpu")))
+    with setting(ASKED, model.logitsurgery_rescue.head.contract):
+        assert_right(decode(model, hidden), expected)
 
 
 def test_format_1(zoo, tmp_path, monkeypatch):
