@@ -49,3 +49,11 @@ def test_copied_and_sliced_tensors_read_back_in_safetensors(tmp_path, monkeypatc
     written = load_file(tmp_path / "out")
     assert same_bytes(written.pop("sliced"), tensors["0"][rows])
     assert written.keys() == tensors.keys() and all(same_bytes(written[name], tensors[name]) for name in tensors)
+
+
+@given(st.sampled_from(list(DTYPES.values())), st.lists(st.integers(0, 40), min_size=1))
+def test_rows_are_read_in_any_order_and_with_repeats(tmp_path, monkeypatch, dtype, rows):
+    monkeypatch.setattr(tensor_files, "CHUNK_BYTES", 50)
+    tensor = (torch.rand(41, 3) * 99).to(dtype)
+    save_file({"tensor": tensor}, tmp_path / "in")
+    assert same_bytes(read_header(tmp_path / "in")["tensor"].rows(rows), tensor[rows])

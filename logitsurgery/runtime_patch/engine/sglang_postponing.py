@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.engine.hooks import setting
-from logitsurgery.runtime_patch.engine.sglang_rescue import ASKED, has_had_screen
+from logitsurgery.runtime_patch.engine.sglang_rescue import ASKED, was_rescued_at_load
 from logitsurgery.runtime_patch.heads.demand import Demand
 
 
@@ -56,7 +56,7 @@ def postpone(processor: Any, hidden_states: Tensor, lm_head: Any, metadata: Any,
     postponement = getattr(processor, "logitsurgery_postponement", None)
     if postponement is None or not metadata.forward_mode.is_decode() or metadata.logits_in_lm_head_dtype:
         return None
-    if bias is not None or not has_had_screen(lm_head) or hidden_states.shape[-1] == processor.vocab_size:
+    if bias is not None or not was_rescued_at_load(lm_head) or hidden_states.shape[-1] == processor.vocab_size:
         return None
     postponement.processor, postponement.lm_head = processor, lm_head
     return hidden_states.clone()

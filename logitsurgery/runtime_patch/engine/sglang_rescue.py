@@ -87,7 +87,7 @@ def _dense_product(processor: Any, head: Any, states: Tensor) -> Tensor:
     return type(processor)._compute_lm_head.__wrapped__(processor, states, head)
 
 
-def has_had_screen(lm_head: Any) -> bool:
+def was_rescued_at_load(lm_head: Any) -> bool:
     """Whether this head's weight was rescued at load. A head under LoRA never is, since that may lift any token."""
     holder = getattr(getattr(lm_head, "weight", None), "logitsurgery_rescue", None)
     return bool(holder) and not hasattr(lm_head, "apply_lora")
@@ -95,7 +95,7 @@ def has_had_screen(lm_head: Any) -> bool:
 
 def rescue_on(lm_head: Any) -> Rescue | None:
     """The screen of this head's weight, if it still has one."""
-    if not has_had_screen(lm_head):
+    if not was_rescued_at_load(lm_head):
         return None
     rescue = lm_head.weight.logitsurgery_rescue[0]
     return None if rescue.head is None else rescue

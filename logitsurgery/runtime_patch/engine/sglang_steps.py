@@ -5,10 +5,8 @@ So in a decode step the head is postponed (see `sglang_postponing.py`), and runs
 step it runs where it is, and uses the screen only if no request has a mask.
 """
 
-import logging
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,10 +17,10 @@ from logitsurgery.runtime_patch.engine.hooks import Hook, Original, install, mis
 from logitsurgery.runtime_patch.engine.sglang_postponing import finish, hide_states, is_unfinished
 from logitsurgery.runtime_patch.engine.sglang_requests import sampling_of
 from logitsurgery.runtime_patch.engine.sglang_rescue import ASKED
+from logitsurgery.runtime_patch.engine.unrecognised import say_dense, unless_changed
 from logitsurgery.runtime_patch.heads.demand import Demand, Need, Sampling, needs_of, probe_roles
 from logitsurgery.runtime_patch.heads.dense import NoGain
 
-LOG = logging.getLogger("logitsurgery")
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _WORKER = "sglang.srt.managers.tp_worker:TpModelWorker"
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"
@@ -68,7 +66,7 @@ def watch_steps() -> None:
 def _generate(original: Original, worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     known = None
     if batch is not None and hasattr(worker.model_runner.model, "logitsurgery_rescue"):
-        known = _or_none(_read_batch, worker.model_runner, batch)
+        known = unless_changed("SGLang", _read_batch, worker.model_runner, batch)
     updates.before_step(was_idle=batch is not None and _starts_afresh(batch))
     with setting(_BATCH, known):
         return original(worker, batch, *args, **kwargs)
@@ -83,24 +81,11 @@ def _was_idle(batch: Any) -> bool:
     return batch.device != "cuda" or torch.cuda.current_stream().query()
 
 
-def _or_none(read: Original, *args: Any) -> Any:
-    try:
-        return read(*args)
-    except (AttributeError, ImportError, TypeError, KeyError) as error:
-        _say_dense(f"this SGLang's sampler has changed ({error!r})")
-        return None
-
-
-@cache
-def _say_dense(reason: str) -> None:
-    LOG.warning("logitsurgery: steps take the dense product, because %s.", reason)
-
-
 def _read_batch(runner: Any, batch: Any) -> _Batch | None:
     pipeline = runner.sampling_pipeline
     observed = runner.sampling_observer is not None or runner.forward_observer is not None
     if observed or pipeline.watermark is not None or type(pipeline.sampler).__module__ != "sglang.srt.layers.sampler":
-        _say_dense("a watermark, an observer or another sampler reads the logits")
+        say_dense("a watermark, an observer or another sampler reads the logits")
         return None
     requests = [sampling_of(request, runner.model_config.vocab_size) for request in batch.reqs]
     return _Batch(requests, will_sample=batch.forward_mode.is_decode() and None not in requests)
@@ -133,7 +118,7 @@ def _demand_in_place(runner: Any, forward_batch: Any) -> Demand | None:
 
 def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
     updates.before_step(was_idle=False)
-    demand = _or_none(_demand_in_place, runner, forward_batch)
+    demand = unless_changed("SGLang", _demand_in_place, runner, forward_batch)
     with setting(ASKED, demand):
         output = original(runner, forward_batch, *args, **kwargs)
     hide_states(runner.model, output.logits_output)
@@ -146,7 +131,7 @@ def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **
 
 def _sample(original: Original, runner: Any, logits_output: Any, forward_batch: Any, **kwargs: Any) -> Any:
     if is_unfinished(logits_output):
-        finish(logits_output, _or_none(_demand_at_sampling, runner, forward_batch))
+        finish(logits_output, unless_changed("SGLang", _demand_at_sampling, runner, forward_batch))
     return original(runner, logits_output, forward_batch, **kwargs)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from logitsurgery.runtime_patch.engine import vllm_steps
 from logitsurgery.runtime_patch.engine.drafters import LOG, Drafter
 from logitsurgery.runtime_patch.engine.vllm_rescue import is_plain, tokens_of
+from logitsurgery.runtime_patch.format.marker import DEFAULT_EXACT_TOP
 from logitsurgery.runtime_patch.heads.demand import TOLERANCE, Need
 from logitsurgery.runtime_patch.heads.dense import NoGain
 from logitsurgery.runtime_patch.heads.draft import (
@@ -24,7 +25,7 @@ def attach(model: Any, vllm_config: Any, model_config: Any) -> Drafter:
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
     is_greedy = getattr(vllm_config.speculative_config, "draft_sample_method", None) == "greedy"
-    need = Need(1) if is_greedy else Need(20, 1.0, TOLERANCE)
+    need = Need(1) if is_greedy else Need(DEFAULT_EXACT_TOP, 1.0, TOLERANCE)
     describe = functools.partial(_describe, model, model_config.get_vocab_size())
     drafter = Drafter(model_config.model, need, _keep_ids(vllm_config, model_config), describe)
     for module in model.modules():

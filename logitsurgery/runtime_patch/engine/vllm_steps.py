@@ -4,9 +4,7 @@ vLLM has two model runners. The second computes its logits just before it sample
 computes them before a grammar's mask has arrived, so that call is postponed until it has.
 """
 
-import logging
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -14,12 +12,12 @@ from torch import Tensor
 
 from logitsurgery.runtime_patch.engine import updates
 from logitsurgery.runtime_patch.engine.hooks import Hook, Original, install, missing, setting
+from logitsurgery.runtime_patch.engine.unrecognised import say_dense, unless_changed
 from logitsurgery.runtime_patch.engine.vllm_requests import sampling_of
 from logitsurgery.runtime_patch.engine.vllm_rescue import ASKED, POSTPONED, Phase
 from logitsurgery.runtime_patch.heads.demand import Demand, Sampling, needs_of, probe_roles
 from logitsurgery.runtime_patch.heads.dense import NoGain
 
-LOG = logging.getLogger("logitsurgery")
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _KNOWN_WORKERS = ("vllm.v1.worker.gpu_worker.Worker", "vllm.v1.worker.cpu_worker.CPUWorker")
 _FIRST_RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
@@ -84,26 +82,17 @@ def _densely(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _or_dense(find_demand: Callable[..., Demand | None], *args: Any) -> Demand | Phase:
-    try:
-        return find_demand(*args) or Phase.DENSE
-    except (AttributeError, ImportError, TypeError, KeyError) as error:
-        _say_dense(f"this vLLM's sampler has changed ({error!r})")
-        return Phase.DENSE
-
-
-@cache
-def _say_dense(reason: str) -> None:
-    LOG.warning("logitsurgery: steps take the dense product, because %s.", reason)
+    return unless_changed("vLLM", find_demand, *args) or Phase.DENSE
 
 
 def _is_recognised(runner: Any, sampler_module: str, processors: Any) -> bool:
     """Whether the logits go only to vLLM's own sampler and its own processors."""
     if type(runner.sampler).__module__ != sampler_module:
-        _say_dense(f"{type(runner.sampler).__name__} is not vLLM's usual sampler")
+        say_dense(f"{type(runner.sampler).__name__} is not vLLM's usual sampler")
         return False
     for processor in processors:
         if not type(processor).__module__.startswith(_BUILT_IN_PROCESSORS):
-            _say_dense(f"the logits processor {type(processor).__name__} may lift any token")
+            say_dense(f"the logits processor {type(processor).__name__} may lift any token")
             return False
     if runner.lora_config is None:
         return True
@@ -188,7 +177,7 @@ def _demand_of_second(runner: Any, batch: Any, grammar_output: Any) -> Demand | 
     if rescue is None or not batch.num_reqs or not _is_recognised(runner, _SECOND_SAMPLER, sampler.logits_processors):
         return None
     if runner.batch_sharder is not None:
-        _say_dense("with batch-sharded sampling each rank knows only some of the requests")
+        say_dense("with batch-sharded sampling each rank knows only some of the requests")
         return None
     noted = vars(sampler).get("logitsurgery_requests", {})
     requests = [noted.get(index) for index in batch.idx_mapping_np.tolist()]

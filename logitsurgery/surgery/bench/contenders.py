@@ -17,7 +17,8 @@ from logitsurgery.surgery.bench.products import FastestDense, Product, index_pro
 
 GREEDY = "rescue, greedy"
 REUSED_BUFFER = "pruned, reused buffer"
-_LIKE_REAL_SHARE = 0.022  # The share of its rows that granite-4.0-350m rescores on real text.
+# This lies near the middle of the shares of its rows that granite-4.0-350m rescores on different kinds of text.
+_LIKE_REAL_SHARE = 0.022
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,10 @@ def made_up_states(contenders: Contenders, count: int) -> Tensor:
         # The logits get a standard deviation of 3, as real ones have.
         return (mixed * (3 / weight[:256].float().std() / mixed.norm(dim=1, keepdim=True))).to(weight.dtype)
 
+    if head is None:
+        return states(0.5)
     low, high = 0.0, 1.0
-    for _ in range(7 if head else 0):
-        assert head is not None
+    for _ in range(7):
         middle, counts = (low + high) / 2, []
         for state in states(middle)[:8]:
             head(state[None], head.contract)

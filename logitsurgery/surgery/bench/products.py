@@ -98,7 +98,7 @@ def int4_product(weight: Tensor) -> Product:
 
 
 def index_product(weight: Tensor) -> Product:
-    """A faiss index of clusters of rows, which finds 20 tokens from about a sixth of the bytes. The rest get -inf."""
+    """A faiss index of clusters of rows, which finds 20 tokens from about a seventh of the rows. The rest get -inf."""
     try:
         import faiss
     except ImportError as error:

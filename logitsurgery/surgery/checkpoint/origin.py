@@ -20,6 +20,11 @@ def original_name(checkpoint: Checkpoint) -> str | None:
     return source["model"] if isinstance(source.get("model"), str) else None
 
 
+def name_to_credit(checkpoint: Checkpoint) -> str | None:
+    """The model that a checkpoint made from this one names as its original. That may be this one."""
+    return original_name(checkpoint) if checkpoint.marker else checkpoint.name
+
+
 def revision_of(checkpoint: Checkpoint) -> str | None:
     """The Hub commit of the original model, which may be `checkpoint` itself."""
     return checkpoint.marker.source.get("revision") if checkpoint.marker else checkpoint.revision
@@ -27,7 +32,7 @@ def revision_of(checkpoint: Checkpoint) -> str | None:
 
 def source_field(checkpoint: Checkpoint, output: Path) -> dict[str, str | None]:
     """What the marker of a checkpoint at `output` says, if that is made from `checkpoint`."""
-    name = original_name(checkpoint) if checkpoint.marker else checkpoint.name
+    name = name_to_credit(checkpoint)
     if name and os.path.isabs(name):
         return {"model": None, "path": relative_to(name, output), "revision": None}
     return {"model": name, "revision": revision_of(checkpoint)}

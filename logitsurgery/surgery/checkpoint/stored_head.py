@@ -69,7 +69,7 @@ class StoredHead:
         return selected
 
     def floats(self, rows: Sequence[int]) -> Tensor:
-        """[len(rows), H], dequantized. The rows ascend."""
+        """[len(rows), H], dequantized."""
         if self.method == "dense":
             return self.weight.rows(rows)
         state = {suffix: self._slice(suffix, rows) for suffix in self.layout.tensors}

@@ -57,9 +57,12 @@ class Stored:
         return self._read(0, self.nbytes, self.shape)
 
     def rows(self, rows: Sequence[int]) -> Tensor:
-        """The given rows, which must ascend, reading at most a chunk at a time."""
+        """The given rows, in their order, reading at most a chunk at a time."""
         step = max(1, CHUNK_BYTES // self.row_bytes)
         index = torch.tensor(rows, dtype=torch.int64)
+        if (index.diff() < 0).any():
+            ascending, order = index.unique(return_inverse=True)
+            return self.rows(ascending.tolist())[order]
         out = torch.empty((len(rows), self.row_bytes), dtype=torch.uint8)
         done = 0
         for wanted in index.split((index // step).unique_consecutive(return_counts=True)[1].tolist()):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
@@ -20,5 +19,4 @@ def head_rows(path: PathLike, token_ids: Iterable[int], *, trust_remote_code: bo
     rows = row_numbers(tokens, map(int, token_ids), checkpoint.name)
     if not rows:
         return head.floats([0])[:0]
-    ascending, order = torch.tensor(rows).unique(return_inverse=True)
-    return head.floats(ascending.tolist())[order]
+    return head.floats(rows)

@@ -43,7 +43,7 @@ def read_table(lines: Iterator[str], suffix: str, is_field: IsField) -> Records:
             yield line, Unreadable(reason)
             continue
         stripped = [cell.strip() for cell in cells]
-        if any(stripped) and stripped != names:  # RowBuffer files repeat their header.
+        if any(stripped) and stripped != names:  # Joined files repeat their header.
             yield line, _record(cells, names, delimiter)
 
 

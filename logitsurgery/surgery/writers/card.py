@@ -2,7 +2,7 @@
 
 from logitsurgery import __version__
 from logitsurgery.surgery.checkpoint.card import card_with_section
-from logitsurgery.surgery.checkpoint.origin import original_name, revision_of
+from logitsurgery.surgery.checkpoint.origin import name_to_credit, revision_of
 from logitsurgery.surgery.writers.plan import Made, Request, Summary
 
 _PLUGIN = "With `logitsurgery` installed beside the engine, where MODEL is this folder or its Hub id:"
@@ -11,7 +11,7 @@ _SERVE = "```sh\nvllm serve MODEL\npython -m sglang.launch_server --model-path M
 
 def model_card(request: Request, summary: Summary, made: Made, warnings: list[str]) -> bytes:
     checkpoint = request.checkpoint
-    name = original_name(checkpoint) if checkpoint.marker else checkpoint.name
+    name = name_to_credit(checkpoint)
     is_local = name is None or name.startswith("/")
     revision = revision_of(checkpoint)
     model = f"`{name}`" + (f" at revision `{revision}`" if revision else "")

@@ -24,8 +24,7 @@ class DrafterPlan(Plan):
 
     def make(self) -> Made:
         ids, vocab = torch.tensor(self.keepset.keep_ids), self.summary.full_vocab
-        ascending, order = torch.tensor(self.rows).unique(return_inverse=True)
-        weight = self.weight.rows(ascending.tolist())[order]
+        weight = self.weight.rows(self.rows)
         refuse_broken_rows(weight, self.keepset.keep_ids, self.rewrite.checkpoint.name)
         tensors: Tensors = {
             HEAD: Streamed.of(weight),

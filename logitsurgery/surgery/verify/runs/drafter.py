@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.drafter import Drafter, drafter_tokens, find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
@@ -61,8 +59,8 @@ def _check_rows(request: Request, drafter: Drafter, tokens: Sequence[int]) -> Fi
         for row in rows:
             if tokens[row] not in row_of:
                 return Findings.of_problem("head rows", f"{reference.name} has no row for token {tokens[row]}.")
-        ascending, order = torch.tensor([row_of[tokens[row]] for row in rows]).unique(return_inverse=True)
-        ours, theirs = drafter.head.rows(rows).float(), weight.rows(ascending.tolist())[order].float()
+        ours = drafter.head.rows(rows).float()
+        theirs = weight.rows([row_of[tokens[row]] for row in rows]).float()
         if ours.shape != theirs.shape:
             return Findings.of_problem("head rows", f"The head's width differs from that of {reference.name}.")
         wrong = (ours != theirs).any(1).nonzero()[:, 0]

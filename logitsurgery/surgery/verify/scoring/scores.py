@@ -15,7 +15,7 @@ from logitsurgery.surgery.inference.runner import Head, Runner
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import progress
 
-_DECODE_BATCH = 8  # A rescued head turns to its dense product for larger batches.
+_DECODE_BATCH = 8  # It is small, because a rescued head takes the dense product for a large batch.
 
 
 @dataclass(frozen=True)
