@@ -9,8 +9,8 @@ from torch import Tensor
 
 from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED
 
-# The total variation by which estimates may move a distribution. On real models, rounding to bf16 moves it by 0.005
-# or more. A logprob that is returned has the estimates in its normalizer, so it gets a tighter limit.
+# The budget for the total variation by which estimates move a distribution. It keeps them below the effect of rounding
+# to bf16 on real models. A logprob that is returned has the estimates in its normalizer, so it gets a smaller budget.
 TOLERANCE = 0.002
 LOGPROB_TOLERANCE = 0.0005
 # To certify more top tokens than this, so many rows would be rescored that the dense product is faster.
