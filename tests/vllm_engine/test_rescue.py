@@ -108,10 +108,23 @@ def lose_the_first_ranks_screen(worker):
         worker.get_model().logitsurgery_rescue.head = None
 
 
-def test_two_ranks_equal_one(zoo, requests, expected, capfd, monkeypatch):
+def class_and_rows(model):
+    return type(model).__name__, len(model.model.embed_tokens.weight), model.lm_head.num_embeddings_per_partition
+
+
+@pytest.mark.parametrize(
+    ("architecture", "embedding_rows"), [("LlamaForCausalLM", tiny.VOCAB // 2), ("WholeEmbeddingLlama", tiny.VOCAB)]
+)
+def test_two_ranks_equal_one(zoo, requests, expected, capfd, monkeypatch, architecture, embedding_rows):
     monkeypatch.setenv("LOGITSURGERY_AUDIT", "1")
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # This lets a function be sent to the workers.
-    with start(zoo.peaked(), tensor_parallel_size=2, **RESCUE) as llm:
+    settings = {
+        **RESCUE,
+        "hf_overrides": {**RESCUE["hf_overrides"], "architectures": [architecture]},
+        "model_class_overrides": {"WholeEmbeddingLlama": "tests.vllm_engine.whole_embedding:WholeEmbeddingLlama"},
+    }
+    with start(zoo.peaked(), tensor_parallel_size=2, **settings) as llm:
+        assert llm.apply_model(class_and_rows) == [(architecture, embedding_rows, tiny.VOCAB // 2)] * 2
         found = ask_each(llm, TINY_PROMPTS, requests, 12)
         llm.collective_rpc(lose_the_first_ranks_screen)
         assert agree(ask(llm, TINY_PROMPTS, params_of(requests["regex"])), expected["regex"])
