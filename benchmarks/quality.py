@@ -16,12 +16,9 @@ from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.verify.scoring.scores import run_body
+from tests.screens import total_variation
 
 WITH_LOGPROBS = Demand((need_of(Sampling(temperature=0, logprobs=DEFAULT_EXACT_TOP), DEFAULT_EXACT_TOP),))
-
-
-def total_variation(logits, exact):
-    return (logits.softmax(-1) - exact.softmax(-1)).abs().sum(-1) / 2
 
 
 @torch.inference_mode()
