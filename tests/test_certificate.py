@@ -146,7 +146,9 @@ def test_roles_follow_what_the_sampler_does():
         logits[:, 1] = -torch.inf
         logits[0, 2] = (logits[0, 2] + 1) / 2
 
-    assert probe_roles(edit, 2, 4, "cpu").tolist() == [[0, UNRANKED, UNRANKED | EXACT, 0], [0, UNRANKED, 0, 0]]
+    roles = probe_roles(edit, [1, 5], 4, "cpu")
+    assert roles.states == (1, 5)
+    assert roles.flags.tolist() == [[0, UNRANKED, UNRANKED | EXACT, 0], [0, UNRANKED, 0, 0]]
 
 
 @pytest.mark.parametrize(

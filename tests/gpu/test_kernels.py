@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from logitsurgery.runtime_patch.heads.demand import TOLERANCE, Demand, Need
+from logitsurgery.runtime_patch.heads.demand import TOLERANCE, Demand, Need, Roles
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels import reference
 from logitsurgery.runtime_patch.kernels.choose import KERNELS
@@ -83,7 +83,7 @@ def test_each_state_has_its_own_need_and_roles(kernel):
     roles[2, true[2].argsort()[:50]] = UNRANKED | EXACT  # This is a bias on the least likely.
     roles[3, 3:] = UNRANKED  # Fewer tokens are allowed than are asked for.
     head, needs = rescued(weight), (Need(200), Need(1), Need(5, 1.0, TOLERANCE), Need(20))
-    found = head(states, Demand(needs, roles))
+    found = head(states, Demand(needs, Roles((1, 2, 3), roles[1:])))
     for index, need in enumerate(needs):
         one = slice(index, index + 1)
         assert top_is_exact(found[one], states[one], weight, None, need.top_k, roles[one] & UNRANKED == 0)
@@ -121,7 +121,7 @@ def test_padded_rows_and_a_later_ranks_share(kernel):
     weight, states = case(kernel, vocab=2048, batch=2)
     head, roles = rescued(weight, tokens=range(5000, 7000)), torch.full((2, 7000), UNRANKED, device=weight.device)
     roles[:, 5100:5110] = 0
-    found = head(states, Demand((Need(10),), roles.to(torch.uint8)))
+    found = head(states, Demand((Need(10),), Roles((0, 1), roles.to(torch.uint8))))
     assert found.shape == (2, 2048) and found[:, 2000:].eq(0).all()
     assert is_exact(found, states, weight)[:, 100:110].all() and head.rescored.tolist() == [10, 10]
 

@@ -147,4 +147,4 @@ def _demand_at_sampling(runner: Any, forward_batch: Any) -> Demand | None:
     def edit(probe: Tensor) -> None:
         _adjust_before_watermark(probe, forward_batch.sampling_info)
 
-    return Demand(needs, probe_roles(edit, len(needs), forward_batch.sampling_info.vocab_size, head.rows.device))
+    return Demand(needs, probe_roles(edit, range(len(needs)), forward_batch.sampling_info.vocab_size, head.rows.device))

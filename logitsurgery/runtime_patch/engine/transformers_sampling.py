@@ -82,4 +82,4 @@ class DemandUpdater(transformers.StoppingCriteria):
         def edit(probe: Tensor) -> Tensor:
             return transformers.LogitsProcessorList(plan.edits)(tokens, probe)
 
-        return Demand((plan.need,), probe_roles(edit, len(tokens), plan.vocab, tokens.device))
+        return Demand((plan.need,), probe_roles(edit, range(len(tokens)), plan.vocab, tokens.device))

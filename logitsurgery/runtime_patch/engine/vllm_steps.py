@@ -151,7 +151,7 @@ def _demand_of_first(runner: Any, state: Any, grammar_output: Any) -> Demand | N
         batch.update_async_output_token_ids()
         return runner.sampler.apply_logits_processors(probe, batch.sampling_metadata, False)
 
-    return Demand(needs, probe_roles(edit, len(needs), vocab, runner.device))
+    return Demand(needs, probe_roles(edit, range(len(needs)), vocab, runner.device))
 
 
 def _execute_second(original: Original, runner: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -202,7 +202,7 @@ def _demand_of_second(runner: Any, batch: Any, grammar_output: Any) -> Demand | 
             probe = processor.apply(probe, context)
         return probe
 
-    return Demand(needs, probe_roles(edit, len(batch.logits_indices), runner.vocab_size, runner.device))
+    return Demand(needs, probe_roles(edit, range(len(batch.logits_indices)), runner.vocab_size, runner.device))
 
 
 def _logits_context(batch: Any) -> Any:

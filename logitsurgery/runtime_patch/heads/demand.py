@@ -29,9 +29,17 @@ class Need:
 
 
 @dataclass(frozen=True)
+class Roles:
+    """The tokens that the sampler will ban or change, for the states that have a mask or a penalty."""
+
+    states: tuple[int, ...]  # In ascending order.
+    flags: Tensor  # [len(states), vocabulary] uint8, as in `kernels.interface`.
+
+
+@dataclass(frozen=True)
 class Demand:
     needs: tuple[Need, ...]  # One for each state, or one for them all.
-    roles: Tensor | None = None  # [M, vocabulary] uint8, as in `kernels.interface`.
+    roles: Roles | None = None  # From `probe_roles`.
 
 
 @dataclass(frozen=True)
@@ -77,14 +85,18 @@ def needs_of(
     return tuple(needs)
 
 
-def probe_roles(edit: Callable[[Tensor], Tensor | None], batch: int, vocab: int, device: torch.device) -> Tensor:
+def probe_roles(
+    edit: Callable[[Tensor], Tensor | None], edited_states: Sequence[int], vocab: int, device: torch.device
+) -> Roles:
     """Find the tokens that a sampler will ban or change, by letting it edit logits that are all the same.
 
-    `edit` must treat each logit on its own, and keep no state. It may work in place. A changed token is made exact,
-    and neither kind counts towards the top k. So whatever the edits are, the best k tokens afterwards are exact.
+    `edited_states` are the states of the step that have a mask or a penalty, in ascending order. `edit` is given
+    [len(edited_states), vocab] fp32 logits. It must treat each logit on its own and keep no state, and may work in
+    place. A changed token is made exact, and neither kind counts towards the top k. So whatever the edits are, the
+    best k tokens afterwards are exact.
     """
-    probe = torch.full((batch, vocab), _PROBE, dtype=torch.float32, device=device)
+    probe = torch.full((len(edited_states), vocab), _PROBE, dtype=torch.float32, device=device)
     edited = edit(probe)
     edited = probe if edited is None else edited
     changed, possible = (edited != _PROBE).view(torch.uint8), (edited != -torch.inf).view(torch.uint8)
-    return (possible * EXACT).add_(UNRANKED).mul_(changed)
+    return Roles(tuple(edited_states), (possible * EXACT).add_(UNRANKED).mul_(changed))

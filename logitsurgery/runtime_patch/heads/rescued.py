@@ -26,10 +26,13 @@ _HOT, _HOT_STATES = 1.2, 6
 
 
 class RescuedHead:
-    """Raises NoGain if no screen runs here, is right, and beats the dense product."""
+    """Raises NoGain if no screen runs here, is right, and beats the dense product.
 
-    def __init__(self, name: str, dense: DenseHead, settings: RescueSettings) -> None:
-        self.name, self.settings = name, settings
+    An engine sets `hides_host_time` if it queues steps ahead of the device, or replays them from a CUDA graph.
+    """
+
+    def __init__(self, name: str, dense: DenseHead, settings: RescueSettings, hides_host_time: bool = False) -> None:
+        self.name, self.settings, self.hides_host_time = name, settings, hides_host_time
         self.contract = Demand((Need(settings.exact_top, 1.0, TOLERANCE),))  # For a caller that says nothing.
         self.audit = Audit(name, settings.audit) if settings.audit else None
         self.rescored: Tensor | None = None  # [M] the rows that the last step rescored, or None if it was dense.
@@ -61,6 +64,16 @@ class RescuedHead:
     def nbytes(self) -> int:
         return sum(option.screen.nbytes for option in self.options)
 
+    @property
+    def largest_batch(self) -> int:
+        """No step with more states is screened."""
+        return max(table[-1][0] for table in (self.greedy_table, self.full_table) if table)
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that the head keeps on the device between steps. No step changes them."""
+        kept = [tensor for option in self.options for tensor in option.screen.tensors()]
+        return kept if self.roles is None else [*kept, self.roles]
+
     def describe(self) -> str:
         kernels = " and ".join(option.kernel.name for option in self.options)
         share = self.nbytes / self.rows.nbytes
@@ -88,12 +101,15 @@ class RescuedHead:
         padding = self.dense.weight.shape[0] - logits.shape[1]
         return F.pad(logits, (0, padding)) if padding else logits
 
-    def screens(self, batch: int, needs: tuple[Need, ...]) -> bool:
-        """Whether such a step would use a screen. If not, there is no point in working out its roles."""
+    def screens(self, batch: int, needs: tuple[Need, ...], edited: int = 0) -> bool:
+        """Whether a step would use a screen, if `edited` of its states have a mask or a penalty. Ask before probing."""
         return bool(needs) and self._option_for(batch, needs) is not None
 
-    def refresh(self, dense: DenseHead) -> None:
-        """Rebuild the screens for new weights. They keep their addresses, which CUDA graphs may have recorded."""
+    def refresh(self, dense: DenseHead, screen_is_intact: bool = True) -> None:
+        """Rebuild the screens for new weights. They keep their addresses, which CUDA graphs may have recorded.
+
+        Pass `screen_is_intact=False` if the memory of `tensors()` was discarded. Then none of it is read.
+        """
         if dense.rows.shape != self.rows.shape:
             raise NoGain("its head has changed shape")
         with _building(dense.weight.device):
@@ -148,8 +164,11 @@ class RescuedHead:
         batch, roles = states.shape[0], demand.roles
         if states.shape[1] != self.rows.shape[1] or states.device != self.rows.device:
             return False
-        if roles is not None and (roles.shape[0] != batch or roles.shape[1] < self.dense.tokens.stop):
-            return False
+        if roles is not None:
+            if len(roles.flags) != len(roles.states) or roles.flags.shape[1] < self.dense.tokens.stop:
+                return False
+            if not all(0 <= state < batch for state in roles.states):
+                return False
         return batch > 0 and len(demand.needs) in (1, batch)
 
     def _option_for(self, batch: int, needs: tuple[Need, ...]) -> Option | None:
@@ -168,8 +187,9 @@ class RescuedHead:
         batch, tokens, transform = states.shape[0], self.dense.tokens, self.dense.transform
         roles = None if self.roles is None else self.roles.expand(batch, -1)
         if demand.roles is not None:
-            mine = demand.roles[:, tokens.start : tokens.stop]
-            roles = mine.contiguous() if roles is None else mine | roles
+            mine = states.new_zeros((batch, len(tokens)), dtype=torch.uint8)
+            mine[list(demand.roles.states)] = demand.roles.flags[:, tokens.start : tokens.stop]
+            roles = mine if roles is None else mine | roles
         seeds = max(_LEAST_SEEDS, self.settings.candidates, 2 * max(need.top_k for need in demand.needs))
         needs = _needs_tensor(demand.needs, states)
         return Step(
