@@ -28,6 +28,7 @@ SELECT = -m "not extended"
 test-vllm:
 	tests/vllm_engine/install.sh .venv-vllm
 	.venv-vllm/bin/pytest tests/vllm_engine $(SELECT)
+	TESTED_VLLM=0.32 .venv-vllm/bin/pytest tests/vllm_engine $(SELECT)
 
 test-sglang:
 	tests/sglang_engine/install.sh .venv-sglang

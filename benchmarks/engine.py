@@ -2,7 +2,14 @@
 
 import os
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+from logitsurgery.runtime_patch.engines.common.state import state_of
+from logitsurgery.runtime_patch.engines.vllm import runner_v1, runner_v2
+from logitsurgery.runtime_patch.engines.vllm.contract import VLLM
+
+# A stopwatch round the head would otherwise count as foreign code, and make every step dense.
+vars(VLLM)["packages"] = VLLM.packages | {"benchmarks", "__main__"}
 
 
 def start_engine(model, **settings):
@@ -15,6 +22,22 @@ def start_engine(model, **settings):
     defaults = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 1024}
     llm = LLM(model, distributed_executor_backend="uni", **defaults | settings)
     return llm, llm.collective_rpc(lambda worker: worker.model_runner)[0]
+
+
+def module_for(runner):
+    """Our module for this model runner."""
+    return runner_v2 if hasattr(runner, "req_states") else runner_v1
+
+
+@contextmanager
+def without_screens(*models):
+    """The models serve on their own heads, and no request is read."""
+    with ExitStack() as stack:
+        for state in map(state_of, models):
+            stack.enter_context(replaced(state.rescue, "head", None))
+            if state.planner:
+                stack.enter_context(replaced(state.planner, "largest_batch", 0))
+        yield
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Rescue against vLLM's own head, in one real engine. The two take turns, so the machine's drift falls on both.
 
 The rescued head's time includes finding out what each request needs, which runs its masks and penalties once more.
+On a CPU vLLM 0.35 interprets its sampler, so there only the head is timed. Set TESTED_VLLM=0.32 for whole requests.
 """
 
 import statistics
@@ -11,8 +12,11 @@ from itertools import cycle
 import torch
 
 from benchmarks.common import GRANITE, parser, table, target
-from benchmarks.engine import Stopwatch, replaced, start_engine
-from logitsurgery.runtime_patch.engine import vllm_steps
+from benchmarks.engine import Stopwatch, module_for, replaced, start_engine, without_screens
+from logitsurgery.runtime_patch.engines.common.hooks import setting
+from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
+from logitsurgery.runtime_patch.engines.common.state import state_of
+from logitsurgery.runtime_patch.engines.vllm import runner_v1
 from logitsurgery.surgery.bench.products import FastestDense
 from logitsurgery.surgery.bench.timing import describe, median_ratio, time_in_rounds
 
@@ -73,14 +77,14 @@ def decode(llm, stopwatch, prompts, options, steps):
     return Decoded(*map(statistics.mean, zip(*times, strict=True)), [tokens[name] for name in sorted(tokens)])
 
 
-def time_requests(llm, rescue, stopwatch, batch, rounds, steps):
+def time_requests(llm, model, stopwatch, batch, rounds, steps):
     """Prints a table, and returns the head's speed-up for each kind of request."""
     rows, speedups = [], {}
     for name, options in REQUESTS.items():
         own, rescued = [], []
         for turn in range(rounds):
             prompts = [PROMPTS[(turn + offset) % len(PROMPTS)] for offset in range(batch)]
-            with replaced(rescue, "head", None):
+            with without_screens(model):
                 own.append(decode(llm, stopwatch, prompts, options, steps))
             rescued.append(decode(llm, stopwatch, prompts, options, steps))
         heads = [[one.head_seconds for one in side] for side in (own, rescued)]
@@ -121,11 +125,12 @@ def time_batches(model, rescue, states):
         shares = []
 
         def own(feed=feeds[0]):
-            with replaced(rescue, "head", None):
+            with without_screens(model):
                 model.compute_logits(next(feed))
 
         def rescued(feed=feeds[1], shares=shares):
-            model.compute_logits(next(feed))
+            with setting(DEMAND, rescue.head.contract):
+                model.compute_logits(next(feed))
             if rescue.head.rescored is not None:
                 shares.append(rescue.head.rescored)
 
@@ -147,17 +152,19 @@ def main():
     options = options.parse_args()
     llm, runner = start_engine(options.model, dtype=options.dtype)
     model, stopwatch = runner.get_model(), Stopwatch()
-    rescue = model.logitsurgery_rescue
+    rescue = state_of(model).rescue
     print(f"{type(model).__name__} on {describe(torch.device('cpu'))} has {rescue.head.describe()}")
     stopwatch.watch(model, "compute_logits")
-    stopwatch.watch(vllm_steps, "_demand_of_first")
+    stopwatch.watch(module_for(runner), "demand_of")
 
     by_batch = time_batches(model, rescue, real_states(llm, model, stopwatch))
-    one = time_requests(llm, rescue, stopwatch, 1, 5, options.steps)
-    eight = time_requests(llm, rescue, stopwatch, 8, 2, options.steps)
     target("the contract for one state", by_batch[1], 3.5, at_least=True)
     target("the contract for eight states", by_batch[8], 2, at_least=True)
     target("the worst batch size", min(by_batch.values()), 0.95, at_least=True)
+    if module_for(runner) is not runner_v1:
+        return
+    one = time_requests(llm, model, stopwatch, 1, 5, options.steps)
+    eight = time_requests(llm, model, stopwatch, 8, 2, options.steps)
     for name in ("greedy", "Qwen's defaults", "Gemma's defaults"):
         target(f"{name} for one sequence", one[name], 2.5, at_least=True)
     target("the worst request", min(*one.values(), *eight.values()), 0.95, at_least=True)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import logitsurgery
 from benchmarks.common import SMOLLM2, parser, read_records, scratch, table, target, write_records
-from benchmarks.engine import Stopwatch, replaced, start_engine
+from benchmarks.engine import Stopwatch, replaced, start_engine, without_screens
+from logitsurgery.runtime_patch.engines.common.state import state_of
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.surgery.keepset.acceptance import tokens_a_step
 
@@ -86,16 +87,15 @@ def main():
 
     config = {"method": "draft_model", "model": SMOLLM2, "num_speculative_tokens": DRAFT_TOKENS}
     llm, runner = start_engine(options.model, dtype=options.dtype, speculative_config=config, disable_log_stats=False)
-    draft_model, stopwatch = runner.drafter.model, Stopwatch()
+    draft_model, stopwatch = runner.get_draft_model(), Stopwatch()
     stopwatch.watch(draft_model, "compute_logits")
-    screens = (runner.get_model().logitsurgery_rescue, draft_model.lm_head.logitsurgery_rescue)
 
     def run(kind, prompts):
         with ExitStack() as stack:
-            for rescue in screens if kind != "rescue" else ():
-                stack.enter_context(replaced(rescue, "head", None))
+            if kind != "rescue":
+                stack.enter_context(without_screens(runner.get_model(), draft_model))
             if kind == "keepset":
-                stack.enter_context(replaced(draft_model.logits_processor.logitsurgery_drafter, "keep_ids", keep_ids))
+                stack.enter_context(replaced(state_of(draft_model).drafter, "keep_ids", keep_ids))
             return speculate(llm, stopwatch, prompts, options.new_tokens)
 
     rows, rescue_gaps, estimate_gaps = [], [], []

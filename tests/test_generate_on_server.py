@@ -4,7 +4,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from signal import SIGINT, pthread_kill
+from signal import SIGINT, default_int_handler, pthread_kill, signal
 
 import pytest
 
@@ -120,6 +120,15 @@ def test_the_limit_holds_for_reasoning(generate, server):
     assert generate(tiny.sentences(48), max_tokens=50).sources[0].tokens == 50 and len(server.asked) == 8
 
 
+@pytest.fixture
+def interruptible():
+    """A process that starts in the background inherits SIGINT as ignored."""
+    before = signal(SIGINT, default_int_handler)
+    yield
+    signal(SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_does_not_wait_for_the_server(generate, server):
     released, answered = threading.Event(), threading.Event()
 

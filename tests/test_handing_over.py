@@ -18,6 +18,7 @@ CARD = "---\nlicense: apache-2.0\ntags:\n- chat\n---\n# The publisher's card\n\n
     [
         ({}, ["512 of 1,024 rows", "never write the other 512 tokens", "vllm serve", "load_model"]),
         ({"quantize": "w8a8"}, ["quantized to w8a8", "changes the logits", "Blackwell"]),
+        ({"quantize": "w8a16"}, ["quantized to w8a16", "only on a GPU"]),
         ({"rescue": True}, ["No weight differs", "MB of memory", "vllm serve"]),
     ],
     ids=["pruned", "quantized", "rescued"],

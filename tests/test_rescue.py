@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import logitsurgery
-from logitsurgery.runtime_patch.engine import transformers_sampling
-from logitsurgery.runtime_patch.engine.transformers_rescue import attach_rescue
+from logitsurgery.runtime_patch.engines.transformers import requests as transformers_requests
+from logitsurgery.runtime_patch.engines.transformers.rescue import attach_rescue
 from logitsurgery.runtime_patch.heads.demand import Demand, Need
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from tests import tiny
@@ -106,7 +106,7 @@ def test_generate_gives_the_dense_heads_tokens_through_the_screen(peaked, monkey
 
     expected = generate(stock(peaked))
     assert generate(model).equal(expected) and used_screen(model)
-    monkeypatch.setattr(transformers_sampling.DemandUpdater, "demand", Demand((Need(1),)))
+    monkeypatch.setattr(transformers_requests.DemandUpdater, "demand", Demand((Need(1),)))
     assert not generate(model).equal(expected), "without its guard this request should go wrong"
 
 

@@ -164,9 +164,9 @@ def write_jsonl(path, records):
     return Path(path)
 
 
-def save_peaked(folder, family="llama", seed=0, **overrides):
+def save_peaked(folder, family="llama", seed=0, families=FAMILIES, **overrides):
     """A checkpoint whose logits spread as a trained model's do, so that a rescued head leaves most as estimates."""
-    architecture, settings = FAMILIES[family]
+    architecture, settings = families[family]
     model = build(architecture, {**settings, **overrides}, seed)
     model.get_output_embeddings().weight.data *= 5
     model.save_pretrained(folder)

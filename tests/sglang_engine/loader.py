@@ -14,7 +14,8 @@ from sglang.srt.model_loader import get_model
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
-from logitsurgery.runtime_patch import sglang_adapter
+from logitsurgery.runtime_patch.engines.common.state import state_of
+from logitsurgery.runtime_patch.engines.sglang.load import attach
 
 
 def start_runtime(model, meeting_file, rank=0, ranks=1):
@@ -31,8 +32,14 @@ def load(path, load_format="auto", dtype="float32", is_drafter=False, **settings
     model = get_model(
         model_config=config, load_config=LoadConfig(load_format=load_format), device_config=DeviceConfig("cpu")
     )
-    sglang_adapter.attach(model, config, is_drafter)
+    attach(model, config, is_drafter)
     return model
+
+
+def rescue_of(model):
+    """None unless the model has a screen."""
+    state = state_of(model)
+    return state.rescue if state and state.rescue and state.rescue.head else None
 
 
 def head_of(model):

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -20,7 +18,7 @@ from logitsurgery import SurgeryError
 from logitsurgery.runtime_patch import sglang_adapter
 from tests import tiny
 from tests.sglang_engine.conftest import DROPPED, KEPT, SCHEMES, assert_right
-from tests.sglang_engine.loader import decode, load
+from tests.sglang_engine.loader import decode, load, rescue_of
 
 TOKENS = list(range(300, 312))
 DENSE = ["pruned", "finite"]
@@ -287,33 +285,4 @@ def test_a_processor_with_arithmetic_of_its_own(zoo, monkeypatch):
     monkeypatch.setattr("sglang.srt.models.llama.LogitsProcessor", Halved)
     hidden, expected = zoo.run("llama", TOKENS, "pruned")
     assert_right(decode(load(zoo.path("llama", "pruned")), hidden), expected / 2)
-    assert not hasattr(load(zoo.path("llama", "rescued")), "logitsurgery_rescue")
-
-
-def test_a_moved_setting_names_the_tested_version(zoo, monkeypatch):
-    monkeypatch.delattr("sglang.srt.beam_search.trie_config.TRIE_OUTPUT_HEAD_CONFIG_KEY")
-    with pytest.raises(SurgeryError, match=r"tested with SGLang 1\.0\.1"):
-        load(zoo.path("llama", "pruned"))
-    load(zoo.path("llama"))
-
-
-MOVED = """
-import sys
-from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.layers.logits_processor import LogitsProcessor
-from sglang.srt.plugins import load_plugins
-
-del LogitsProcessor._get_logits
-load_plugins()
-ModelConfig(sys.argv[1])
-print("ordinary is fine")
-ModelConfig(sys.argv[2])
-"""
-
-
-def test_a_moved_hook_names_the_tested_version(zoo):
-    command = [sys.executable, "-c", MOVED, zoo.path("llama"), zoo.path("llama", "pruned")]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert "ordinary is fine" in result.stdout, result.stderr
-    assert "LogitsProcessor._get_logits" in result.stderr
-    assert "tested with SGLang 1.0.1" in result.stderr
+    assert not rescue_of(load(zoo.path("llama", "rescued")))

@@ -12,16 +12,20 @@ from sglang.srt import runtime_context as context
 from sglang.srt.layers.logits_processor import LogitsMetadata
 from sglang.srt.lora.backend.base_backend import BaseLoRABackend
 from sglang.srt.lora.layers import ParallelLMHeadWithLoRA
+from sglang.srt.managers.io_struct import RpcReqInput
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_loader.loader import ShardedStateLoader
+from sglang.srt.utils.common import TypeBasedDispatcher
 from torch._subclasses import FakeTensorMode
 
-from logitsurgery.runtime_patch.engine import sglang_drafters, updates
-from logitsurgery.runtime_patch.engine.hooks import setting
-from logitsurgery.runtime_patch.engine.sglang_rescue import ASKED
+from logitsurgery.runtime_patch.engines.common import updates
+from logitsurgery.runtime_patch.engines.common.hooks import setting
+from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
+from logitsurgery.runtime_patch.engines.sglang import drafters
+from logitsurgery.runtime_patch.kernels import screen
 from tests import tiny
 from tests.sglang_engine.conftest import DROPPED, KEPT, assert_right
-from tests.sglang_engine.loader import decode, head_of, load, start_runtime
+from tests.sglang_engine.loader import decode, head_of, load, rescue_of, start_runtime
 
 pytestmark = pytest.mark.usefixtures("runtime")
 TOKENS = list(range(300, 312))
@@ -33,8 +37,8 @@ def switch(monkeypatch):
 
 
 def screened(model, hidden):
-    head = model.logitsurgery_rescue.head
-    with setting(ASKED, head.contract):
+    head = rescue_of(model).head
+    with setting(DEMAND, head.contract):
         logits = decode(model, hidden)
     assert head.rescored is not None
     return logits
@@ -79,7 +83,7 @@ def test_a_head_that_lora_wraps_is_dense(zoo, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(torch, "tensor", lambda *args, pin_memory=False, **kwargs: make_tensor(*args, **kwargs))
         model.lm_head = ParallelLMHeadWithLoRA(model.lm_head, BaseLoRABackend(1, torch.device("cpu")))
-    with setting(ASKED, model.logitsurgery_rescue.head.contract):
+    with setting(DEMAND, rescue_of(model).head.contract):
         assert_right(decode(model, hidden), expected)
 
 
@@ -111,8 +115,48 @@ def test_multi_item_scoring_is_dense(zoo):
 
 def test_deterministic_inference_serves_on_its_own_head(zoo, caplog):
     with context.get_exec().deterministic.override(enable_deterministic_inference=True):
-        assert not hasattr(load(zoo.path("llama")), "logitsurgery_rescue")
+        assert not rescue_of(load(zoo.path("llama")))
     assert "because deterministic inference is on" in caplog.text
+
+
+def test_an_error_while_the_screen_is_built(zoo, caplog, monkeypatch):
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(screen.Encoder, "__init__", fail)
+    hidden, expected = zoo.run("llama", TOKENS)
+    assert_right(decode(load(zoo.path("llama")), hidden), expected)
+    assert "serves on its own head, because OutOfMemoryError was raised" in caplog.text
+
+
+def test_any_message_to_the_scheduler_may_edit_a_row(zoo):
+    model, (hidden, expected) = load(zoo.path("llama-peaked")), zoo.run("llama-peaked", TOKENS)
+    best = expected[0].argmax()
+
+    def edit(_):
+        model.lm_head.weight.data[90] = 2 * model.lm_head.weight[best]
+
+    TypeBasedDispatcher([(RpcReqInput, edit)])(RpcReqInput(method="edit"))
+    updates.before_step()
+    assert screened(model, hidden)[0].argmax() == 90
+
+
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "DSPARK", "EAGLE with a draft keepset"])
+def test_a_target_gets_no_screen_that_nothing_would_use(zoo, caplog, monkeypatch, algorithm):
+    if "keepset" in algorithm:
+        monkeypatch.setenv("LOGITSURGERY_DRAFT_KEEPSET", str(zoo.keepset))
+    with context.get_spec().override(speculative_algorithm=algorithm.split()[0]):
+        assert not rescue_of(load(zoo.path("llama")))
+    assert "because SGLang verifies drafts with the dense product" in caplog.text
+
+
+def test_a_screen_for_a_drafter_says_so_and_goes_if_the_drafter_has_its_own_head(zoo, caplog):
+    hidden, expected = zoo.run("llama", TOKENS)
+    with context.get_spec().override(speculative_algorithm="EAGLE3"), caplog.at_level("INFO", "logitsurgery"):
+        target, drafter = load(zoo.path("llama-peaked")), load(zoo.path("llama"), is_drafter=True)
+    assert rescue_of(target) and "Only its drafter uses the screen" in caplog.text
+    assert_right(decode(drafter, hidden), expected)
+    assert not rescue_of(target) and "its drafter has a head of its own" in caplog.text
 
 
 def eagle_for(target, zoo):
@@ -126,7 +170,7 @@ def eagle_for(target, zoo):
 def test_a_drafter_shares_the_targets_screen(zoo):
     target, (hidden, expected) = load(zoo.path("llama-peaked")), zoo.run("llama-peaked", TOKENS)
     assert decode(eagle_for(target, zoo), hidden).argmax(1).equal(expected.argmax(1))
-    assert target.logitsurgery_rescue.head.rescored.max() < tiny.VOCAB / 2
+    assert rescue_of(target).head.rescored.max() < tiny.VOCAB / 2
 
 
 def test_a_draft_keepset_leaves_the_target_alone_and_follows_its_weights(zoo, monkeypatch):
@@ -137,7 +181,7 @@ def test_a_draft_keepset_leaves_the_target_alone_and_follows_its_weights(zoo, mo
     assert_right(decode(target, hidden), expected)
 
     target.load_weights([("lm_head.weight", -target.lm_head.weight)])
-    updates.before_step(was_idle=False)
+    updates.before_step()
     assert_right(decode(drafter, hidden)[:, KEPT], -expected[:, KEPT])
     assert_contract(screened(target, hidden), -expected)
 
@@ -152,7 +196,7 @@ def dflash_drafts(target, drafter_path, hidden):
         worker, hidden_states=hidden, lm_head=head_of(target)
     )
     sampler = _DflashDraftSampler(weight=head_of(target).weight, block_size=4, num_org=0, org_vocab_start=0, max_bs=3)
-    sglang_drafters._note_dflash_sampler(lambda _: sampler, worker)(hidden)
+    drafters._note_dflash_sampler(lambda _: sampler, worker)(hidden)
     assert sampler.out.equal(eager.view(3, 4)[:, 1:].flatten())
     return eager
 
@@ -163,8 +207,9 @@ def on_one_of_two_ranks(rank, meeting_file, paths, keepset, hidden):
     with torch.no_grad():
         models = {family: load(path) for family, path in paths.items()}
         found = {family: screened(model, hidden[family]) for family, model in models.items()}
-        target, states = models["llama-peaked"], hidden["llama-peaked"]
+        target, states = load(paths["llama-peaked"]), hidden["llama-peaked"]  # A drafter follows the last target.
         found["rescued drafts"] = dflash_drafts(target, paths["llama-peaked"], states)
+        assert rescue_of(target).counts.screened == 2
         os.environ["LOGITSURGERY_DRAFT_KEEPSET"] = str(keepset)
         found["short drafts"] = dflash_drafts(target, paths["llama-peaked"], states)
         found["short"] = decode(eagle_for(target, SimpleNamespace(path=lambda _: paths["llama-peaked"])), states)

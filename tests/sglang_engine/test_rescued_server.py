@@ -43,11 +43,20 @@ DENSE = {
 KINDS = SCREENED | DENSE
 
 
+def sampling_of(name):
+    return {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True, **KINDS[name][0]}
+
+
+def ask_mixed(client):
+    """One batch, in which requests with and without masks take turns."""
+    samplings = [sampling_of(name) for name in ("greedy", "logit_bias", "greedy", "regex", "penalties", "greedy")]
+    answers = post(client, "/generate", input_ids=PROMPTS * 2, sampling_params=samplings)
+    return [answer["output_ids"] for answer in answers]
+
+
 def ask(client, name):
     """For each prompt its tokens, and every logprob that came with them."""
-    sampling, rest = KINDS[name]
-    sampling = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True, **sampling}
-    answers = post(client, "/generate", input_ids=PROMPTS, sampling_params=sampling, **rest)
+    answers = post(client, "/generate", input_ids=PROMPTS, sampling_params=sampling_of(name), **KINDS[name][1])
     answers = [one for answer in answers for one in (answer if isinstance(answer, list) else [answer])]
     lists = [value for one in answers for key, value in one["meta_info"].items() if key.endswith("_logprobs")]
     return [one["output_ids"] for one in answers], list(numbers_in(lists))
@@ -75,7 +84,7 @@ def audited_steps(client):
 @pytest.fixture(scope="module")
 def expected(zoo):
     with serve(zoo.path("qwen3-peaked"), *FLAGS, SGLANG_PLUGINS="none") as client:
-        return {name: ask(client, name) for name in KINDS}
+        return {"mixed": ask_mixed(client), **{name: ask(client, name) for name in KINDS}}
 
 
 class TestOneRank:
@@ -93,8 +102,12 @@ class TestOneRank:
     def test_each_kind_of_request(self, client, expected, name):
         assert agree(ask(client, name), expected[name])
 
+    def test_requests_with_and_without_masks_share_a_step(self, client, expected):
+        assert ask_mixed(client) == expected["mixed"]
+
     def test_those_went_through_the_screen(self, client):
-        assert audited_steps(client) >= 64
+        log = client.log.read_text()
+        assert audited_steps(client) >= 64 and "an error was raised" not in log and "not the engine's own" not in log
 
     def test_top_k_above_the_default(self, client, zoo):
         sampling = {"max_new_tokens": 2, "temperature": 1000, "top_k": 100, "n": 60, "ignore_eos": True}
@@ -114,6 +127,13 @@ class TestOneRank:
         assert "rebuilt the screen" in client.log.read_text() and audited_steps(client)
 
 
+def test_the_timing_at_load_gives_right_answers_whoever_wins(zoo, expected):
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, **RESCUE, LOGITSURGERY_MAX_STATES="") as client:
+        assert all(agree(ask(client, name), expected[name]) for name in ("greedy", "logit_bias", "regex"))
+        log = client.log.read_text()
+    assert ("has a rescued head" in log) != ("the screen was slower than the dense product" in log)
+
+
 def test_two_ranks_equal_one(zoo, expected):
     override = ("--json-model-override-args", '{"logitsurgery_rescue": {"audit": 1}}')
     with serve(zoo.path("qwen3-peaked"), *FLAGS, *override, "--tp-size", 2, **TWO_RANKS) as client:
@@ -130,13 +150,53 @@ def with_plugin(folder, *statements):
     return {"PYTHONPATH": str(folder)}
 
 
+def hooking(target, hook, kind):
+    return (
+        "import torch",
+        "from sglang.srt.plugins.hook_registry import HookRegistry, HookType",
+        f"banned = torch.tensor({MOST})",
+        f"HookRegistry.register('sglang.srt.{target}', {hook}, HookType.{kind})",
+    )
+
+
+MASKS = {
+    "the product": hooking(
+        "layers.logits_processor.LogitsProcessor._compute_lm_head",
+        "lambda logits, *_, **__: logits.index_fill(1, banned, -1e4)",
+        "AFTER",
+    ),
+    "the forward pass": hooking(
+        "model_executor.model_runner.ModelRunner.forward",
+        "lambda output, *_, **__: (output.logits_output.next_token_logits.index_fill_(1, banned, -1e4), None)[1]",
+        "AFTER",
+    ),
+    "the sampler": hooking(
+        "layers.sampler.Sampler.forward",
+        "lambda _, output, *__, **___: (output.next_token_logits.index_fill_(1, banned, -1e4), None)[1]",
+        "BEFORE",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "place", [pytest.param(place, marks=() if place == "the forward pass" else pytest.mark.extended) for place in MASKS]
+)
+def test_another_plugin_that_masks_the_logits(zoo, expected, tmp_path, place):
+    """Both plugins work. The other one bans what the custom logit processor does in the stock server."""
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, **RESCUE, **with_plugin(tmp_path, *MASKS[place])) as client:
+        assert agree(ask(client, "greedy"), expected["custom"]) and audited_steps(client) == 0
+        assert re.search(
+            r"not the engine's own stands between the head and the sampler.* second", client.log.read_text()
+        )
+
+
 @pytest.mark.extended
 def test_each_goes_wrong_without_its_guard(zoo, expected, tmp_path):
     """The head is told that every step needs only its best token."""
     plugin = with_plugin(
         tmp_path,
-        "from logitsurgery.runtime_patch.engine import sglang_steps as steps",
-        "steps.sampling_of = lambda *_: steps.Sampling(0)",
+        "from logitsurgery.runtime_patch.engines.sglang import requests, runner",
+        "runner.sampling_of = lambda *_: requests.Sampling(0)",
     )
     with serve(zoo.path("qwen3-peaked"), *FLAGS, LOGITSURGERY_RESCUE="1", **plugin) as client:
         right = [name for name in KINDS if name != "beam search" and agree(ask(client, name), expected[name])]
@@ -152,12 +212,12 @@ def test_one_rank_of_two_declines(zoo, expected, tmp_path):
     plugin = with_plugin(
         tmp_path,
         "import torch",
-        "from logitsurgery.runtime_patch.engine import sglang_rescue as rescue",
+        "from logitsurgery.runtime_patch.engines.sglang import rescue",
         "attach = rescue.attach",
         "rescue.attach = lambda *arguments: torch.distributed.get_rank() and attach(*arguments)",
     )
     with serve(zoo.path("qwen3-peaked"), *FLAGS, "--tp-size", 2, **RESCUE, **TWO_RANKS, **plugin) as client:
-        assert client.log.read_text().count("has a rescued head") == 1
+        assert client.log.read_text().count("another rank has no screen") == 1
         assert all(agree(ask(client, name), expected[name]) for name in ("greedy", "logit_bias", "regex"))
 
 

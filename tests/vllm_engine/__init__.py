@@ -2,6 +2,11 @@
 
 import os
 
+# `install.sh` builds an environment that imports either release. On a CPU, 0.32 uses its V1 model runner.
+RELEASE = os.environ.get("TESTED_VLLM", "0.35")
+IS_OLD = RELEASE == "0.32"
+WORKER_EXTENSION = "tests.vllm_engine.worker.Inspection"
+
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",

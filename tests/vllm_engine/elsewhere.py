@@ -20,6 +20,15 @@ def call(function, *args, **environment):
         return pool.submit(function, *args).result()
 
 
+_stock_pool = functools.cache(_pool)
+
+
+def without_plugin(function, *args):
+    """Call it in one shared interpreter, whose vLLM loads no plugin."""
+    with patch.dict(os.environ, VLLM_PLUGINS=""):
+        return _stock_pool().submit(function, *args).result()
+
+
 def without_vllm(function):
     """Always call it in one shared interpreter: vLLM's Transformers backend rewrites transformers' own classes."""
 

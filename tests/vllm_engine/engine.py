@@ -1,14 +1,19 @@
 """Starts a real engine, and reads whole rows of logits out of it. One engine runs at a time."""
 
 import gc
+import json
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
+import vllm
 from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.model_executor.models import registry
 
-from tests.vllm_engine import oracle
+from tests.vllm_engine import IS_OLD, RELEASE, WORKER_EXTENSION, oracle
+
+assert vllm.__version__.startswith(RELEASE), "Run install.sh first."
 
 # vLLM inspects each model class in a new interpreter to keep CUDA uninitialised, at 15 s a class. There is no CUDA.
 registry._run_in_subprocess = lambda inspect: inspect()
@@ -18,13 +23,26 @@ SETTINGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 128, "ma
 TRACED = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}  # Dynamo, without Inductor
 
 
+RUNNER = "vllm.v1.worker.gpu_model_runner" if IS_OLD else "vllm.v1.worker.gpu.model_runner"
+
+
+def class_for(folder, model_impl=None, **_):
+    """The class in which vLLM should serve a checkpoint. 0.35 has no Llama class of its own."""
+    (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    uses_backend = model_impl == "transformers" or (name == "LlamaForCausalLM" and not IS_OLD)
+    return "TransformersForCausalLM" if uses_backend else name
+
+
 @contextmanager
-def start(model, **settings):
+def start(model, served_by=None, **settings):
+    """Asserts the model's class, which is `class_for` the folder unless `served_by` names another, and the runner."""
     llm = None
     try:
         # The CPU build fails on a seeded request whose prompt is split over steps, so a whole batch must fit in one.
         defaults = {"max_num_batched_tokens": 256, "max_logprobs": -1, "logprobs_mode": "raw_logits"}
-        llm = LLM(str(model), **{**SETTINGS, **defaults, **settings})
+        llm = LLM(str(model), worker_extension_cls=WORKER_EXTENSION, **{**SETTINGS, **defaults, **settings})
+        assert set(llm.collective_rpc("loaded_class")) == {served_by or class_for(model, **settings)}
+        assert RUNNER in llm.collective_rpc("runner_modules")[0]
         yield llm
     finally:
         if llm is not None:
@@ -33,6 +51,24 @@ def start(model, **settings):
         gc.unfreeze()
         gc.collect()
         leave_groups()
+
+
+@contextmanager
+def counting(llm):
+    """Yields a dict that afterwards holds the block's screened steps, and its dense ones by reason, on the last rank."""
+    counts, before = {}, llm.collective_rpc("step_counts")[-1]
+    yield counts
+    after = llm.collective_rpc("step_counts")[-1]
+    counts.update({key: after[key] - before.get(key, 0) for key in after if after[key] > before.get(key, 0)})
+
+
+@contextmanager
+def unguarded(llm):
+    llm.collective_rpc("drop_guard")
+    try:
+        yield
+    finally:
+        llm.collective_rpc("restore_guard")
 
 
 def leave_groups():

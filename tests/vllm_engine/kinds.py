@@ -4,10 +4,11 @@ import json
 
 import pytest
 from vllm import SamplingParams
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.vllm_engine import elsewhere
-from tests.vllm_engine.engine import start
+from tests.vllm_engine import elsewhere, oracle
+from tests.vllm_engine.engine import PROMPTS, start
 
 SCHEMA = {
     "type": "object",
@@ -24,16 +25,22 @@ SCREENED = (*GUARDED, "greedy", "json", "top_p", "no cut-off", "prompt logprobs"
 DENSE = ("mask with logprobs", "sampled logprobs", "named logprobs")
 
 
-def kinds(unlikely, likely):
-    """`unlikely` are tokens that the model would hardly write, and `likely` the rest that it might."""
-    few = unlikely[:24]
+TINY_PROMPTS = [[*prompt, *range(600 + 30 * index, 630 + 30 * index)] for index, prompt in enumerate(PROMPTS)]
+RESCUE = {"hf_overrides": {"logitsurgery_rescue": True}, "logprobs_mode": "raw_logprobs"}
+MOST_BANNED = 125  # The V2 runner takes 128 bad words or stop tokens, and adds the model's own stop token.
+
+
+def kinds(source, prompts=TINY_PROMPTS, unlikely=range(700, 724)):
+    """Each is the options of a request, or a list of those with one for each prompt."""
+    few = list(unlikely)
+    likely = [oracle.logits_after(source, prompt, [0])[0].topk(MOST_BANNED).indices.tolist() for prompt in prompts]
     return {
         "greedy": {},
         "allowed_token_ids": {"allowed_token_ids": few},
-        "bad words": {"bad_words": likely},
+        "bad words": [{"bad_words": tokens, "max_tokens": 2} for tokens in likely],
         "logit_bias": {"logit_bias": dict.fromkeys(few, 60)},
         "penalties": {"repetition_penalty": 0.05, "presence_penalty": -2, "frequency_penalty": 2},
-        "min_tokens": {"min_tokens": 12, "stop_token_ids": likely},
+        "min_tokens": [{"min_tokens": 12, "stop_token_ids": tokens} for tokens in likely],
         "regex": {"structured_outputs": StructuredOutputsParams(regex="[QXZJ#@~^|]{30}")},
         "json": {"structured_outputs": StructuredOutputsParams(json=json.dumps(SCHEMA))},
         "top_k": {"temperature": 2, "top_k": 200},
@@ -48,6 +55,8 @@ def kinds(unlikely, likely):
 
 
 def params_of(options, steps=12):
+    if isinstance(options, list):
+        return [params_of(one, steps) for one in options]
     options = {"temperature": 0, "max_tokens": steps, "seed": 0, "detokenize": False, **options}
     banned = options.pop("bad_words", None)
     options["min_tokens"] = min(steps, options.get("min_tokens", 0))
@@ -68,21 +77,30 @@ def ask(llm, prompts, params):
     return answers
 
 
-def ask_each(llm, prompts, requests, steps):
+def ask_mixed(llm, prompts, requests, steps=12):
+    """One batch, in which requests with and without masks take turns."""
+    names = [name for name in ("greedy", "allowed_token_ids", "regex", "top_k", "penalties") if name in requests]
+    return ask(llm, prompts[:1] * len(names), [params_of(requests[name], steps) for name in names])
+
+
+def ask_each(llm, prompts, requests, steps=12):
     answers = {name: ask(llm, prompts, params_of(options, steps)) for name, options in requests.items()}
-    mixed = [
-        params_of(requests[name], steps) for name in ("greedy", "allowed_token_ids", "regex", "top_k", "penalties")
-    ]
-    return {**answers, "mixed": ask(llm, prompts[:1] * len(mixed), mixed)}
+    return {**answers, "mixed": ask_mixed(llm, prompts, requests, steps)}
 
 
 def _answers_of(model, prompts, requests, steps, settings):
     with start(model, logprobs_mode="raw_logprobs", **settings) as llm:
+        assert not hasattr(LogitsProcessor._apply_head, "__wrapped__")
         return ask_each(llm, prompts, requests, steps)
 
 
 def stock_answers(model, prompts, requests, steps=12, **settings):
-    return elsewhere.call(_answers_of, model, prompts, requests, steps, settings, VLLM_PLUGINS="")
+    """From an engine without the plugin."""
+    return elsewhere.without_plugin(_answers_of, model, prompts, requests, steps, settings)
+
+
+def differing(found, expected):
+    return [name for name in found if not agree(found[name], expected[name])]
 
 
 def agree(found, expected):

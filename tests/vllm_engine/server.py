@@ -12,22 +12,32 @@ from pathlib import Path
 
 import httpx
 
+from tests.vllm_engine import WORKER_EXTENSION
+
 START_SECONDS = 420
+CHECKOUT = Path(__file__).parents[2]
+
+
+class Url(str):
+    log: Path
 
 
 @contextmanager
-def serve(model_dir, *extra_args):
+def serve(model_dir, *extra_args, **variables):
     """Yield `http://127.0.0.1:PORT`. The model is served under the name `str(model_dir)`; later flags win."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [Path(sys.executable).with_name("vllm"), "serve", model_dir, "--enforce-eager"]
     command += ["--host", "127.0.0.1", "--port", port, "--max-num-seqs", 8, "--max-num-batched-tokens", 512]
+    command += ["--worker-extension-cls", WORKER_EXTENSION]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         arguments = [str(argument) for argument in (*command, *extra_args)]
-        process = subprocess.Popen(arguments, stdout=log, stderr=subprocess.STDOUT, start_new_session=True)
+        environment = {**os.environ, "PYTHONPATH": str(CHECKOUT), **variables}  # It finds `worker.py` there.
+        process = subprocess.Popen(arguments, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
-            url = f"http://127.0.0.1:{port}"
+            url = Url(f"http://127.0.0.1:{port}")
+            url.log = Path(log.name)
             if not _comes_up(process, url):
                 raise RuntimeError(f"The server did not start:\n{Path(log.name).read_text(errors='replace')[-12000:]}")
             yield url

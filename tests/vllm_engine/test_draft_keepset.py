@@ -6,7 +6,7 @@ import torch
 import logitsurgery
 from logitsurgery.runtime_patch.heads.draft import DraftRows
 from tests import tiny
-from tests.vllm_engine import elsewhere, oracle
+from tests.vllm_engine import IS_OLD, elsewhere, oracle
 from tests.vllm_engine.engine import PROMPTS, generate, start, tokens
 from tests.vllm_engine.test_speculative import STEPS, speculate
 from tests.vllm_engine.zoo import KEPT, eagle_drafter, glm_with_mtp, with_mtp
@@ -34,6 +34,7 @@ def test_a_draft_model_with_both_switches(zoo, short_calls, monkeypatch):
     assert output == greedy(source) and set(short_calls) == {len(KEPT)} and accepted < 1
 
 
+@pytest.mark.also_on_0_32
 def test_rescued_drafts_are_the_dense_heads(zoo, monkeypatch):
     monkeypatch.setenv("LOGITSURGERY_RESCUE", "1")
     output, accepted = speculate(zoo.peaked(), method="draft_model", model=str(zoo.peaked()), num_speculative_tokens=3)
@@ -63,7 +64,7 @@ def test_glm_mtp(zoo, short_calls):
 
 @extended
 def test_qwen3_5_mtp(zoo, short_calls, tmp_path):
-    source, settings = with_mtp(zoo, tmp_path / "mtp", "qwen3_5_wide"), {"dtype": "bfloat16"}
+    source, settings = with_mtp(zoo.source("qwen3_5_wide"), tmp_path / "mtp"), {"dtype": "bfloat16"}
     settings["language_model_only"] = True
     settings["enable_prefix_caching"] = False  # For this model it needs a Triton kernel.
     output, _ = speculate(source, settings, method="mtp")
@@ -78,17 +79,19 @@ def test_two_ranks(zoo, short_calls):
 
 @pytest.fixture
 def true_temperatures(monkeypatch):
-    """The CPU build expands temperatures into an int64 copy, and drops it. So its sampler divides by stray memory."""
+    """0.32's CPU build expands temperatures into an int64 copy, and drops it. So its sampler divides by stray memory."""
 
     def expand(values, ends, total, replace_from=0, replace_to=0):
         expanded = values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
         return expanded.masked_fill(expanded == replace_from, replace_to)
 
-    monkeypatch.setattr("vllm.v1.sample.rejection_sampler.expand_batch_to_tokens", expand)
+    if IS_OLD:
+        monkeypatch.setattr("vllm.v1.sample.rejection_sampler.expand_batch_to_tokens", expand)
 
 
 @pytest.mark.usefixtures("true_temperatures")
-@pytest.mark.parametrize("drafts", ["probabilistic", pytest.param("greedy", marks=extended)])
+@extended
+@pytest.mark.parametrize("drafts", ["probabilistic", "greedy"])
 def test_sampling_through_a_short_head_keeps_the_targets_distribution(zoo, short_calls, drafts):
     """The second token is the first that is drafted. Half of its probability lies on tokens that the drafter drops."""
     source = zoo.peaked()
@@ -116,7 +119,7 @@ def stock_speculation(target, drafter):
     with start(target, speculative_config=config) as llm:
         output = tokens(generate(llm, max_tokens=STEPS))
         (logits,) = llm.collective_rpc(
-            lambda worker: worker.model_runner.drafter.model.compute_logits(torch.ones(1, tiny.HIDDEN))
+            lambda worker: worker.get_draft_model().compute_logits(torch.ones(1, tiny.HIDDEN))
         )
     return output, logits[0].tolist()
 
@@ -126,7 +129,7 @@ def test_a_pruned_eagle3_drafter_needs_no_plugin(zoo, tmp_path):
     drafter = tiny.save_drafter(tmp_path / "eagle3", "eagle3", trained, speculators=True)
     keepset = tiny.write_keepset(tmp_path / "keepset.json", KEPT)
     pruned = logitsurgery.prune(drafter, keepset=keepset, output=tmp_path / "pruned").output
-    output, logits = elsewhere.call(stock_speculation, zoo.source(), pruned, VLLM_PLUGINS="")
+    output, logits = elsewhere.without_plugin(stock_speculation, zoo.source(), pruned)
     assert output == greedy(zoo.source())
     kept, expected = sorted(set(KEPT) & set(trained)), tiny.drafter_head(drafter, trained).sum(1)
     assert torch.tensor(logits).isfinite().nonzero()[:, 0].tolist() == kept

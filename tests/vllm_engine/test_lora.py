@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
 from tests import tiny
-from tests.vllm_engine import oracle
-from tests.vllm_engine.engine import PROMPTS, check_generation, generate, start, tokens
+from tests.vllm_engine import IS_OLD, oracle
+from tests.vllm_engine.engine import PROMPTS, check_generation, counting, generate, start, tokens
 from tests.vllm_engine.zoo import edited_copy
 
 MODULE = "model.layers.1.self_attn.o_proj"
@@ -44,13 +44,14 @@ def test_lora_on_the_body(zoo, kind, tmp_path):
 @pytest.mark.extended
 def test_rescue_screens_under_an_adapter_on_the_body_and_not_under_one_on_the_head(zoo, tmp_path):
     source, generator = zoo.peaked(), torch.Generator().manual_seed(0)
-    with start(source, enable_lora=True, hf_overrides={"logitsurgery_rescue": True}) as llm:
-        (head,) = llm.apply_model(lambda model: model.logitsurgery_rescue.head)
+    on_head = {} if IS_OLD else {"lora_target_modules": ["o_proj", "lm_head"]}
+    with start(source, enable_lora=True, hf_overrides={"logitsurgery_rescue": True}, **on_head) as llm:
         for number, (module, rows) in enumerate(((MODULE, tiny.HIDDEN), ("lm_head", tiny.VOCAB)), 1):
             down, up = (0.3 * torch.randn(shape, generator=generator) for shape in ((8, tiny.HIDDEN), (rows, 8)))
             adapter = write_adapter(tmp_path / f"adapter-{number}", module, down, up)
             merged = merge(source, tmp_path / f"merged-{number}", module, up @ down)
-            found = tokens(generate(llm, lora_request=LoRARequest(module, number, str(adapter))))
+            with counting(llm) as counts:
+                found = tokens(generate(llm, lora_request=LoRARequest(module, number, str(adapter))))
             assert found == [oracle.greedy(merged, "ordinary", prompt, 8) for prompt in PROMPTS]
             assert found != [oracle.greedy(source, "ordinary", prompt, 8) for prompt in PROMPTS]
-            assert (head.rescored is not None) == (module == MODULE)
+            assert counts.keys() == {"screened" if module == MODULE else "ADAPTER"}

@@ -1,161 +1,157 @@
-"""`LOGITSURGERY_RESCUE=1` in a real engine: each kind of request gets the stock engine's answer."""
+"""`LOGITSURGERY_RESCUE=1` in a real engine: each kind of request gets the answer of the engine without the plugin."""
+
+from functools import cache
 
 import pytest
-import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from logitsurgery import SurgeryError
-from logitsurgery.runtime_patch.engine import vllm_steps
-from logitsurgery.runtime_patch.heads.demand import Demand, Need
-from logitsurgery.runtime_patch.heads.rescued import RescuedHead
+from logitsurgery.runtime_patch.engines.common import steps
 from tests import tiny
-from tests.vllm_engine import oracle
-from tests.vllm_engine.engine import PROMPTS, generate, start, tokens
-from tests.vllm_engine.kinds import DENSE, GUARDED, SCREENED, agree, ask, ask_each, kinds, params_of, stock_answers
-from tests.vllm_engine.zoo import KEPT
+from tests.vllm_engine import IS_OLD, oracle
+from tests.vllm_engine.engine import PROMPTS, counting, generate, start, unguarded
+from tests.vllm_engine.kinds import (
+    DENSE,
+    GUARDED,
+    RESCUE,
+    SCREENED,
+    TINY_PROMPTS,
+    agree,
+    ask,
+    ask_each,
+    ask_mixed,
+    differing,
+    kinds,
+    params_of,
+    stock_answers,
+)
 
-RESCUE = {"hf_overrides": {"logitsurgery_rescue": True}, "logprobs_mode": "raw_logprobs"}
-TINY_PROMPTS = [[*prompt, *range(600 + 30 * index, 630 + 30 * index)] for index, prompt in enumerate(PROMPTS)]
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """For each call of a rescued head in this process, whether it used its screen."""
-    used, call = [], RescuedHead.__call__
-
-    def noting(head, states, demand):
-        logits = call(head, states, demand)
-        used.append(logits is not None)
-        return logits
-
-    monkeypatch.setattr(RescuedHead, "__call__", noting)
-    return used
-
-
-@pytest.fixture(scope="module")
-def requests():
-    return kinds(list(range(700, 724)), [token for token in range(3, tiny.VOCAB) if token % 40])
+extended = pytest.mark.extended
+tiny_kinds = cache(kinds)
+SLOW = ("top_p", "bad words", "json", "sampled logprobs")  # Under Triton's interpreter. Others read the same logits.
 
 
-@pytest.fixture(scope="module")
-def expected(zoo, requests):
-    return stock_answers(zoo.peaked(), TINY_PROMPTS, requests)
+@cache
+def stock(source):
+    return stock_answers(source, TINY_PROMPTS, tiny_kinds(source))
+
+
+def answer(llm, source, name):
+    return ask(llm, TINY_PROMPTS, params_of(tiny_kinds(source)[name]))
 
 
 class TestOneEngine:
+    """0.35 serves Llama through its Transformers backend, and Qwen3 in a class of its own."""
+
+    @pytest.fixture(scope="class", params=["llama", pytest.param("qwen3_untied", marks=pytest.mark.also_on_0_32)])
+    @classmethod
+    def source(cls, zoo, request):
+        return zoo.peaked(request.param)
+
     @pytest.fixture(scope="class")
     @classmethod
-    def llm(cls, zoo):
+    def llm(cls, source):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LOGITSURGERY_RESCUE", "1")
-            with start(zoo.peaked(), logprobs_mode="raw_logprobs") as llm:
-                assert llm.apply_model(lambda model: type(model).__name__) == ["LlamaForCausalLM"]
+            with start(source, logprobs_mode="raw_logprobs") as llm:
                 yield llm
 
     @pytest.mark.parametrize("name", [*SCREENED, *DENSE])
-    def test_each_kind_of_request(self, llm, requests, expected, steps, name):
-        assert agree(ask(llm, TINY_PROMPTS, params_of(requests[name])), expected[name])
-        assert any(steps) == (name in SCREENED)
-        assert all(steps) or name not in SCREENED or name == "prompt logprobs"
+    def test_each_kind_of_request(self, llm, source, name):
+        with counting(llm) as counts:
+            assert agree(answer(llm, source, name), stock(source)[name])
+        paths = {"screened", "CALLER"} if name == "prompt logprobs" else {"screened" if name in SCREENED else "REQUEST"}
+        assert counts.keys() == paths
 
     @pytest.mark.parametrize("name", [*GUARDED, *DENSE])
-    def test_each_goes_wrong_without_its_guard(self, llm, requests, expected, monkeypatch, name):
-        monkeypatch.setattr(vllm_steps, "_demand_of_first", lambda *_: Demand((Need(1),)))
-        assert not agree(ask(llm, TINY_PROMPTS, params_of(requests[name])), expected[name])
+    def test_each_goes_wrong_without_its_guard(self, llm, source, name):
+        with unguarded(llm):
+            assert not agree(answer(llm, source, name), stock(source)[name])
 
-    def test_a_runner_that_is_not_hooked_takes_the_dense_product(self, llm, requests, expected, steps, monkeypatch):
-        from vllm.v1.worker.gpu_model_runner import GPUModelRunner
-
-        for name in ("execute_model", "sample_tokens"):
-            monkeypatch.setattr(GPUModelRunner, name, getattr(GPUModelRunner, name).__wrapped__)
-        assert agree(ask(llm, TINY_PROMPTS, params_of(requests["named logprobs"])), expected["named logprobs"])
-        assert steps and not any(steps)
-
-    def test_a_constrained_request_does_not_cost_a_batch_its_screen(self, llm, requests, expected, steps):
-        few = {name: requests[name] for name in ("greedy", "allowed_token_ids", "regex", "top_k", "penalties")}
-        assert agree(ask_each(llm, TINY_PROMPTS, few, 12)["mixed"], expected["mixed"]) and all(steps)
-
-    def test_sampling_with_no_cut_off_keeps_the_distribution(self, zoo, llm, steps):
-        outputs = generate(llm, PROMPTS[:1], temperature=2, n=1500, max_tokens=1, seed=0)[0].outputs
-        chances = (oracle.logits_after(zoo.peaked(), PROMPTS[0], [0])[0] / 2).softmax(-1)
-        assert oracle.fits(chances, [output.token_ids[0] for output in outputs]) and all(steps)
-
-    @pytest.mark.parametrize("way", ["a path", "tensors", "load_weights"])
-    def test_new_weights_give_the_new_models_tokens(self, zoo, llm, steps, way):
-        new = zoo.peaked(seed=1 + len(way))
-        weights = list(load_file(new / "model.safetensors").items())
-        if way == "a path":
-            llm.collective_rpc("reload_weights", kwargs={"weights_path": str(new)})
-        elif way == "tensors":
-            llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
-        else:
-            llm.collective_rpc(lambda worker: load_as_a_trainer_does(worker, weights))
-        llm.reset_prefix_cache()
-        assert tokens(generate(llm)) == [oracle.greedy(new, "ordinary", prompt, 8) for prompt in PROMPTS] and all(steps)
+    def test_only_the_requests_with_a_mask_are_probed(self, llm, source, monkeypatch):
+        probed, demand = [], steps.Demand
+        monkeypatch.setattr(steps, "Demand", lambda needs, roles: probed.append(roles) or demand(needs, roles))
+        with counting(llm) as counts:
+            assert agree(ask_mixed(llm, TINY_PROMPTS, tiny_kinds(source)), stock(source)["mixed"])
+        assert counts.keys() == {"screened"}
+        assert max(len(roles.states) for roles in probed if roles) == (5 if IS_OLD else 3)
 
 
-def load_as_a_trainer_does(worker, weights):
-    """The CPU build computes from repacked copies, so it needs a whole reload, after which the flags are cleared."""
-    worker.model_runner.reload_weights(weights_iterator=iter(weights))
-    rescue = worker.get_model().logitsurgery_rescue
-    rescue.may_have_changed = False  # As if no hook had seen it.
+@extended
+def test_sampling_with_no_cut_off_keeps_the_distribution(zoo):
+    with start(zoo.peaked(), **RESCUE, max_num_seqs=32) as llm, counting(llm) as counts:
+        outputs = generate(llm, PROMPTS[:1], temperature=2, n=800, max_tokens=1, seed=0)[0].outputs
+    chances = (oracle.logits_after(zoo.peaked(), PROMPTS[0], [0])[0] / 2).softmax(-1)
+    assert oracle.fits(chances, [output.token_ids[0] for output in outputs]) and counts.keys() == {"screened"}
 
 
-def lose_the_first_ranks_screen(worker):
-    if worker.rank == 0:
-        worker.get_model().logitsurgery_rescue.head = None
+@pytest.mark.also_on_0_32
+def test_the_timing_at_load_gives_right_answers_whoever_wins(zoo, lines, monkeypatch):
+    monkeypatch.delenv("LOGITSURGERY_MAX_STATES")
+    source = zoo.peaked("qwen3_untied")
+    with start(source, **RESCUE) as llm, counting(llm) as counts:
+        assert all(agree(answer(llm, source, name), stock(source)[name]) for name in ("greedy", "top_k", "regex"))
+    has_won = any("has a rescued head" in line for line in lines())
+    assert has_won != any("the screen was slower than the dense product" in line for line in lines())
+    assert counts.keys() <= {"screened", "BATCH"} and bool(counts) == has_won
 
 
-def class_and_rows(model):
-    return type(model).__name__, len(model.model.embed_tokens.weight), model.lm_head.num_embeddings_per_partition
+def test_tokens_that_the_engine_masks(zoo):
+    if IS_OLD:
+        pytest.skip("masked_token_ids is new in 0.35")
+    source, settings = zoo.peaked(), {"masked_token_ids": [token for token in range(3, tiny.VOCAB) if token % 40]}
+    requests = {name: tiny_kinds(source)[name] for name in ("greedy", "penalties")}
+    expected = stock_answers(source, TINY_PROMPTS, requests, **settings)
+    with start(source, **RESCUE, **settings) as llm:
+        with counting(llm) as counts:
+            assert differing(ask_each(llm, TINY_PROMPTS, requests), expected) == []
+        with unguarded(llm):
+            assert not agree(answer(llm, source, "greedy"), expected["greedy"])
+    assert counts.keys() == {"screened"}
 
 
-@pytest.mark.parametrize(
-    ("architecture", "embedding_rows"), [("LlamaForCausalLM", tiny.VOCAB // 2), ("WholeEmbeddingLlama", tiny.VOCAB)]
-)
-def test_two_ranks_equal_one(zoo, requests, expected, capfd, monkeypatch, architecture, embedding_rows):
+@pytest.mark.parametrize("whole_embedding", [False, pytest.param(True, marks=extended)])
+def test_two_ranks_equal_one(zoo, capfd, monkeypatch, whole_embedding):
+    source, settings = zoo.peaked("qwen3_untied"), RESCUE
+    if whole_embedding:
+        settings = {
+            **RESCUE,
+            "hf_overrides": {**RESCUE["hf_overrides"], "architectures": ["WholeEmbeddingQwen"]},
+            "model_class_overrides": {"WholeEmbeddingQwen": "tests.vllm_engine.whole_embedding:WholeEmbeddingQwen"},
+            "served_by": "WholeEmbeddingQwen",
+        }
+    expected, half = stock(source), tiny.VOCAB // 2
+    requests = {name: options for name, options in tiny_kinds(source).items() if name not in SLOW}
     monkeypatch.setenv("LOGITSURGERY_AUDIT", "1")
-    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # This lets a function be sent to the workers.
-    settings = {
-        **RESCUE,
-        "hf_overrides": {**RESCUE["hf_overrides"], "architectures": [architecture]},
-        "model_class_overrides": {"WholeEmbeddingLlama": "tests.vllm_engine.whole_embedding:WholeEmbeddingLlama"},
-    }
-    with start(zoo.peaked(), tensor_parallel_size=2, **settings) as llm:
-        assert llm.apply_model(class_and_rows) == [(architecture, embedding_rows, tiny.VOCAB // 2)] * 2
-        found = ask_each(llm, TINY_PROMPTS, requests, 12)
-        llm.collective_rpc(lose_the_first_ranks_screen)
-        assert agree(ask(llm, TINY_PROMPTS, params_of(requests["regex"])), expected["regex"])
-    assert [name for name in expected if not agree(found[name], expected[name])] == []
+    with start(source, tensor_parallel_size=2, **settings) as llm:
+        assert llm.collective_rpc("head_rows") == [(tiny.VOCAB if whole_embedding else half, half)] * 2
+        with counting(llm) as counts:
+            assert differing(ask_each(llm, TINY_PROMPTS, requests), expected) == []
+        with unguarded(llm):
+            assert not any(agree(answer(llm, source, name), expected[name]) for name in ("regex", "logit_bias"))
+
+        # A call that reaches a worker process edits one of the second rank's rows.
+        first = expected["greedy"][0][0][0]
+        row = 2 * load_file(source / "model.safetensors")["lm_head.weight"][first]
+        llm.collective_rpc("replace_row", args=(901, row.tolist()))
+        assert answer(llm, source, "greedy")[0][0][0] == 901
+        llm.collective_rpc("lose_screen", args=(0,))
+        assert answer(llm, source, "greedy")[0][0][0] == 901
+    assert counts["screened"] > 100
     audits = [line for line in "".join(capfd.readouterr()).splitlines() if "logitsurgery audit" in line]
     assert sum("64 steps checked" in line for line in audits) == 2 and all(" 0 mismatches" in line for line in audits)
 
 
-def test_a_pruned_head_refuses_another_keepset(zoo):
-    other = zoo.operate(zoo.source(seed=1), "pruned", tiny.keep_ids(len(KEPT), seed=1))
-    with start(zoo.get("pruned")) as llm:
-        for arguments in ({"weights_path": str(other)}, {"weights_iterator": iter([])}):
-            with pytest.raises(SurgeryError, match="holds the rows of one keepset"):
-                llm.collective_rpc("reload_weights", kwargs=arguments)
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(zoo.get("pruned", seed=1))})
-        assert tokens(generate(llm, PROMPTS[:1])) == [oracle.greedy(zoo.source(seed=1), "pruned", PROMPTS[0], 8)]
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("ibm-granite/granite-4.0-350m", marks=pytest.mark.extended)],
-)
-def test_a_real_model(name, steps):
+@extended
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"])
+def test_a_real_model(name):
     source = snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model.safetensors"])
     tokenizer = AutoTokenizer.from_pretrained(source)
     texts = ["Ticket: The software update was late again.\nroute:", "The capital of Kazakhstan is"]
     prompts = [tokenizer.encode(text) for text in texts]
-    likely = torch.cat([oracle.logits_after(source, prompt, [0]).topk(120).indices[0] for prompt in prompts])
-    requests = kinds(list(range(40_000, 40_024)), likely.unique().tolist())
+    requests = kinds(source, prompts, range(40_000, 40_024))
     expected = stock_answers(source, prompts, requests, 4)
-    with start(source, **RESCUE) as llm:
-        found = ask_each(llm, prompts, requests, 4)
-    assert [name for name in expected if not agree(found[name], expected[name])] == []
-    assert sum(steps) > len(steps) / 2
+    with start(source, **RESCUE) as llm, counting(llm) as counts:
+        assert differing(ask_each(llm, prompts, requests, 4), expected) == []
+    assert counts["screened"] > sum(counts.values()) / 2

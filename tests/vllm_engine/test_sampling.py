@@ -22,6 +22,7 @@ def expected_for(zoo, kind, output):
     return oracle.limited(oracle.logits_after(zoo.source(), PROMPT, output.token_ids), kind)
 
 
+@pytest.mark.also_on_0_32
 def test_greedy(zoo, kind, llm):
     check_generation(llm, zoo.source(), kind)
 

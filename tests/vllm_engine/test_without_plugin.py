@@ -30,7 +30,7 @@ def outcomes(folders):
 def stock(zoo):
     folders = {"ordinary": zoo.source(), **{kind: zoo.get(kind) for kind in ("keep-all", "pruned", "rescued")}}
     folders |= {"cohere": zoo.get("pruned", "cohere"), "opt": zoo.get("keep-all", "opt")}
-    return elsewhere.call(outcomes, folders, VLLM_PLUGINS="")
+    return elsewhere.without_plugin(outcomes, folders)
 
 
 def test_a_pruned_checkpoint_fails_as_the_manual_says(stock):

@@ -25,11 +25,15 @@ _TEXT = tiny.FAMILIES["llama_tied"][1]
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_CLASS, _QWEN = tiny.FAMILIES["qwen3_5"]
 _WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_ONLY_ATTENTION = {"layer_types": ["full_attention"] * 2}
 FAMILIES = {
     **tiny.FAMILIES,
+    "qwen3_untied": ("Qwen3ForCausalLM", tiny.FAMILIES["llama"][1]),
     # The CPU build's linear attention takes no heads as narrow as the tiny model's.
     "qwen3_5_wide": (_QWEN_CLASS, {**_QWEN, "text_config": _QWEN["text_config"] | _WIDE_HEADS}),
-    # The official wheel has no CPU kernel for GPT-2's own activation.
+    # With no linear attention it runs in float32, where no two logits tie.
+    "qwen3_5_attention": (_QWEN_CLASS, {**_QWEN, "text_config": _QWEN["text_config"] | _ONLY_ATTENTION}),
+    # 0.35 has no CPU kernel for GPT-2's own activation.
     "gpt2": ("GPT2LMHeadModel", {**tiny.FAMILIES["gpt2"][1], "activation_function": "relu"}),
     # vLLM's class ties its head whatever the config says.
     "lfm2": (
@@ -61,7 +65,7 @@ def _save(folder, family, seed):
 
 @without_vllm
 def _save_peaked(folder, family, seed):
-    tiny.save_peaked(folder, family, seed)
+    tiny.save_peaked(folder, family, seed, families=FAMILIES)
 
 
 @without_vllm
@@ -141,8 +145,8 @@ def int8_body(zoo, folder):
     return edited_copy(zoo.source(), folder, lambda config: config.update(quantization_config=quantization), tensors)
 
 
-def with_mtp(zoo, folder, family="qwen3_5"):
-    """The tiny Qwen3.5 with a multi-token prediction layer in its checkpoint."""
+def with_mtp(source, folder):
+    """A tiny Qwen3.5 with a multi-token prediction layer in its checkpoint."""
 
     def tensors(stored):
         for name in [name for name in stored if "language_model.layers.1." in name]:
@@ -154,7 +158,7 @@ def with_mtp(zoo, folder, family="qwen3_5"):
     def config(settings):
         settings["text_config"]["mtp_num_hidden_layers"] = 1
 
-    return edited_copy(zoo.source(family), folder, config, tensors)
+    return edited_copy(source, folder, config, tensors)
 
 
 @without_vllm

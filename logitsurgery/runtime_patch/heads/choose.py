@@ -1,92 +1,67 @@
-"""The one function that picks a model's kind of head, and the holder that keeps a rescued one true to its weights."""
+"""The one function that picks a model's kind of head. Engines ask it, and don't read the marker themselves."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import Marker
-from logitsurgery.runtime_patch.heads.demand import Demand
-from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
-from logitsurgery.runtime_patch.heads.rescued import RescuedHead
-from logitsurgery.runtime_patch.heads.settings import RescueSettings, find_settings
+from logitsurgery.runtime_patch.format.pck04 import find_marker
+from logitsurgery.runtime_patch.format.rescued_v1 import original_tensor
+from logitsurgery.runtime_patch.heads.dense import describe_cause
+from logitsurgery.runtime_patch.heads.settings import OVERRIDE, RescueSettings, find_settings
 
 LOG = logging.getLogger("logitsurgery")
 
 
 @dataclass(frozen=True)
-class HeadPlan:
-    """At most one of these is set. With neither, the model is left alone."""
+class HeadChoice:
+    """With no `stored` and no `rescue`, the model is left alone."""
 
-    pruned: Marker | None = None
+    files: ModelFiles
+    stored: Marker | None = None  # Set if the checkpoint holds K rows in place of the source's head.
     rescue: RescueSettings | None = None
+    asks_in_vain: bool = False  # Rescue was asked for, but the head is pruned.
+
+    @property
+    def name(self) -> str:
+        return self.files.model
+
+    @property
+    def pruned(self) -> Marker | None:
+        """Set if the loaded head has K rows too. A rescued checkpoint of format 1 gets all V back as it loads."""
+        return self.stored if self.stored and not self.stored.rescue else None
+
+    def as_loaded(self, stored: Tensor) -> Tensor:
+        """A stored tensor of the head, as the model is to hold it. This is where format 1 is converted."""
+        return original_tensor(self.stored, self.files, stored) if self.stored and self.stored.rescue else stored
+
+    def can_reload(self, marker: Marker | None, path: str) -> bool:
+        """Whether the checkpoint at `path`, which has this marker, stores the same K rows as the loaded one."""
+        if marker is None or self.stored is None or not marker.replaces_head:
+            return False
+        same_rows = (marker.kind, marker.keep_ids) == (self.stored.kind, self.stored.keep_ids)
+        return same_rows and (self.pruned is not None or path == self.name)  # `as_loaded` reads the first files.
+
+    def explain(self) -> None:
+        """Call this once for each model that is loaded."""
+        if self.asks_in_vain:
+            decline(self.name, "its head is already pruned or quantized")
 
 
-def plan_head(name: str, config: Any, marker: Marker | None) -> HeadPlan:
-    settings = find_settings(config, marker)
-    if marker is None or marker.rescue is not None:
-        return HeadPlan(rescue=settings)
-    if settings is not None:
-        decline(name, "its head is already pruned or quantized")
-    return HeadPlan(pruned=marker)
+def choose_head(config: Any, files: ModelFiles, rescue: bool | None = None) -> HeadChoice:
+    """From a model's config, its marker and the environment. `rescue` overrides what those say about rescue."""
+    marker = find_marker(config, files)
+    settings = find_settings(config if rescue is None else {OVERRIDE: rescue}, marker)
+    if marker is None or marker.rescue:
+        return HeadChoice(files, marker if marker and marker.replaces_head else None, settings)
+    return HeadChoice(files, marker, asks_in_vain=settings is not None)
 
 
-def decline(name: str, reason: object) -> str:
+def decline(name: str, cause: object) -> str:
+    """Log why a model is not rescued, and return that. `cause` is a text, a NoGain or any other error."""
+    reason = describe_cause(cause)
     LOG.warning("logitsurgery: %s is not rescued, and serves on its own head, because %s.", name, reason)
-    return str(reason)
-
-
-class Rescue:
-    """A model's rescued head, for as long as there is one. If rescue can't help, it says why, and steps aside.
-
-    `look` returns the engine's head as it is now, or raises NoGain.
-    """
-
-    def __init__(self, name: str, look: Callable[[], DenseHead], settings: RescueSettings) -> None:
-        self.name, self.look, self.settings = name, look, settings
-        self.head: RescuedHead | None = None
-        self.reason: str | None = None  # Why there is no head.
-        self.may_have_changed = False  # Set this after anything that could have written to the weights.
-        self.has_changed = False  # Set this if the screen must be rebuilt even though the weights look the same.
-        self.rebuild()
-
-    def __call__(self, states: Tensor, demand: Demand | None) -> Tensor | None:
-        """See `RescuedHead.__call__`."""
-        if self.head is None or self.may_have_changed or self.has_changed:
-            return None
-        return self.head(states, demand)
-
-    def rebuild(self) -> None:
-        """Start afresh, which includes the timing. It is for a head that has moved, or changed its dtype or shape."""
-        self.head, self.may_have_changed, self.has_changed = None, False, False
-        try:
-            self.head = RescuedHead(self.name, self.look(), self.settings)
-        except NoGain as reason:
-            self.reason = decline(self.name, reason)
-            return
-        LOG.info("logitsurgery: %s has %s", self.name, self.head.describe())
-        if self.head.remark:
-            LOG.warning("logitsurgery: %s uses a 4-bit screen on torch's own product: %s.", self.name, self.head.remark)
-
-    def glance(self) -> None:
-        """Look at a few rows, in case the weights were replaced in a way that no hook has seen."""
-        if self.head is not None and not self.head.fingerprint.sample_matches(self.head.dense):
-            self.may_have_changed = True
-
-    def catch_up(self) -> None:
-        """Call this between steps. It rebuilds the screen in place if the weights have changed."""
-        if self.head is None or not (self.may_have_changed or self.has_changed):
-            return
-        try:
-            dense, old = self.look(), self.head.dense
-            moved = dense.weight.data_ptr() != self.head.rows.data_ptr() or dense.bias is not old.bias
-            if self.has_changed or moved or not self.head.fingerprint.matches(dense):
-                self.head.refresh(dense)
-                LOG.info("logitsurgery: rebuilt the screen of %s for its new weights.", self.name)
-        except NoGain as reason:
-            self._retired = self.head  # A CUDA graph may still read its memory.
-            self.head = None
-            self.reason = decline(self.name, reason)
-        self.may_have_changed = self.has_changed = False
+    return reason

@@ -72,19 +72,6 @@ def need_of(sampling: Sampling, exact_top: int) -> Need | None:
     return Need(top_k)
 
 
-def needs_of(
-    requests: Sequence[Sampling | None], states_each: Sequence[int], exact_top: int
-) -> tuple[Need, ...] | None:
-    """A need for each state. One dense product serves a whole batch, so if any request needs it, this gives None."""
-    needs: list[Need] = []
-    for sampling, count in zip(requests, states_each, strict=True):
-        need = need_of(sampling, exact_top) if sampling else None
-        if need is None:
-            return None
-        needs += [need] * count
-    return tuple(needs)
-
-
 def probe_roles(
     edit: Callable[[Tensor], Tensor | None], edited_states: Sequence[int], vocab: int, device: torch.device
 ) -> Roles:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from logitsurgery.errors import first_line
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels.interface import DTYPES
 
@@ -14,6 +15,13 @@ _SAMPLED_ROWS = 64
 
 class NoGain(Exception):
     """Rescue can't help this model, which then serves on its own head. The message completes "..., because"."""
+
+
+def describe_cause(cause: object) -> str:
+    """A text, a NoGain or an unexpected error, as the end of "..., because"."""
+    if isinstance(cause, Exception) and not isinstance(cause, NoGain):
+        return f"{type(cause).__name__} was raised ({first_line(cause)})"
+    return str(cause)
 
 
 @dataclass(frozen=True)
@@ -44,15 +52,18 @@ class DenseHead:
         columns = torch.arange(self.weight.shape[1], dtype=torch.float32, device=self.weight.device)
         return (columns.square() + 1).sin()[None].to(self.weight.dtype)
 
-    def checked_dtype(self) -> torch.dtype:
-        """The dtype of the engine's logits. Raises NoGain unless they are the plain product with `weight`."""
+    def checked_dtype(self, sample: Tensor | None = None) -> torch.dtype:
+        """The dtype of the engine's logits. Raises NoGain unless they are the plain product with `weight`.
+
+        `sample` holds the numbers of the rows to try. By default they come from all over the head.
+        """
         if self.weight.dtype not in DTYPES or (self.bias is not None and self.bias.dtype not in DTYPES):
             raise NoGain(f"its head is stored as {self.weight.dtype}")
         if self.weight.ndim != 2 or not self.weight.is_contiguous() or not self.tokens:
             raise NoGain("its head is not held as plain rows")
         if not self.transform.scale > 0:
             raise NoGain(f"it scales its logits by {self.transform.scale}")
-        state, sample = self.probe_state(), self.sampled_rows()
+        state, sample = self.probe_state(), self.sampled_rows() if sample is None else sample
         logits = self.product(state)
         expected = self.rows[sample].float() @ state[0].float()
         if self.bias is not None:
@@ -62,26 +73,3 @@ class DenseHead:
         if not plain or not torch.allclose(logits[0, sample].float(), expected, 0.02, 0.02 * size, equal_nan=True):
             raise NoGain("its logits are not the plain product with its head's weight")
         return logits.dtype
-
-
-class Fingerprint:
-    """Tells whether a head's weights have changed. Both checks read a result on the host."""
-
-    def __init__(self, dense: DenseHead) -> None:
-        self.sample, self.summary = self._sample(dense), self._summary(dense)
-
-    def sample_matches(self, dense: DenseHead) -> bool:
-        """A quick check, which notices new weights but may miss an edit of a few rows."""
-        return torch.equal(self.sample, self._sample(dense))
-
-    def matches(self, dense: DenseHead) -> bool:
-        """A check of every row, for the cost of one dense product."""
-        return self.sample_matches(dense) and torch.equal(self.summary, self._summary(dense))
-
-    @staticmethod
-    def _sample(dense: DenseHead) -> Tensor:
-        return dense.rows[dense.sampled_rows()].cpu().view(torch.uint8)
-
-    @staticmethod
-    def _summary(dense: DenseHead) -> Tensor:
-        return torch.nn.functional.linear(dense.probe_state(), dense.rows).cpu().view(torch.uint8)

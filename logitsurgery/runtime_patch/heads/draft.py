@@ -11,6 +11,7 @@ from torch import Tensor
 
 from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.runtime_patch.format.config import setting
+from logitsurgery.runtime_patch.heads.dense import describe_cause
 from logitsurgery.runtime_patch.heads.pruned import write_columns
 
 LOG = logging.getLogger("logitsurgery")
@@ -52,8 +53,8 @@ def read_draft_keepset(path: str, vocab_sizes: tuple[int, ...], tokenizer: str, 
 class DraftSource:
     """This rank's share of the head that a drafter multiplies by."""
 
-    weight: Callable[[], Tensor]  # The engine's own tensor, as it is now.
-    tokens: Tensor  # The token of each of its real rows.
+    weight: Callable[[], Tensor]  # Returns the engine's current weight.
+    tokens: Tensor  # The token of each row of the weight that is not padding.
     product_with: Callable[[Tensor], Product]  # Prepares the engine's own product for a smaller weight.
 
 
@@ -61,11 +62,12 @@ class DraftRows:
     """Its logits are as wide as the engine's own, with -inf for dropped tokens. So nothing after the head changes."""
 
     def __init__(self, name: str, keep_ids: tuple[int, ...], source: DraftSource) -> None:
-        self.source, self.may_have_changed, self.has_changed = source, False, False
+        self.source, self.may_have_changed = source, False
         weight, tokens = source.weight(), source.tokens.cpu()
         self.width = len(weight)
         with torch.inference_mode(False), torch.no_grad():
-            self.columns = torch.isin(tokens, torch.tensor(keep_ids, device="cpu")).nonzero()[:, 0].to(weight.device)
+            self._host_columns = torch.isin(tokens, torch.tensor(keep_ids, device="cpu")).nonzero()[:, 0]
+            self.columns = self._host_columns.to(weight.device, copy=True)
             self.rows = weight.detach()[self.columns]
         self.product = source.product_with(self.rows) if len(self.rows) else None
         LOG.info(
@@ -81,14 +83,15 @@ class DraftRows:
         kept = self.product(states.to(self.rows.dtype), None if bias is None else bias[self.columns])
         return write_columns(logits, self.columns, kept)
 
-    def glance(self) -> None:
-        if len(self.rows) and not torch.equal(self.rows[:16], self.source.weight()[self.columns[:16]]):
-            self.may_have_changed = True
-
     def catch_up(self) -> None:
-        """Copy the rows again, in place, since a CUDA graph may have recorded their address."""
-        if (self.may_have_changed or self.has_changed) and len(self.rows):
-            with torch.no_grad():
-                self.rows.copy_(self.source.weight().detach()[self.columns])
-            self.product = self.source.product_with(self.rows)
-        self.may_have_changed = self.has_changed = False
+        """Copy the rows again if they have changed. That is done in place, since a CUDA graph may hold the address."""
+        if not self.may_have_changed:
+            return
+        self.may_have_changed = False
+        try:
+            self.columns.copy_(self._host_columns)  # Sleep may have discarded the device's copy.
+            rows = self.source.weight().detach()[self.columns]
+            if not torch.equal(rows, self.rows):
+                self.product = self.source.product_with(self.rows.copy_(rows))
+        except Exception as error:  # Old rows can only lose drafts, so no error here is worth a server.
+            LOG.warning("logitsurgery: a drafter's short head keeps its old rows, because %s.", describe_cause(error))

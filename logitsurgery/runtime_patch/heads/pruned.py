@@ -38,6 +38,10 @@ class Scatter(nn.Module):
         self.register_buffer("keep_ids", keep_ids, persistent=False)
         self.register_buffer("dropped", dropped, persistent=False)
 
+    @property
+    def drops_tokens(self) -> bool:
+        return self.kept < self.full_vocab
+
     def forward(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
         """[..., K or more] -> [..., V]. Call it after any soft cap or scale, which would undo the fill.
 
@@ -45,7 +49,7 @@ class Scatter(nn.Module):
         """
         logits = logits[..., : self.kept]  # Engines pad the head with rows of zeros.
         if out is None:
-            if self.kept == self.full_vocab:
+            if not self.drops_tokens:
                 return logits
             out = logits.new_empty((*logits.shape[:-1], self.full_vocab))
         return write_columns(out.fill_(self.fill), self.keep_ids.to(out.device), logits)
@@ -65,7 +69,7 @@ class Scatter(nn.Module):
     def remask(self, logits: Tensor) -> Tensor:
         """Drop the dropped tokens again, for models that go on to transform their head's output."""
         self.check_width(logits)
-        if self.kept == self.full_vocab:
+        if not self.drops_tokens:
             return logits
         fill = logits.masked_fill if logits.requires_grad else logits.masked_fill_
         return fill(self.dropped.to(logits.device), self.fill)

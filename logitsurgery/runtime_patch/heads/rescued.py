@@ -11,7 +11,7 @@ from torch import Tensor
 from logitsurgery.runtime_patch.heads import tuning
 from logitsurgery.runtime_patch.heads.audit import Audit
 from logitsurgery.runtime_patch.heads.demand import TOLERANCE, Demand, Need
-from logitsurgery.runtime_patch.heads.dense import DenseHead, Fingerprint, NoGain
+from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.tuning import Option, Table
 from logitsurgery.runtime_patch.kernels.check import check_kernel
@@ -127,7 +127,6 @@ class RescuedHead:
     def _adopt(self, dense: DenseHead) -> None:
         self.dtype = dense.checked_dtype()
         self.dense, self.rows, self.bias = dense, dense.rows, dense.real_bias
-        self.fingerprint = Fingerprint(dense)
 
     def _standing_roles(self) -> Tensor | None:
         """[1, rows] the roles that tokens have in every step."""

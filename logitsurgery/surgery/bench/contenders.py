@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.format.marker import Marker
-from logitsurgery.runtime_patch.heads.choose import Rescue
 from logitsurgery.runtime_patch.heads.demand import Demand, Need
 from logitsurgery.runtime_patch.heads.dense import DenseHead
+from logitsurgery.runtime_patch.heads.lifecycle import Rescue
 from logitsurgery.runtime_patch.heads.pruned import Scatter
 from logitsurgery.runtime_patch.heads.settings import settings_of
 from logitsurgery.runtime_patch.heads.transform import Transform
@@ -55,7 +55,7 @@ def build_contenders(
             buffers[len(states)] = states.new_full((len(states), vocab), -math.inf)
         return buffers[len(states)].scatter_(1, scatter.keep_ids.expand(len(states), -1), short(states))
 
-    def rescued(demand: Demand | None) -> Product:
+    def rescued(demand: Demand) -> Product:
         def head(states: Tensor) -> Tensor:
             logits = rescue(states, demand)
             return dense(states) if logits is None else logits
@@ -64,7 +64,7 @@ def build_contenders(
 
     heads: dict[str, Product] = {
         "full": dense,
-        "rescue": rescued(rescue.head.contract if rescue.head else None),
+        "rescue": rescued(rescue.head.contract if rescue.head else Demand(())),
         GREEDY: rescued(Demand((Need(1),))),
         "pruned": lambda states: scatter(short(states)),
         REUSED_BUFFER: into_reused_buffer,

@@ -34,7 +34,7 @@ class Layout:
 
 def skeleton(checkpoint: Checkpoint) -> Any:
     """The model without weights, or None if transformers can't build it."""
-    from logitsurgery.runtime_patch.transformers_adapter import model_class
+    from logitsurgery.runtime_patch.engines.transformers.load import model_class
 
     if checkpoint.hf_config is None:
         return None

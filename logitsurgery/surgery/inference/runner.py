@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError, first_line
-from logitsurgery.runtime_patch.engine.transformers_rescue import RescuedLinear, attach_rescue, measure_transform
+from logitsurgery.runtime_patch.engines.transformers.rescue import RescuedLinear, attach_rescue, measure_transform
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform

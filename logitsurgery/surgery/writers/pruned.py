@@ -29,6 +29,14 @@ from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Reque
 
 # SGLang's classes for these skip `lm_head.weight` whatever the config says.
 _SGLANG_SKIPS_HEAD = ("gemma", "gemma2", "gemma3", "gemma3n", "cohere", "cohere2", "cohere2_moe", "gpt2", "gpt_bigcode")
+_WHERE_IT_RUNS = {
+    "w8a8": "vLLM runs w8a8 on CPUs and GPUs, but its kernel fails on Blackwell cards (compute capability 10.0 and up). "
+    "There, use fp8. SGLang needs a GPU or a CPU with AMX.",
+    "w8a16": "vLLM and SGLang run w8a16 only on a GPU: on a CPU they find no kernel, and don't start. There, use w8a8.",
+    "w4a16": "vLLM runs w4a16 on a GPU or a CPU with AVX-512, and SGLang only on a GPU. On other CPUs, use w8a8.",
+    "fp8": "vLLM and SGLang have fast fp8 kernels only for GPUs and for CPUs with AMX. On other CPUs, use w8a8.",
+    "nvfp4": "vLLM and SGLang run nvfp4 only on a GPU. On a CPU, use w8a8.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,8 +160,8 @@ def _engine_warnings(checkpoint: Checkpoint, marker: Marker, scheme: Scheme | No
             f"SGLang's {checkpoint.config['model_type']} class skips the stored head: stock SGLang would ignore it, "
             "and with logitsurgery it refuses this checkpoint. Serve it with vLLM or transformers."
         )
-    if scheme and scheme.name == "w8a8":
-        warnings.append("vLLM's w8a8 kernel fails on Blackwell cards (compute capability 10.0 and up). There, use fp8.")
+    if scheme:
+        warnings.append(_WHERE_IT_RUNS[scheme.name])
     if scheme and scheme.format == "pack-quantized" and hidden_size % 64:
         warnings.append(f"SGLang can't run {scheme.name} at a hidden size of {hidden_size}: it needs a multiple of 64.")
     elif scheme and scheme.format == "pack-quantized" and hidden_size % 128:

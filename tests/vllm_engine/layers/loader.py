@@ -1,4 +1,4 @@
-"""vLLM's real config, loader and layers in this process, with no engine round them. Runs on both wheels."""
+"""vLLM's real config, loader and layers in this process, with no engine round them."""
 
 import gc
 import tempfile
@@ -11,12 +11,13 @@ from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 
+from logitsurgery.runtime_patch.engines.common.hooks import setting
+from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
 from tests.vllm_engine import oracle
-from tests.vllm_engine.engine import SETTINGS
+from tests.vllm_engine.engine import SETTINGS, class_for
+from tests.vllm_engine.worker import rescue_of
 
-# On a CPU with bf16 instructions, the official wheel would ask for CPU kernels that only a CPU build has.
-_WITHOUT_BF16_KERNELS = patch("torch.cpu._is_avx512_bf16_supported", return_value=False)
-# The experts never run here, and only a CPU build can repack them.
+# The experts never run here, and the CPU kernels repack them only in bf16.
 _WITHOUT_REPACKED_EXPERTS = patch(
     "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
     ".UnquantizedFusedMoEMethod.process_weights_after_loading"
@@ -25,15 +26,14 @@ _WITHOUT_REPACKED_EXPERTS = patch(
 
 def configure(model, **settings):
     arguments = EngineArgs(model=str(model), **{**SETTINGS, "language_model_only": True, **settings})
-    with patch("vllm.triton_utils.HAS_TRITON", True):  # the official wheel insists on it, for kernels not used here
-        return arguments.create_engine_config()
+    return arguments.create_engine_config()
 
 
 @contextmanager
 def loading(config):
     gc.freeze()  # the loader collects twice, which takes longer than the loading
     keeping_memory = patch("torch.accelerator.empty_cache")
-    with set_current_vllm_config(config), keeping_memory, _WITHOUT_BF16_KERNELS, _WITHOUT_REPACKED_EXPERTS:
+    with set_current_vllm_config(config), keeping_memory, _WITHOUT_REPACKED_EXPERTS:
         _join_groups()
         yield
 
@@ -49,8 +49,10 @@ def _join_groups():
         distributed.initialize_model_parallel()
 
 
-def load(model, **settings):
-    return build(configure(model, **settings))
+def load(folder, served_by=None, **settings):
+    model = build(configure(folder, **settings))
+    assert type(model).__name__ == (served_by or class_for(folder, **settings))
+    return model
 
 
 def head_of(model):
@@ -62,9 +64,17 @@ def check_head(model, source, kind, **options):
     hidden, expected = oracle.head_io(source)
     if kind != "rescued":
         return oracle.check_logits(model.compute_logits(hidden), expected, kind, **options)
-    oracle.check_contract(model.compute_logits(hidden), expected)
+    oracle.check_contract(screened(model, hidden), expected)
+    oracle.check_logits(model.compute_logits(hidden), expected, kind)  # A call that says nothing of its use is dense.
+
+
+def screened(model, hidden):
+    with setting(DEMAND, screen_of(model).contract):
+        logits = model.compute_logits(hidden)
     assert screen_of(model).rescored is not None
+    return logits
 
 
 def screen_of(model):
-    return next(module for module in model.modules() if hasattr(module, "logitsurgery_rescue")).logitsurgery_rescue.head
+    """A drafter's screen is found on the head that it shares."""
+    return next(filter(None, map(rescue_of, model.modules()))).head

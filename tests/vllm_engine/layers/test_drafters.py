@@ -35,7 +35,7 @@ def test_eagle_shares_the_head(zoo, kind, tmp_path):
 
 
 def test_mtp_shares_the_head(zoo, kind, tmp_path):
-    _, drafter = both_of(zoo.operate(with_mtp(zoo, tmp_path / "mtp"), kind), method="mtp")
+    _, drafter = both_of(zoo.operate(with_mtp(zoo.source("qwen3_5"), tmp_path / "mtp"), kind), method="mtp")
     check_drafts(drafter, zoo.source("qwen3_5"), kind)
     hidden, expected = oracle.head_io(zoo.source("qwen3_5"))
     assert torch.equal(drafter.get_top_tokens(hidden), oracle.limited(expected, kind).argmax(-1))
@@ -61,7 +61,7 @@ def test_local_argmax_returns_token_ids(zoo, kind, family):
 def drafters(zoo, tmp_path):
     return {
         "eagle": lambda: both_of(zoo.source(), method="eagle", model=str(eagle_drafter(zoo, tmp_path / "eagle"))),
-        "qwen3_5": lambda: both_of(with_mtp(zoo, tmp_path / "mtp"), method="mtp"),
+        "qwen3_5": lambda: both_of(with_mtp(zoo.source("qwen3_5"), tmp_path / "mtp"), method="mtp"),
         "glm": lambda: both_of(glm_with_mtp(zoo), method="mtp"),
     }
 

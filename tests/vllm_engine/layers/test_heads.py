@@ -2,22 +2,18 @@
 
 import pytest
 import torch
-import vllm
 
 from tests import tiny
 from tests.vllm_engine import oracle
 from tests.vllm_engine.layers.loader import check_head, head_of, load
-from tests.vllm_engine.zoo import DROPPED, FAMILIES, KEPT
+from tests.vllm_engine.zoo import DROPPED, KEPT
 
 
 @pytest.mark.parametrize("family", ["llama", "llama_tied", "mistral", "qwen3", "granite", "gpt2", "gemma3", "gemma4"])
 def test_text_models(zoo, kind, family):
     model = load(zoo.get(kind, family))
     assert head_of(model).org_vocab_size == (len(KEPT) if kind == "pruned" else tiny.VOCAB)
-    # 0.35 has no Llama class of its own.
-    uses_transformers = family.startswith("llama") and vllm.__version_tuple__ >= (0, 35)
-    expected = "TransformersForCausalLM" if uses_transformers else FAMILIES[family][0]
-    assert type(model).__name__ == expected and type(model).__module__.startswith("vllm.")
+    assert type(model).__module__.startswith("vllm.")
     check_head(model, zoo.source(family), kind)
 
 

@@ -9,13 +9,13 @@ import vllm
 from vllm.model_executor.model_loader.utils import initialize_model
 
 from logitsurgery import SurgeryError
-from logitsurgery.runtime_patch.engine import vllm_limits
-from logitsurgery.runtime_patch.format.marker import read_marker
+from logitsurgery.runtime_patch.engines.vllm import limits
+from logitsurgery.runtime_patch.format.files import ModelFiles
+from logitsurgery.runtime_patch.heads.choose import choose_head
 from tests import tiny
+from tests.vllm_engine import IS_OLD
 from tests.vllm_engine.layers.loader import build, configure, load, loading
 from tests.vllm_engine.zoo import DROPPED, KEPT, edited_copy
-
-OFFICIAL = vllm.__version_tuple__ >= (0, 35)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "cohere"])
@@ -67,7 +67,7 @@ def test_lora_on_the_head(zoo):
     with pytest.raises(SurgeryError, match="--lora-target-modules qkv_proj"):
         load(zoo.get("pruned"), enable_lora=True, lora_target_modules=["o_proj", "lm_head"])
     config = configure(zoo.get("pruned"), enable_lora=True)
-    if OFFICIAL:  # it leaves the head alone unless asked
+    if not IS_OLD:  # 0.35 leaves the head alone unless asked
         load(zoo.get("pruned"), enable_lora=True)
         config.lora_config.enable_embedding_modules = True
     with pytest.raises(SurgeryError, match="--lora-target-modules qkv_proj"):
@@ -119,7 +119,7 @@ def test_request_that_allows_only_dropped_tokens(zoo):
             verify(kind, DROPPED[:3])
 
 
-if OFFICIAL:  # 0.32 has neither option
+if not IS_OLD:  # 0.32 has neither option
 
     def test_monokernel(zoo):
         with pytest.raises(SurgeryError, match="Drop --monokernel"):
@@ -138,8 +138,8 @@ if OFFICIAL:  # 0.32 has neither option
         from vllm.model_executor.models import llama_eagle, qwen3_dspine
 
         config = SimpleNamespace(speculative_config=SimpleNamespace(method="dflash"))
-        marker = read_marker(configure(zoo.get("pruned")).model_config.hf_config)
+        target = choose_head(configure(zoo.get("pruned")).model_config.hf_config, ModelFiles("pruned"))
         dspine = next(one for name, one in vars(qwen3_dspine).items() if "DSpine" in name and name.endswith("CausalLM"))
-        vllm_limits.check_drafter(marker, config, object.__new__(llama_eagle.EagleLlamaForCausalLM))
+        limits.check_drafter(target, config, object.__new__(llama_eagle.EagleLlamaForCausalLM))
         with pytest.raises(SurgeryError, match=r"reads the head's rows itself .*qwen3_dspine"):
-            vllm_limits.check_drafter(marker, config, object.__new__(dspine))
+            limits.check_drafter(target, config, object.__new__(dspine))

@@ -1,0 +1,18 @@
+"""Reads a head layer. SGLang's layers descend from vLLM's, and name these things alike."""
+
+from typing import Any
+
+_PLAIN_METHODS = {"UnquantizedEmbeddingMethod", "UnquantizedLinearMethod"}
+
+
+def is_unquantized(head: Any) -> bool:
+    """Subclasses count: vLLM's low-latency heads only multiply by the same weight with another kernel."""
+    method = getattr(head, "quant_method", None)
+    return method is None or any(base.__name__ in _PLAIN_METHODS for base in type(method).__mro__)
+
+
+def tokens_of(head: Any, vocab: int | None = None) -> range:
+    """The tokens whose rows this rank holds. A plain `nn.Embedding`, as in SGLang's Gemma, is whole on every rank."""
+    shard = getattr(head, "shard_indices", None)
+    start, stop = (shard.org_vocab_start_index, shard.org_vocab_end_index) if shard else (0, len(head.weight))
+    return range(start, stop if vocab is None else min(stop, vocab))

@@ -1,0 +1,1 @@
+"""Attaches to SGLang. Start at `load.py`."""

@@ -1,0 +1,1 @@
+"""Attaches to transformers. Start at `load.py`."""

@@ -1,0 +1,45 @@
+"""Everything in transformers that this package overrides, calls or reads. Each group is checked at load."""
+
+from logitsurgery.runtime_patch.engines.common.contract import Attributes, Engine, Function, Terms
+
+TRANSFORMERS = Engine("transformers", "transformers", (5, 16), (5, 27), "5.19 and 5.27")
+
+_MODEL = "transformers:PreTrainedModel"
+_ANY_MODEL: Terms = (
+    Function(_MODEL, "get_output_embeddings", "self"),
+    Function(_MODEL, "get_input_embeddings", "self"),
+    Attributes(_MODEL, "config from_pretrained can_generate"),
+    Attributes("transformers:PreTrainedConfig", "architectures model_type get_text_config"),
+    Attributes("transformers.modeling_outputs:CausalLMOutputWithPast", "logits"),
+    Attributes("transformers", "AutoConfig MODEL_FOR_CAUSAL_LM_MAPPING MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING"),
+    Attributes("transformers.dynamic_module_utils", "get_class_from_dynamic_module"),
+)
+
+# A checkpoint that stores K rows. The subclass hands every argument of these methods on.
+PRUNED: Terms = (
+    *_ANY_MODEL,
+    Attributes(_MODEL, "resize_token_embeddings save_pretrained"),
+    Attributes("transformers:LlamaConfig", "tie_word_embeddings"),
+    Attributes("transformers.modeling_outputs:MoeCausalLMOutputWithPast", "aux_loss"),
+    Attributes("transformers.loss.loss_utils", "ForCausalLMLoss"),
+)
+
+_MIXIN = "transformers:GenerationMixin"
+RESCUE: Terms = (
+    *_ANY_MODEL,
+    Function(
+        _MIXIN,
+        "_sample",
+        "self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, "
+        "**model_kwargs",
+    ),
+    Attributes(_MIXIN, "generate"),
+    Attributes("transformers:PreTrainedConfig", "is_encoder_decoder"),
+    Attributes("transformers:GenerationConfig", "output_scores output_logits do_sample"),
+    Attributes("transformers:TemperatureLogitsWarper", "temperature"),
+    Attributes("transformers:TopKLogitsWarper", "top_k filter_value"),
+    Attributes("transformers:TopPLogitsWarper", "filter_value"),
+    Attributes("transformers:MinPLogitsWarper", "filter_value"),
+    Attributes("transformers:Cache", "get_seq_length"),
+    Attributes("transformers", "LogitsProcessorList StoppingCriteria"),
+)

@@ -1,0 +1,125 @@
+"""A checkpoint that stores K rows, in transformers: a pruned one, or a rescued one of format 1."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.config import levels
+from logitsurgery.runtime_patch.format.files import ModelFiles
+from logitsurgery.runtime_patch.format.marker import KEY, Marker
+from logitsurgery.runtime_patch.heads.choose import HeadChoice
+from logitsurgery.runtime_patch.heads.pruned import Scatter, announce
+
+
+def attach_short_head(model: Any, choice: HeadChoice, missing_keys: set[str]) -> None:
+    """Make the head that was just loaded return V logits."""
+    head = model.get_output_embeddings()
+    name = next(name for name, module in model.named_modules() if module is head)
+    lost = [key for key in missing_keys if key.startswith(f"{name}.")]
+    if lost:
+        raise SurgeryError(f"{choice.name} does not hold {', '.join(lost)}. Prune the source model again.")
+    marker = choice.pruned
+    if marker is None:
+        _restore_original_head(head, model.get_input_embeddings(), choice)
+        return
+    device = next(head.parameters()).device
+    head.scatter = Scatter(marker, "cpu" if device.type == "meta" else device)
+    head.register_forward_hook(_scatter_output)
+    model.needs_remask = marker.drops_tokens and _revives_dropped_tokens(model, head.scatter)
+    announce(choice.name, marker, head)
+
+
+def _restore_original_head(head: Any, embedding: Any, choice: HeadChoice) -> None:
+    if head.weight.is_meta:
+        raise SurgeryError(f"The head of {choice.name} can't be offloaded. Prune the source model again with --rescue.")
+    for name, kept in list(head.named_parameters()):
+        whole = choice.as_loaded(kept.detach()).to(kept)
+        is_embedding = embedding.weight.device == whole.device and torch.equal(embedding.weight, whole)
+        setattr(head, name, embedding.weight if is_embedding else nn.Parameter(whole))
+    head.out_features = len(head.weight)
+
+
+def _scatter_output(head: Any, _inputs: Any, logits: Tensor) -> Tensor:
+    return head.scatter(logits)
+
+
+@torch.no_grad()
+def _revives_dropped_tokens(model: Any, scatter: Scatter) -> bool:
+    """Gemma and others cap their logits after the head, which turns -inf into a finite number."""
+    ids = torch.zeros((1, 2), dtype=torch.int64, device=model.get_input_embeddings().weight.device)
+    try:
+        return not scatter.survives(model(input_ids=ids, use_cache=False, return_dict=True).logits)
+    except Exception:  # The model may need other inputs, or be offloaded. Masking again is always right.
+        return True
+
+
+def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
+    """A subclass that builds K rows, so that `from_pretrained` and its quantizers see the stored shapes."""
+
+    class Pruned(base):
+        needs_remask = False
+
+        def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+            for level in (*levels(config), config.get_text_config()):
+                level.tie_word_embeddings = False
+                setattr(level, KEY, marker.to_block())
+            super().__init__(config, *args, **kwargs)
+            full = self.get_output_embeddings()
+            if not isinstance(full, nn.Linear) or full.out_features != marker.full_vocab:
+                raise SurgeryError(f"{base.__name__} has no linear head of {marker.full_vocab} rows to replace.")
+            short = nn.Linear(
+                full.in_features, marker.kept, full.bias is not None, full.weight.device, full.weight.dtype
+            )
+            self.set_submodule(next(name for name, module in self.named_modules() if module is full), short)
+
+        @functools.wraps(base.forward)  # `generate` reads the signature.
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            output = super().forward(*args, **kwargs)
+            return _remask(self, output, kwargs) if self.needs_remask else output
+
+        def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+            raise SurgeryError("A pruned head can't be resized. Resize the source model, then prune it.")
+
+        def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+            if marker.rescue or getattr(self, "hf_quantizer", None):
+                raise SurgeryError(
+                    "save_pretrained would lose this model's rescue or quantization tensors. Copy the checkpoint's "
+                    "folder instead, or save the unpruned model and prune that."
+                )
+            keepset = files.find("keepset.json")
+            super().save_pretrained(save_directory, *args, **kwargs)
+            target = Path(save_directory, "keepset.json")
+            if keepset and not (target.exists() and target.samefile(keepset)):
+                shutil.copyfile(keepset, target)
+
+    # transformers finds weight renames, losses and the saved `architectures` by these.
+    Pruned.__name__, Pruned.__qualname__, Pruned.__module__ = base.__name__, base.__qualname__, base.__module__
+    return Pruned
+
+
+def _remask(model: Any, output: Any, call: dict[str, Any]) -> Any:
+    """Drop the dropped tokens again in a model's output, and compute its loss anew."""
+    labels = call.get("labels")
+    as_tuple = isinstance(output, tuple)
+    logits = output[labels is not None] if as_tuple else output.logits
+    logits = model.get_output_embeddings().scatter.remask(logits)
+    changed = {"logits": logits}
+    if labels is not None:
+        # The model's own loss saw the capped values.
+        extra = {key: call[key] for key in ("num_items_in_batch", "shift_labels") if key in call}
+        loss = transformers.loss.loss_utils.ForCausalLMLoss(logits, torch.as_tensor(labels), logits.shape[-1], **extra)
+        if (router_loss := getattr(output, "aux_loss", None)) is not None:
+            loss = loss + getattr(model.config.get_text_config(), "router_aux_loss_coef", 0) * router_loss
+        changed = {"loss": loss, **changed}
+    if as_tuple:
+        return (*changed.values(), *output[len(changed) :])
+    for key, value in changed.items():
+        output[key] = value
+    return output

@@ -1,0 +1,1 @@
+"""Attaches to vLLM. Start at `load.py`."""

@@ -1,0 +1,50 @@
+"""Reads what a vLLM request will do with its logits. One that sets a field unknown here takes the dense product."""
+
+from typing import Any
+
+from logitsurgery.runtime_patch.engines.common.requests import changed_fields
+from logitsurgery.runtime_patch.heads.demand import Sampling
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+
+_EDITS = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "logit_bias")
+_MASKS = ("allowed_token_ids", "bad_words", "_bad_words_token_ids")
+_GRAMMAR = "structured_outputs"
+_READ = ("temperature", "top_k", "logprobs")
+# These do not bear on which logits must be exact. A prompt's logprobs come from a call of their own, which is dense.
+_HARMLESS = """
+    n top_p min_p seed stop stop_token_ids ignore_eos max_tokens flat_logprobs detokenize skip_special_tokens
+    spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval skip_clone extra_args
+    output_text_buffer_length skip_reading_prefix_cache repetition_detection routed_experts_prompt_start watermarking
+    prompt_logprobs prompt_logprob_token_ids prompt_logprob_start _eos_token_id _all_stop_token_ids
+    _stop_token_ids_set _watermarking_skipped _detokenize_logprobs
+"""
+_KNOWN = frozenset((*_EDITS, *_MASKS, _GRAMMAR, *_READ, *_HARMLESS.split()))
+_LEAST_TEMPERATURE = 1e-5  # Below it vLLM decodes greedily.
+_ADAPTER = Dense(Reason.ADAPTER)
+
+
+def sampling_of(vocab: int, params: Any) -> Sampling | Dense:
+    from vllm import SamplingParams
+
+    if params is None:
+        return Dense(Reason.REQUEST, "it has no sampling parameters")
+    changed = changed_fields(params, SamplingParams)
+    if unknown := changed - _KNOWN:
+        return Dense(Reason.REQUEST, f"it sets {min(unknown)}")
+    return Sampling(
+        temperature=params.temperature if params.temperature >= _LEAST_TEMPERATURE else 0.0,
+        top_k=params.top_k if 0 < params.top_k < vocab else None,
+        logprobs=params.logprobs,
+        edits=not changed.isdisjoint((*_EDITS, *_MASKS, _GRAMMAR)),
+        grammar_only=_GRAMMAR in changed and changed.isdisjoint((*_EDITS, *_MASKS)),
+    )
+
+
+def adapter_on_head(runner: Any) -> Dense | None:
+    """An adapter on the head or on a tied embedding adds to any logit after our hook."""
+    if runner.lora_config is None:
+        return None
+    adapters = runner.lora_manager._adapter_manager
+    active = (adapters.get_adapter(number) for number in adapters.lora_index_to_id if number is not None)
+    changes_head = any("lm_head" in module or "embed" in module for adapter in active for module in adapter.loras)
+    return _ADAPTER if changes_head else None

@@ -1,0 +1,114 @@
+"""Builds a model's rescued head, keeps it true to the weights, and falls back to the dense head on any failure."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.heads.checksums import checksums, row_checksums
+from logitsurgery.runtime_patch.heads.choose import decline
+from logitsurgery.runtime_patch.heads.demand import Demand
+from logitsurgery.runtime_patch.heads.dense import DenseHead, describe_cause
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason, StepCounts
+from logitsurgery.runtime_patch.heads.rescued import RescuedHead
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
+
+LOG = logging.getLogger("logitsurgery")
+_TRIED_ROWS = 64
+_STALE, _BATCH = Dense(Reason.STALE), Dense(Reason.BATCH)
+
+
+class Rescue:
+    """Holds a model's rescued head, or the reason why it has none. Only a bad setting raises.
+
+    `current_head` returns the engine's head as it is now, or raises NoGain. `note` is added to the log line.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        current_head: Callable[[], DenseHead],
+        settings: RescueSettings,
+        hides_host_time: bool = False,
+        note: str = "",
+    ) -> None:
+        self.name, self.current_head, self.settings = name, current_head, settings
+        self.hides_host_time, self.note = hides_host_time, note
+        self.head: RescuedHead | None = None
+        self.reason: str | None = None  # Why `head` is None.
+        self.counts = StepCounts(name)
+        self.may_have_changed = False  # Set this after anything that could have written to the head or its screen.
+        self.rebuild()
+
+    def __call__(self, states: Tensor, demand: Demand | Dense) -> Tensor | None:
+        """[M, H] -> [M, rows] as the engine's head gives them. None means that the caller takes the dense product."""
+        if self.head is None:
+            return None
+        self.head.rescored = None
+        outcome = demand if isinstance(demand, Dense) else self._screen(self.head, states, demand)
+        if isinstance(outcome, Dense):
+            self.counts.count_dense(outcome)
+            return None
+        self.counts.screened += 1
+        return outcome
+
+    def _screen(self, head: RescuedHead, states: Tensor, demand: Demand) -> Tensor | Dense:
+        if self.may_have_changed:
+            return _STALE
+        try:
+            logits = head(states, demand)
+        except Exception as error:  # Memory may be short for one step only, so the screen is kept.
+            return Dense(Reason.ERROR, type(error).__name__)
+        return _BATCH if logits is None else logits
+
+    def rebuild(self) -> None:
+        """Start afresh, which includes the timing. Call it for a head that has changed its device, dtype or shape."""
+        self.head, self.may_have_changed = None, False
+        try:
+            head = RescuedHead(self.name, self.current_head(), self.settings, self.hides_host_time)
+            self._row_sums, self._screen_sums = row_checksums(head.rows), checksums(head.tensors())
+        except SurgeryError:
+            raise
+        except Exception as error:
+            self.reason = decline(self.name, error)
+            return
+        self.head, self.reason = head, None
+        LOG.info("logitsurgery: %s has %s%s", self.name, head.describe(), self.note)
+        if head.remark:
+            LOG.warning("logitsurgery: %s uses a 4-bit screen on torch's own product: %s.", self.name, head.remark)
+
+    def catch_up(self) -> None:
+        """Call this between steps. If anything may have changed, it compares every row, and rebuilds what differs."""
+        if self.head is None or not self.may_have_changed:
+            return
+        try:
+            self._refresh(self.head)
+        except Exception as error:
+            self._retired = self.head  # A drafter's CUDA graph may still read the screen's memory.
+            self.release(describe_cause(error))
+        self.may_have_changed = False
+
+    def release(self, reason: str) -> None:
+        """Serve on the dense head from now on."""
+        self.head, self.reason = None, decline(self.name, reason)
+
+    def _refresh(self, head: RescuedHead) -> None:
+        dense = self.current_head()
+        row_sums = row_checksums(dense.rows)
+        is_intact = torch.equal(checksums(head.tensors()), self._screen_sums)
+        has_moved = _addresses(dense.rows, dense.real_bias) != _addresses(head.rows, head.bias)
+        if is_intact and not has_moved and torch.equal(row_sums, self._row_sums):
+            head.dense = dense  # The engine may have put new Parameter objects round the same memory.
+            return
+        if row_sums.shape == self._row_sums.shape and len(changed := (row_sums != self._row_sums).any(1).nonzero()):
+            # vLLM on a CPU multiplies by a repacked copy, which an edit of the weight does not reach.
+            dense.checked_dtype(changed[:: max(1, len(changed) // _TRIED_ROWS), 0].to(dense.weight.device))
+        head.refresh(dense, screen_is_intact=is_intact)
+        self._row_sums, self._screen_sums = row_sums, checksums(head.tensors())
+        LOG.info("logitsurgery: rebuilt the screen of %s for its new weights.", self.name)
+
+
+def _addresses(*tensors: Tensor | None) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]

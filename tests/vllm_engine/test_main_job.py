@@ -1,0 +1,63 @@
+"""The README's commands on granite-4.0-350m: rescued and pruned servers give the right tokens, and pass `verify`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+import logitsurgery
+from tests.vllm_engine import oracle
+from tests.vllm_engine.server import serve
+
+pytestmark = pytest.mark.extended
+TEXTS = Path(logitsurgery.__file__).parent / "surgery/verify/scoring/built_in"
+STEPS = 16
+FLAGS = ("--dtype", "float32", "--max-model-len", 1024)
+SMALL = ("--corpus", TEXTS / "chat.jsonl", "--max-tokens", 128, "--prompts", 2, "--new-tokens", 8, "--listed-only")
+
+
+def run(*arguments):
+    command = [Path(sys.executable).with_name("logitsurgery"), *map(str, arguments), "--json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def source():
+    return snapshot_download("ibm-granite/granite-4.0-350m", allow_patterns=["*.json", "*.jinja", "model.safetensors"])
+
+
+def check_tokens(url, source, kept=None):
+    chat = [{"role": "user", "content": "Name the capital of Kazakhstan, and say where it lies."}]
+    prompt = AutoTokenizer.from_pretrained(source).apply_chat_template(
+        chat, add_generation_prompt=True, return_dict=False
+    )
+    body = {"prompt": prompt, "temperature": 0, "max_tokens": STEPS, "ignore_eos": True, "return_token_ids": True}
+    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=600, trust_env=False).raise_for_status().json()
+    found = reply["choices"][0]["token_ids"]
+    logits = oracle.limited(oracle.logits_after(source, prompt, found), "pruned" if kept else "rescued", kept)
+    assert len(found) == STEPS and found == logits.argmax(1).tolist()
+
+
+def test_rescued(source):
+    with serve(source, *FLAGS, LOGITSURGERY_RESCUE="1", LOGITSURGERY_AUDIT="1") as url:
+        check_tokens(url, source)
+        assert run("verify", url, "--rescue", "--reference", source, *SMALL)["top1_agreement"] == 1
+        log = url.log.read_text()
+    assert "Resolved architecture: GraniteMoeHybridForCausalLM" in log and "64 steps checked, 0 mismatches" in log
+
+
+def test_pruned(source, tmp_path):
+    keepset, pruned = tmp_path / "keepset.json", tmp_path / "pruned"
+    run("build-keepset", source, "--corpus", TEXTS / "chat.jsonl", "--size", 90_112, "-o", keepset)
+    run("prune", source, "--keepset", keepset, "-o", pruned)
+    with serve(pruned, *FLAGS) as url:
+        check_tokens(url, source, json.loads(keepset.read_text())["keep_ids"])
+        assert run("verify", url, "--keepset", pruned, *SMALL)["passed"]
+        assert "Resolved architecture: GraniteMoeHybridForCausalLM" in url.log.read_text()

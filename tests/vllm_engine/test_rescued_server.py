@@ -1,0 +1,94 @@
+"""`LOGITSURGERY_RESCUE=1 vllm serve`, over HTTP, against a server without the plugin."""
+
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from tests import tiny
+from tests.vllm_engine.engine import class_for
+from tests.vllm_engine.server import serve
+from tests.vllm_engine.test_verify_server import OPTIONS, assert_agrees, verify_apart
+
+FLAGS = ["--dtype", "float32", "--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--max-logprobs", 100]
+FLAGS += ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
+SCHEMA = {
+    "type": "object",
+    "properties": {"code": {"type": "string", "pattern": "^[QXZJ#@~^|]{24}$"}},
+    "required": ["code"],
+    "additionalProperties": False,
+}
+TOOL = {"type": "function", "function": {"name": "unlock", "parameters": SCHEMA, "strict": True}}
+# A tool's grammar allows any amount of white space, which a random model never leaves.
+NO_SPACE = {"logit_bias": {tiny.tokenizer().encode(space)[0]: -100 for space in " \t\r\n"}}
+REQUESTS = {
+    "json schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "code", "schema": SCHEMA}}},
+    "grammar": {"structured_outputs": {"grammar": "root ::= [QXZJ#@~|]{24}"}},
+    "tool call": {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "unlock"}}, **NO_SPACE},
+    "penalties": {"repetition_penalty": 0.05, "presence_penalty": -2, "frequency_penalty": 2, "max_tokens": 24},
+    "logprobs": {"logprobs": True, "top_logprobs": 100, "max_tokens": 4},
+}
+
+
+@contextmanager
+def client_of(source, **variables):
+    with (
+        serve(source, *FLAGS, VLLM_SERVER_DEV_MODE="1", **variables) as url,
+        httpx.Client(base_url=url, timeout=300, trust_env=False) as client,
+    ):
+        assert rpc(client, "loaded_class") == class_for(source)
+        yield client
+
+
+def rpc(client, method):
+    return client.post("/collective_rpc", json={"method": method}).raise_for_status().json()["results"][0]
+
+
+def ask(client, name):
+    """The tokens, the arguments of each tool call, and every logprob."""
+    messages = [{"role": "user", "content": tiny.sentences(1)[0]}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": 100, "return_token_ids": True, **REQUESTS[name]}
+    (choice,) = client.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"]
+    calls = [call["function"]["arguments"] for call in choice["message"].get("tool_calls") or ()]
+    steps = choice["logprobs"]["content"] if choice["logprobs"] else ()
+    return choice["token_ids"], calls, [entry["logprob"] for step in steps for entry in step["top_logprobs"]]
+
+
+def agree(found, expected):
+    return found[:2] == expected[:2] and found[2] == pytest.approx(expected[2], abs=0.01)
+
+
+@pytest.fixture(scope="module")
+def expected(zoo):
+    with client_of(zoo.peaked(), VLLM_PLUGINS="") as client:
+        answers = {name: ask(client, name) for name in REQUESTS}
+    assert len(answers["tool call"][1]) == 1
+    return answers
+
+
+@pytest.fixture(scope="module")
+def client(zoo, expected):
+    with client_of(zoo.peaked(), LOGITSURGERY_RESCUE="1") as client:
+        yield client
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_with_and_without_its_guard(client, expected, name):
+    before = rpc(client, "step_counts")
+    assert agree(ask(client, name), expected[name])
+    after = rpc(client, "step_counts")
+    assert {path for path in after if after[path] != before.get(path)} == {"screened"}
+    rpc(client, "drop_guard")
+    try:
+        assert not agree(ask(client, name), expected[name])
+    finally:
+        rpc(client, "restore_guard")
+
+
+def test_verify_passes_through_the_screen(zoo, client, tmp_path):
+    records = [{"prompt": text[:30], "completion": text} for text in tiny.sentences(30, 5)]
+    options = {**OPTIONS, "max_tokens": 100, "corpus": tiny.write_jsonl(tmp_path / "chats.jsonl", records)}
+    before = rpc(client, "step_counts")["screened"]
+    served = verify_apart(str(client.base_url), reference=zoo.peaked(), rescue=True, listed_only=True, **options)
+    assert served.passed and served.top1_agreement == 1 and rpc(client, "step_counts")["screened"] > before + 10
+    assert_agrees(served, verify_apart(zoo.peaked(), rescue=True, **options))
