@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm test-sglang test-engines test-gpu bench-gpu
+.PHONY: demo test lint test-vllm test-sglang test-engines test-gpu bench-gpu gpu-report
 
 .venv/installed: pyproject.toml $(wildcard logitsurgery/runtime_patch/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
@@ -37,9 +37,12 @@ test-sglang:
 test-engines: SELECT =
 test-engines: test-vllm test-sglang
 
-# These two install nothing. They run from the checkout, with the Python at hand.
+# These three install nothing. They run from the checkout, with the Python at hand.
 test-gpu:
 	$(PYTHON) -m pytest tests/gpu -k cuda
 
 bench-gpu:
 	$(PYTHON) -m logitsurgery.surgery.bench.head --device cuda
+
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(REPORT_OPTIONS)

@@ -1,5 +1,6 @@
 """How well rescue keeps the model's answers in each domain: `verify --rescue`, and what the estimates change."""
 
+import math
 import time
 
 import torch
@@ -10,14 +11,16 @@ from logitsurgery.runtime_patch.format.marker import DEFAULT_EXACT_TOP
 from logitsurgery.runtime_patch.heads.demand import Demand, Sampling, need_of
 from logitsurgery.runtime_patch.heads.settings import settings_of
 from logitsurgery.runtime_patch.kernels.choose import choose_kernels
+from logitsurgery.runtime_patch.kernels.reference import sigma_of
 from logitsurgery.runtime_patch.kernels.screen import Encoder, build_screen
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.verify.scoring.scores import run_body
-from tests.screens import total_variation
+from tests.screens import step_of, total_variation
 
+TAIL_SIGMAS = (4, 5, 6)
 WITH_LOGPROBS = Demand((need_of(Sampling(temperature=0, logprobs=DEFAULT_EXACT_TOP), DEFAULT_EXACT_TOP),))
 
 
@@ -33,16 +36,28 @@ def errors_of(head, states):
     return torch.stack([total_variation(sampled, exact), by_rounding, (normalizer - exact.logsumexp(-1)).abs()])
 
 
+@torch.inference_mode()
+def count_tail(head, states):
+    """The number of estimates, and how many of them are off by more than each of TAIL_SIGMAS."""
+    option, count = head.options[0], len(head.rows)
+    found = option.kernel.estimate(option.screen, step_of(states.contiguous(), head.rows))
+    sigma = sigma_of(option.screen.error[:count], option.screen.lead_scale[:count], found.lengths)
+    errors = (found.values[:, :count] - states @ head.rows.T).abs_().div_(sigma)
+    return torch.tensor([errors.numel(), *(int((errors > sigmas).sum()) for sigmas in TAIL_SIGMAS)])
+
+
 def errors_by_corpus(model, corpora, positions):
+    """The results of `errors_of` for each corpus, and those of `count_tail` for all."""
     checkpoint = open_checkpoint(model)
     vocabulary = load_vocabulary(checkpoint)
     runner = Runner(checkpoint, Placement.choose(dtype="float32"), settings_of(None))
-    found = []
+    found, tail = [], 0
     for corpus in corpora:
         windows = Corpus([corpus], vocabulary).windows(positions // len(corpora), CONTEXT)
         states = run_body(runner, windows, corpus.stem).to(runner.device)
         found.append(torch.cat([errors_of(runner.head, some) for some in states.split(32)], 1))
-    return found
+        tail += sum(count_tail(runner.head.rescued, some) for some in states.split(32))
+    return found, tail.tolist()
 
 
 def build_a_screen(model):
@@ -63,7 +78,7 @@ def main():
         result = logitsurgery.verify(
             options.model, rescue=True, corpus=list(unseen.values()), max_tokens=options.positions, prompts=0
         )
-        errors = errors_by_corpus(options.model, unseen.values(), options.positions)
+        errors, (estimates, *beyond) = errors_by_corpus(options.model, unseen.values(), options.positions)
     by_rescue, by_rounding, of_logprobs = zip(*errors, strict=True)
     domains = list(result.by_source.values())
     rows = [
@@ -77,6 +92,9 @@ def main():
         ["a logprob's error, at the worst position", *(f"{one.max():.4f}" for one in of_logprobs)],
     ]
     table([options.model.rpartition("/")[2], *unseen], rows)
+    for sigmas, count in zip(TAIL_SIGMAS, beyond, strict=True):
+        normal = estimates * math.erfc(sigmas / 2**0.5)
+        print(f"Of {estimates:,} errors, {count:,} passed {sigmas} sigmas, where normal ones would give {normal:,.1f}.")
     seconds, share = build_a_screen(options.model)
     target("positions with an inexact top 20", sum(one.inexact_positions for one in domains), 0, at_least=False)
     target("worst KL", max(one.kl_kept for one in domains), 0.005, at_least=False)

@@ -6,10 +6,12 @@ import math
 import torch
 import torch.nn.functional as F
 
+from logitsurgery.runtime_patch.heads.demand import probe_roles
 from logitsurgery.runtime_patch.heads.dense import DenseHead
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
+from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED, Step
 
 KINDS = ("random", "heavy-tailed", "close", "outlier rows", "outlier columns", "low rank", "repeated")
 
@@ -52,6 +54,21 @@ def rescued(weight, bias=None, transform=None, tokens=None, **settings):
     product = functools.partial(F.linear, weight=weight, bias=bias)
     dense = DenseHead(weight, bias, product, transform or Transform(), tokens or range(len(weight)))
     return RescuedHead("test", dense, RescueSettings(**{"max_states": 1000, **settings}))
+
+
+def step_of(states, weight):
+    """The least that `Kernel.estimate` needs."""
+    return Step(states, weight, None, ((1, 1.0, math.inf),), 8, 1.0, 0.0, weight.dtype)
+
+
+def roles_of(flags, states):
+    """The roles of a sampler that bans the UNRANKED tokens of these states, and biases those that are EXACT too."""
+    flags = flags[list(states)]
+
+    def edit(logits):
+        return (logits + (flags & EXACT != 0)).masked_fill(flags == UNRANKED, -math.inf)
+
+    return probe_roles(edit, states, flags.shape[1], flags.device)
 
 
 def true_logits(states, weight, bias=None):

@@ -1,21 +1,24 @@
 """The contract as a property, proof that the property can fail, and what a head does when it can't keep it."""
 
 import logging
+import math
 import time
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from logitsurgery.runtime_patch.heads.audit import inexact_states
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, Sampling, need_of, probe_roles
+from logitsurgery.runtime_patch.heads.demand import Demand, Need, Roles, Sampling, need_of, probe_roles
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform, fit_transform, probe_values
-from logitsurgery.runtime_patch.kernels import choose, cpu, reference
-from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED
+from logitsurgery.runtime_patch.kernels import choose, cpu, reference, screen
+from logitsurgery.runtime_patch.kernels.basis import fit_basis
+from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED, roles_in
 from logitsurgery.runtime_patch.kernels.screen import Encoder, screen_bytes
 from tests.screens import KINDS, rescued, rows_of, states_for, top_is_exact, true_logits
 
@@ -42,6 +45,20 @@ def test_errors_over_sigma_have_unit_spread(kind, bits, seed):
     )
     # With outlier columns, much of sigma is the worst case of the lead's rounding, which is rarely met.
     assert (0.5 if kind == "outlier columns" else 0.85) < errors.std() < 1.05 and errors.abs().max() < 6
+
+
+@pytest.mark.parametrize("hidden_size", [576, 1024])
+def test_errors_are_normal_even_for_rows_and_states_that_are_sparse(hidden_size):
+    """A rotation that is built from small matrices mixes such vectors worst. The basis here does nothing else."""
+    basis = fit_basis(rows_of("random", 300, hidden_size))
+    basis.column_scale.fill_(1), basis.lead.zero_()
+    axes = torch.eye(hidden_size)
+    rows = torch.cat([axes, axes + axes.roll(1, 1), axes - axes.roll(64, 1)])
+    rounded = Encoder(rows, basis).round(rows, 2)
+    found = reference.estimate(basis, rounded, 2, axes)
+    errors = (found.values - rows.T) / reference.sigma_of(rounded.error, rounded.lead_scale, found.lengths)
+    normal_share = math.erfc(3.5 / 2**0.5)
+    assert 0.7 < (errors.abs() > 3.5).float().mean() / normal_share < 1.2 and errors.abs().max() < 6
 
 
 @pytest.mark.parametrize("sigmas", [6.0, 3.0])
@@ -130,6 +147,54 @@ def test_the_audit_counts_steps_and_catches_a_stale_screen(caplog):
         assert caplog.records[-1].levelname == "ERROR" and "5 steps checked, 2 mismatches" in caplog.messages[-1]
 
 
+def test_the_audit_accepts_states_that_are_zero_or_not_finite():
+    weight = rows_of("random", 2000, 64)
+    head, states = rescued(weight, audit=1), states_for(weight, 4)
+    states[0], states[1, 0], states[2, 0] = 0, torch.inf, torch.nan
+    head(states, head.contract)
+    assert (head.audit.steps, head.audit.mismatches) == (1, 0)
+
+
+def test_a_probe_that_does_not_fit_the_step_takes_the_dense_product():
+    weight = rows_of("random", 200, 32)
+    head, states, probe = rescued(weight), states_for(weight, 3), torch.zeros(2, 200)
+    assert head(states, Demand((Need(1),), Roles((0, 2), probe))) is not None
+    bad_probes = (probe[:1], probe[:, 1:].clone(), probe.half(), probe.T.contiguous().T)
+    bad = [Roles((0, 2), one) for one in bad_probes] + [Roles(one, probe) for one in ((0, 3), (-1, 0), (1, 1))]
+    assert all(head(states, Demand((Need(1),), roles)) is None for roles in bad)
+
+
+def test_an_update_keeps_the_basis_unless_the_weights_are_wholly_new():
+    weight = rows_of("random", 2000, 64)
+    head = rescued(weight)
+    basis = head.options[0].screen.basis
+    before = [tensor.clone() for tensor in basis.tensors()]
+    for change, is_kept in ((0.5 * rows_of("random", 2000, 64, seed=1), True), (1.0, False)):
+        weight += change
+        head.refresh(head.dense)
+        states = states_for(weight, 8)
+        assert top_is_exact(head(states, head.contract), states, weight)
+        assert all(map(torch.equal, before, basis.tensors())) == is_kept
+
+
+def test_an_update_makes_no_second_copy_of_the_codes(monkeypatch):
+    """The check's tensors grow with the rows alone, so on a wide head only a copy of the codes is half their size."""
+    monkeypatch.setitem(screen._CHUNK_VALUES, "cpu", 1)
+    head = rescued(rows_of("random", 4096, 1024))
+    codes, made = head.options[0].screen.packed[0], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.dtype == torch.uint8 and not operator.is_view:
+                made.append(result.nbytes)
+            return result
+
+    with Watch():
+        head.refresh(head.dense)
+    assert 0 < max(made) <= codes.nbytes / 2
+
+
 def test_the_audit_under_a_mask():
     """The one allowed token has a logit near zero, whose last bits differ. The biased token must be exact."""
     dense, roles = torch.tensor([[30.0, 1e-3, 5.0]]), torch.tensor([[UNRANKED, 0, UNRANKED | EXACT]], dtype=torch.uint8)
@@ -148,7 +213,7 @@ def test_roles_follow_what_the_sampler_does():
 
     roles = probe_roles(edit, [1, 5], 4, "cpu")
     assert roles.states == (1, 5)
-    assert roles.flags.tolist() == [[0, UNRANKED, UNRANKED | EXACT, 0], [0, UNRANKED, 0, 0]]
+    assert roles_in(roles.probe).tolist() == [[0, UNRANKED, UNRANKED | EXACT, 0], [0, UNRANKED, 0, 0]]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 import logitsurgery
 from tests import tiny
@@ -23,6 +24,37 @@ def test_experts_lookup_tables_and_towers_are_allowed_for(saved):
     text = stock(saved("gemma4"))
     expected = sum(p.nbytes for p in text.parameters()) - text.model.embed_tokens_per_layer.weight.nbytes
     assert logitsurgery.inspect(saved("gemma4_multimodal")).step_bytes == pytest.approx(expected, abs=16)
+
+
+def test_a_batch_reads_more_experts(saved):
+    """Each sequence picks half of the experts, so three sequences leave an eighth unread."""
+    experts = sum(p.nbytes for name, p in stock(saved("gpt_oss")).named_parameters() if ".experts." in name)
+    one, three = (logitsurgery.inspect(saved("gpt_oss"), batch=batch).step_bytes for batch in (1, 3))
+    assert three - one == experts * (1 / 2 - 1 / 8)
+
+
+def test_rescue_gains_less_with_a_batch_and_with_a_gpus_launches(tmp_path):
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "vocab_size": 151936}
+    transformers.Qwen3Config(**sizes, architectures=["Qwen3ForCausalLM"], dtype="bfloat16").save_pretrained(tmp_path)
+
+    def rescue(**options):
+        return next(one for one in logitsurgery.inspect(tmp_path, **options).estimates if one.scheme == "rescue")
+
+    one, eight, many = (rescue(batch=batch) for batch in (1, 8, 512))
+    assert one.speedup > eight.speedup > many.speedup == 1
+    assert one.speedup > one.gpu_speedup > eight.gpu_speedup > many.gpu_speedup == 1
+    # On slow memory the launches hardly count, and on very fast memory they leave nothing to gain.
+    assert rescue(gpu_bandwidth=10).gpu_speedup == pytest.approx(one.speedup, abs=0.002)
+    assert rescue(gpu_bandwidth=1e6).gpu_speedup == 1
+    gpu = logitsurgery.inspect(tmp_path, gpu_bandwidth=1000).gpu
+    assert gpu.head_us == pytest.approx(151936 * 2560 * 2 / 1e6 + gpu.launch_us)
+
+
+def test_the_command_marks_its_estimates_and_refuses_bad_sizes(cli, saved):
+    shown = cli("inspect", saved(), "--batch", 8, "--gpu-bandwidth", 900).stdout
+    assert "for 8 sequences" in shown and "not a measurement: on a GPU with 900 GB/s" in shown
+    for flag, value in (("--batch", 0), ("--gpu-bandwidth", 0), ("--gpu-bandwidth", "nan")):
+        assert flag in cli("inspect", saved(), flag, value, "--json", code=2)["error"]
 
 
 def test_a_config_alone_gives_the_same(saved, tmp_path):

@@ -255,7 +255,7 @@ def test_verify_goes_through_the_screen_and_counts_inexact_positions(cli, peaked
     assert 0 < result["kl_kept"] < 0.005 and 20 < result["rows_rescored"] < tiny.VOCAB / 2
     assert cli(*arguments, "--exact-top", 100)["rows_rescored"] > result["rows_rescored"]
 
-    monkeypatch.setattr("logitsurgery.runtime_patch.heads.rescued.check_kernel", lambda *_: None)
+    monkeypatch.setattr("logitsurgery.runtime_patch.heads.building.check_kernel", lambda *_: None)
     for module in ("cpu", "reference"):
         monkeypatch.setattr(f"logitsurgery.runtime_patch.kernels.{module}.SIGMAS", 0.5)
     failed = cli(*arguments, "--exact-top", 100, "--max-kl", "inf", "--min-agreement", 0, code=1)

@@ -1,25 +1,30 @@
-"""The GPU's kernels, as far as they can be checked without one."""
+"""The GPU's kernels, as far as they can be checked without one.
+
+Triton picks between compiling and interpreting as it is imported, so each test runs pytest in a process of its own.
+"""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-CARDS = ("80", "89", "90", "100", "120")
+INTERPRETED = ("-p", "tests.interpreted_kernels")
 
 
-def check(*arguments, **environment):
-    command = [sys.executable, "-W", "ignore", "-m", "tests.triton_checks", *arguments]
+def passed(*arguments, **environment):
+    """The number of tests, all of which must pass."""
+    command = [sys.executable, "-m", "pytest", "-q", "-W", "ignore", "-p", "no:cacheprovider", *arguments]
     result = subprocess.run(
         command, cwd=Path(__file__).parents[1], env=os.environ | environment, capture_output=True, text=True
     )
-    assert result.returncode == 0, result.stderr[-6000:]
-    return result.stdout.splitlines()
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
+    return int(result.stdout.splitlines()[-1].split()[0])
 
 
-def test_under_the_interpreter_they_agree_with_the_reference():
-    assert check("interpret") == ["cuda-2bit agrees", "cuda-int4 agrees"]
+def test_under_the_interpreter_they_keep_the_contract():
+    selection = "interpreter_checks or (cuda-2bit and (own_need or padded_rows)) or (cuda-int4 and rescore_nothing)"
+    assert passed(*INTERPRETED, "tests/interpreter_checks.py", "tests/gpu/test_kernels.py", "-k", selection) == 9
 
 
-def test_they_compile_for_each_card(tmp_path):
-    assert check("compile", *CARDS, TRITON_CACHE_DIR=str(tmp_path)) == [f"compiled for {card}" for card in CARDS]
+def test_they_compile_for_each_card_and_keep_their_counts(tmp_path):
+    assert passed("tests/stub_checks.py", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))

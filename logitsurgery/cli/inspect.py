@@ -1,4 +1,6 @@
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say, size, table
@@ -8,7 +10,13 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model: options.Model, trust_remote_code: options.TrustRemoteCode = False, as_json: options.Json = False
+    model: options.Model,
+    batch: Annotated[int, Option(metavar="M", help="The number of sequences in a decode step.")] = 1,
+    gpu_bandwidth: Annotated[
+        float | None, Option(metavar="GB/S", help="Of your GPU's memory.", show_default="an H100's")
+    ] = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
 ) -> None:
     """Say whether surgery is worth it, without reading the weights."""
     run("inspect", locals(), _show)
@@ -22,8 +30,13 @@ def _show(result: "InspectResult") -> None:
     if result.surgery:
         _show_surgery(result.surgery)
     say(result.verdict, "bold")
-    say("\nEstimate, not a measurement: the best speed-up for one sequence, if time follows bytes.")
+    sequences = "one sequence" if result.batch == 1 else f"{result.batch:,} sequences"
+    say(f"\nEstimate, not a measurement: the best speed-up for {sequences}, if time follows bytes.")
     _show_estimates(result.estimates)
+    if gpu := result.gpu:
+        say(f"\nEstimate, not a measurement: on a GPU with {gpu.gb_per_s:,.0f} GB/s and {gpu.launch_us:g} us a launch,")
+        say(f"a step takes {gpu.step_us:,.0f} us, and the head {gpu.head_us:,.0f} us of it. The best speed-up there:")
+        _show_estimates(result.estimates, "gpu_speedup")
     if result.speculation:
         drafts, share = result.speculation.draft_tokens, result.speculation.head_share
         say(f"\nWith {drafts} MTP drafts a step, the head is read {drafts + 1} times, and is {share:.0%} of the bytes.")
@@ -41,11 +54,11 @@ def _show_surgery(done: dict[str, Any]) -> None:
         say(f"Kind: {done['kind']}. Quantization: {done['quantization'] or 'none'}. Fill: {done['fill']}.")
 
 
-def _show_estimates(estimates: list["Estimate"]) -> None:
+def _show_estimates(estimates: list["Estimate"], figure: str = "speedup") -> None:
     for one in estimates:
         if (one.scheme, one.kept) == ("rescue", 0):
-            say(f"Rescue, with the same answers: {one.speedup:.2f}x")
-    cells = {(one.kept, one.scheme): f"{one.speedup:.2f}x" for one in estimates if one.scheme != "rescue"}
+            say(f"Rescue, with the same answers: {getattr(one, figure):.2f}x")
+    cells = {(one.kept, one.scheme): f"{getattr(one, figure):.2f}x" for one in estimates if one.scheme != "rescue"}
     schemes, sizes = list(dict.fromkeys(scheme for _, scheme in cells)), sorted({kept for kept, _ in cells})
     rows = ([f"{kept:,}", *(cells.get((kept, name), "") for name in schemes)] for kept in sizes)
     table(["K", *schemes], rows, left=0)

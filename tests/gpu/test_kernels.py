@@ -5,13 +5,24 @@ import math
 import pytest
 import torch
 
-from logitsurgery.runtime_patch.heads.demand import TOLERANCE, Demand, Need, Roles
+from logitsurgery.runtime_patch.heads.demand import TOLERANCE, Demand, Need
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels import reference
 from logitsurgery.runtime_patch.kernels.choose import KERNELS
 from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED
 from logitsurgery.runtime_patch.kernels.screen import Encoder, screen_bytes
-from tests.screens import KINDS, is_exact, rescued, rows_of, states_for, top_is_exact, total_variation, true_logits
+from tests.screens import (
+    KINDS,
+    is_exact,
+    rescued,
+    roles_of,
+    rows_of,
+    states_for,
+    step_of,
+    top_is_exact,
+    total_variation,
+    true_logits,
+)
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
@@ -50,13 +61,15 @@ def test_any_shape(kernel, vocab, hidden_size):
     weight, states = case(kernel, vocab=vocab, hidden_size=hidden_size, batch=3, dtype=torch.bfloat16)
     head = rescued(weight)
     assert top_is_exact(head(states, head.contract), states, weight)
-    assert head.nbytes == screen_bytes(vocab, hidden_size, kernel.bits) or kernel.name == "cuda-2bit"
+    # torch's int4 product needs a table of constant scales.
+    constants = head.options[0].screen.packed[2].nbytes if kernel.name == "cpu-int4" else 0
+    assert head.nbytes - constants == screen_bytes(vocab, hidden_size, kernel.bits) or kernel.name == "cuda-2bit"
 
 
 def test_estimates_are_the_references_with_errors_of_unit_spread(kernel):
     weight, states = case(kernel, "heavy-tailed", hidden_size=256, batch=33)
     screen, encoder = rescued(weight).options[0].screen, Encoder(weight)
-    found = kernel.estimate(screen, states, None)
+    found = kernel.estimate(screen, step_of(states, weight))
     sigma = reference.sigma_of(screen.error, screen.lead_scale, found.lengths)[:, : len(weight)]
     expected = reference.estimate(encoder.basis, encoder.round(weight, kernel.bits), kernel.bits, states).values
     assert ((found.values[:, : len(weight)] - expected) / sigma).abs().mean() < 0.03
@@ -83,7 +96,7 @@ def test_each_state_has_its_own_need_and_roles(kernel):
     roles[2, true[2].argsort()[:50]] = UNRANKED | EXACT  # This is a bias on the least likely.
     roles[3, 3:] = UNRANKED  # Fewer tokens are allowed than are asked for.
     head, needs = rescued(weight), (Need(200), Need(1), Need(5, 1.0, TOLERANCE), Need(20))
-    found = head(states, Demand(needs, Roles((1, 2, 3), roles[1:])))
+    found = head(states, Demand(needs, roles_of(roles, (1, 2, 3))))
     for index, need in enumerate(needs):
         one = slice(index, index + 1)
         assert top_is_exact(found[one], states[one], weight, None, need.top_k, roles[one] & UNRANKED == 0)
@@ -117,11 +130,24 @@ def test_what_is_not_finite_takes_the_dense_value(kernel):
     assert found[2, 10:].eq(0).all() and top_is_exact(found[:1, 10:], states[:1], weight[10:], top_k=15)
 
 
+def test_states_that_are_zero_or_not_finite_rescore_nothing(kernel):
+    """Engines pad their batches with such states. Beside them, huge and tiny states are as ordinary as any."""
+    weight, states = case(kernel, vocab=2000, batch=6)
+    bias = torch.linspace(-2, 2, 2000).to(weight)
+    states[0], states[1, 5], states[2, 5], states[3] = 0, math.nan, math.inf, -math.inf
+    states[4:] *= torch.tensor([[1e30], [1e-30]]).to(states)
+    head = rescued(weight, bias, kept=(3, 4))
+    found = head(states, head.contract)
+    assert head.rescored[:4].eq(0).all() and found[0].equal(bias)
+    assert found[1:4].isnan().all() and true_logits(states, weight, bias)[1:4].softmax(1).isnan().all()
+    assert top_is_exact(found[4:], states[4:], weight, bias)
+
+
 def test_padded_rows_and_a_later_ranks_share(kernel):
     weight, states = case(kernel, vocab=2048, batch=2)
     head, roles = rescued(weight, tokens=range(5000, 7000)), torch.full((2, 7000), UNRANKED, device=weight.device)
     roles[:, 5100:5110] = 0
-    found = head(states, Demand((Need(10),), Roles((0, 1), roles.to(torch.uint8))))
+    found = head(states, Demand((Need(10),), roles_of(roles, (0, 1))))
     assert found.shape == (2, 2048) and found[:, 2000:].eq(0).all()
     assert is_exact(found, states, weight)[:, 100:110].all() and head.rescored.tolist() == [10, 10]
 
@@ -135,3 +161,15 @@ def test_a_refresh_keeps_the_screens_addresses(kernel):
     head.refresh(head.dense)
     assert top_is_exact(head(states, head.contract), states, weight)
     assert addresses == [tensor.data_ptr() for tensor in head.options[0].screen.tensors()]
+
+
+def test_a_screen_whose_memory_was_discarded_is_rebuilt_in_place(kernel):
+    weight, _ = case(kernel, vocab=2000)
+    head = rescued(weight, kept=(3, 4))
+    tensors = head.tensors()
+    before = [tensor.clone() for tensor in tensors]
+    for tensor in tensors:
+        tensor.view(torch.uint8).fill_(255)
+    head.refresh(head.dense, screen_is_intact=False)
+    assert [tensor.data_ptr() for tensor in tensors] == [tensor.data_ptr() for tensor in head.tensors()]
+    assert all(map(torch.equal, before, tensors))

@@ -26,6 +26,8 @@ def inexact_states(found: Tensor, dense: Tensor, top_k: Tensor, rounding: float,
         return ~(same | (ours.isnan() & theirs.isnan()))
 
     inexact = torch.zeros(len(dense), dtype=torch.bool, device=dense.device)
+    # A state that is not finite has no finite logit on either side, so there is no ranking to compare.
+    has_ranking = found.isfinite().any(1) | dense.isfinite().any(1)
     if roles is not None:
         inexact |= (differ(found, dense) & (roles & EXACT != 0)).any(1)
         unranked = roles & UNRANKED != 0
@@ -35,7 +37,7 @@ def inexact_states(found: Tensor, dense: Tensor, top_k: Tensor, rounding: float,
     for side in (found, dense):
         best = side.topk(largest).indices
         inexact |= (within & differ(found.gather(1, best), dense.gather(1, best))).any(1)
-    return inexact
+    return inexact & has_ranking
 
 
 class Audit:
@@ -53,7 +55,8 @@ class Audit:
 
     def check(self, step: Step, found: Tensor, rescored: Tensor, dense: Tensor) -> bool:
         """Returns whether the step was right."""
-        mismatches = int(inexact_states(found, dense, step.needs[:, 0].long(), step.rounding, step.roles).sum())
+        top_k, count = step.requests()[:, 0].long().to(found.device), len(step.rows)
+        mismatches = int(inexact_states(found[:, :count], dense[:, :count], top_k, step.rounding, step.roles()).sum())
         self.steps += 1
         self.states += len(found)
         self.mismatches += mismatches

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED
+from logitsurgery.runtime_patch.kernels.interface import PROBE
 
 # The budget for the total variation by which estimates move a distribution. It keeps them below the effect of rounding
 # to bf16 on real models. A logprob that is returned has the estimates in its normalizer, so it gets a smaller budget.
@@ -15,8 +15,6 @@ TOLERANCE = 0.002
 LOGPROB_TOLERANCE = 0.0005
 # To certify more top tokens than this, so many rows would be rescored that the dense product is faster.
 LARGEST_TOP_K = 256
-# Any logit would do for a probe, but round numbers could make a bias and a penalty cancel out.
-_PROBE = 1.2837461
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Roles:
     """The tokens that the sampler will ban or change, for the states that have a mask or a penalty."""
 
     states: tuple[int, ...]  # In ascending order.
-    flags: Tensor  # [len(states), vocabulary] uint8, as in `kernels.interface`.
+    probe: Tensor  # [len(states), vocabulary] fp32, as the sampler left it. The kernels read the roles from it.
 
 
 @dataclass(frozen=True)
@@ -82,8 +80,6 @@ def probe_roles(
     place. A changed token is made exact, and neither kind counts towards the top k. So whatever the edits are, the
     best k tokens afterwards are exact.
     """
-    probe = torch.full((len(edited_states), vocab), _PROBE, dtype=torch.float32, device=device)
+    probe = torch.full((len(edited_states), vocab), PROBE, dtype=torch.float32, device=device)
     edited = edit(probe)
-    edited = probe if edited is None else edited
-    changed, possible = (edited != _PROBE).view(torch.uint8), (edited != -torch.inf).view(torch.uint8)
-    return Roles(tuple(edited_states), (possible * EXACT).add_(UNRANKED).mul_(changed))
+    return Roles(tuple(edited_states), probe if edited is None else edited.contiguous())

@@ -5,17 +5,18 @@ until it has given the reference's results here.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from logitsurgery.runtime_patch.kernels import reference
-from logitsurgery.runtime_patch.kernels.interface import EXACT, SIGMAS, UNRANKED, Estimates, Kernel, Step
+from logitsurgery.runtime_patch.kernels.interface import PROBE, SIGMAS, UNRANKED, Estimates, Kernel, Step
 from logitsurgery.runtime_patch.kernels.screen import Encoder, Screen
 
 _SAMPLED_ROWS = 509  # A prime, so that the sample meets every place in a tile.
-_NEEDS = ((20, 1.0, 0.002), (1, 1.0, math.inf), (5, 0.7, 0.001))
+_GREEDY = (1, 1.0, math.inf)
+_NEEDS = ((20, 1.0, 0.002), _GREEDY, (5, 0.7, 0.001))
 
 
 class WrongKernel(Exception):
@@ -24,26 +25,37 @@ class WrongKernel(Exception):
 
 def check_kernel(kernel: Kernel, screen: Screen, encoder: Encoder, template: Step) -> None:
     """Raises if the kernel is wrong. `template` gives the head, and states of the kind that it will see."""
+    for step in checked_steps(kernel, template):
+        if step.edited:
+            check_estimates(kernel, screen, encoder, step)
+        check_logits(kernel, screen, step)
+
+
+def checked_steps(kernel: Kernel, template: Step) -> Iterator[Step]:
+    """Steps that together run every variant of a kernel's code that a request could run."""
+    device, count = template.states.device, len(template.rows)
+    template = replace(template, seeds=max(template.seeds, 40))
+    places = torch.arange(2 * count, device=device).view(2, count)
+    probe = torch.full_like(places, PROBE, dtype=torch.float32)
+    probe.masked_fill_(places % 7 == 0, -torch.inf).masked_fill_(places % 101 == 0, 0)
     for batch in kernel.checked_batches:
-        states = template.states[torch.arange(batch) % len(template.states)]
-        check_estimates(kernel, screen, encoder, replace(template, states=states))
-    states, count = template.states[: len(_NEEDS)], len(template.rows)
-    needs = torch.tensor(_NEEDS[: len(states)], dtype=torch.float32, device=states.device)
-    places = torch.arange(len(states) * count, device=states.device).view(len(states), count)
-    roles = ((places % 7 == 0) * UNRANKED + (places % 101 == 0) * EXACT).to(torch.uint8)
-    for some_roles in (None, roles):
-        check_logits(kernel, screen, replace(template, states=states, needs=needs, roles=some_roles, seeds=40))
+        states = template.states[torch.arange(batch, device=device) % len(template.states)]
+        needs = (_GREEDY,) * (batch - len(_NEEDS)) + _NEEDS
+        yield replace(template, states=states, needs=needs, edited=(0, batch - 1), probe=probe)
+    states = template.states[:1].repeat(3, 1)
+    states[1], states[2, 0] = 0, torch.inf
+    yield replace(template, states=states, needs=_NEEDS[:1])
 
 
 def check_estimates(kernel: Kernel, screen: Screen, encoder: Encoder, step: Step) -> None:
     """On a sample of rows, the kernel's estimates are the reference's, and those lie within their bounds."""
     device = step.rows.device
-    sample = torch.linspace(0, len(step.rows) - 1, _SAMPLED_ROWS, dtype=torch.float64).long().to(device)
+    sample = torch.linspace(0, len(step.rows) - 1, _SAMPLED_ROWS, dtype=torch.float64, device="cpu").long().to(device)
     sample = sample[screen.error[sample].isfinite()]
     bias = step.bias[sample].float() if step.bias is not None else torch.zeros((), device=device)
     rounded = encoder.round(step.rows[sample], kernel.bits)
     expected = reference.estimate(screen.basis, rounded, kernel.bits, step.states)
-    found = kernel.estimate(screen, step.states, step.bias)
+    found = kernel.estimate(screen, step)
     values = torch.where(bias.isfinite(), found.values[:, sample] - bias, expected.values)
     sigma = reference.sigma_of(rounded.error, rounded.lead_scale, expected.lengths)
     sizes = expected.values.abs() + expected.values.abs().mean() + bias.abs()
@@ -59,24 +71,17 @@ def check_estimates(kernel: Kernel, screen: Screen, encoder: Encoder, step: Step
 
 def check_logits(kernel: Kernel, screen: Screen, step: Step) -> None:
     """From the same estimates, the kernel rescores the reference's rows and gives its logits."""
-    estimates = kernel.estimate(screen, step.states, step.bias)
-    # Kernels may break a tie between two seeds either way, so the estimates are nudged apart.
-    nudges = torch.arange(estimates.values.shape[1], device=step.states.device).float().square().sin()
-    estimates.values.addcmul_(estimates.values.nan_to_num(0, 0, 0).abs() + 1, nudges, value=1e-4)
+    estimates = kernel.estimate(screen, step)
     expected, expected_counts = reference.certify(screen, Estimates(estimates.values.clone(), estimates.lengths), step)
     found, counts = kernel.certify(screen, estimates, step)
     expected, found = expected.float(), found.float()
     size = expected.nan_to_num(0, 0, 0).abs().mean(1, keepdim=True)
     same = (found == expected) | ((found - expected).abs() <= 4 * step.rounding * (expected.abs() + size))
     same |= found.isnan() & expected.isnan()
-    top = _ranked(expected, step.roles).argmax(1, keepdim=True)
+    top = expected[:, : len(step.rows)].masked_fill(step.roles() & UNRANKED != 0, -torch.inf).argmax(1, keepdim=True)
     # A row on the very edge of a bound may fall on either side of it.
     spare = 2 + expected_counts // 50
     if not (same.gather(1, top).all() and ((~same).sum(1) <= spare).all()):
         raise WrongKernel("its logits are not the reference's")
     if not ((counts - expected_counts).abs() <= spare).all():
         raise WrongKernel("it rescores other rows than the reference")
-
-
-def _ranked(logits: Tensor, roles: Tensor | None) -> Tensor:
-    return logits if roles is None else logits.masked_fill(roles & UNRANKED != 0, -torch.inf)

@@ -1,6 +1,7 @@
 """The one place that lists the kernels, and picks those for a device."""
 
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,19 +9,19 @@ from torch import Tensor
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.kernels.cpu import AVX2, AVX512, NativeKernel
 from logitsurgery.runtime_patch.kernels.cpu_int4 import TorchInt4Kernel
-from logitsurgery.runtime_patch.kernels.cuda import Cuda2BitKernel, CudaInt4Kernel
+from logitsurgery.runtime_patch.kernels.cuda import TritonKernel
 from logitsurgery.runtime_patch.kernels.interface import Kernel, Step, new_results
 from logitsurgery.runtime_patch.kernels.screen import Screen
 
 VARIABLE = "LOGITSURGERY_KERNEL"
-# A device takes the first of these that it can run. The 2-bit CUDA kernel comes after the int4 one, because it has
-# not yet been timed on a card.
+# Of the CPU's kernels, a head takes the first that can run. On CUDA it checks and times both, since the better one
+# depends on the card and the batch size. Where nothing is timed, it takes the first that passes its check.
 _BY_PREFERENCE = (
     NativeKernel("cpu-avx512", AVX512),
     NativeKernel("cpu-avx2", AVX2),
     TorchInt4Kernel(),
-    CudaInt4Kernel(),
-    Cuda2BitKernel(),
+    TritonKernel("cuda-int4", bits=4),
+    TritonKernel("cuda-2bit", bits=2),
 )
 KERNELS: dict[str, Kernel] = {kernel.name: kernel for kernel in _BY_PREFERENCE}
 
@@ -39,7 +40,7 @@ def choose_kernels(device: torch.device) -> tuple[list[Kernel], str | None]:
         reason = kernel.unavailable()
         if reason:
             remark = f"the {kernel.name} kernel can't run, since {reason}"
-        elif named or not chosen:
+        elif named or not chosen or isinstance(kernel, TritonKernel):
             chosen.append(kernel)
     is_fallback = not named and any(isinstance(kernel, TorchInt4Kernel) for kernel in chosen)
     return chosen, remark if is_fallback or not chosen else None
@@ -49,28 +50,36 @@ def run(kernel: Kernel, screen: Screen, step: Step) -> tuple[Tensor, Tensor]:
     """One whole step. Returns what `Kernel.certify` does."""
     if torch.compiler.is_compiling() or type(step.states) is not Tensor:
         # A tracer's tensors have no memory for a kernel to read. It is shown one operator with fixed shapes instead.
-        tensors = (step.states, step.rows, step.bias, step.needs, step.roles)
-        return _step(kernel.name, screen.tensors(), *tensors, step.seeds, step.scale, step.cap, step.dtype)
-    estimates = kernel.estimate(screen, step.states, step.bias)
-    return kernel.certify(screen, estimates, step)
+        tensors = (step.states, step.rows, step.bias, step.standing, step.probe)
+        needs = [float(value) for need in step.needs for value in need]
+        settings = (step.seeds, step.scale, step.cap, step.dtype, step.padding)
+        return _operator(kernel.name, screen.tensors(), *tensors, needs, list(step.edited), *settings)
+    return kernel.certify(screen, kernel.estimate(screen, step), step)
 
 
 @torch.library.custom_op("logitsurgery::screened_step", mutates_args=())
-def _step(
+def _operator(
     kernel: str,
     screen: list[Tensor],
     states: Tensor,
     rows: Tensor,
     bias: Tensor | None,
-    needs: Tensor,
-    roles: Tensor | None,
+    standing: Tensor | None,
+    probe: Tensor | None,
+    needs: list[float],
+    edited: list[int],
     seeds: int,
     scale: float,
     cap: float,
     dtype: torch.dtype,
+    padding: int,
 ) -> tuple[Tensor, Tensor]:
-    whole, step = Screen.of_tensors(screen), Step(states, rows, bias, needs, roles, seeds, scale, cap, dtype)
-    return KERNELS[kernel].certify(whole, KERNELS[kernel].estimate(whole, states, bias), step)
+    triples = tuple((int(needs[at]), needs[at + 1], needs[at + 2]) for at in range(0, len(needs), 3))
+    step = Step(states, rows, bias, triples, seeds, scale, cap, dtype, padding, standing, tuple(edited), probe)
+    whole = Screen.of_tensors(screen)
+    return KERNELS[kernel].certify(whole, KERNELS[kernel].estimate(whole, step), step)
 
 
-_step.register_fake(lambda _kernel, _screen, states, rows, *others: new_results(states, rows, others[-1]))
+@_operator.register_fake
+def _result_shapes(_kernel: str, _screen: list[Tensor], states: Tensor, rows: Tensor, *others: Any) -> Any:
+    return new_results(Step(states, rows, None, (), *others[-5:]))

@@ -1,7 +1,7 @@
 /* The 2-bit screen on x86-64 CPUs. reference.py defines what it computes, and cpu.py calls it through ctypes.
  *
- * This file has what does not depend on the instruction set. cpu_path.h has the loops, and is compiled twice: for
- * AVX-512 with VNNI, and for AVX2. The library links to neither Python nor torch. The caller
+ * This file has what does not depend on the instruction set. cpu_estimate.h and cpu_certify.h have the loops, and
+ * are compiled twice: for AVX-512 with VNNI, and for AVX2. The library links to neither Python nor torch. The caller
  * hands over torch's parallel-for, so the work runs on torch's own threads.
  */
 #include <stdint.h>
@@ -23,8 +23,10 @@ EXPORT int64_t logitsurgery_paths(void) { return 0; }
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* These repeat constants of screen.py and interface.py. The check at load fails if they drift apart. */
-enum { LEAD = 16, LEVELS = 32, UNRANKED = 1, EXACT = 2, MOST_SEEDS = 2048, MOST_GROUPS = 4096 };
+/* These repeat constants of basis.py and interface.py. The check at load fails if they drift apart. */
+enum { LEAD = 16, SIDE = 64, ROUNDS = 3 };
+enum { LEVELS = 32, UNRANKED = 1, EXACT = 2, MOST_SEEDS = 2048, MOST_GROUPS = 4096 };
+#define PROBE 1.2837461f
 enum { FLOAT32, BFLOAT16, FLOAT16 };
 
 enum {
@@ -49,6 +51,12 @@ typedef struct {
     float offset;     /* The sum of its codes, times the rows' middle code. */
 } Summary;
 
+/* One row of `Step.requests`. */
+typedef struct {
+    float top_k, temperature, tolerance;
+    float probe_row; /* -1 if the state has no mask or penalty. */
+} Request;
+
 /* The arguments of both entry points. cpu.py mirrors it field for field, and every field is 8 bytes wide. */
 typedef struct {
     ParallelFor parallel_for;
@@ -58,16 +66,19 @@ typedef struct {
     int64_t hidden_size; /* H. */
     int64_t count;       /* V, the number of rows. */
     int64_t padded;      /* N, the same padded to whole tiles. */
-    int64_t rest_size;   /* D, the number of rest directions, which is a multiple of 16. */
+    int64_t rest_size;   /* D, which is H padded to a multiple of SIDE. */
     const void *states;  /* [M, H] in states_dtype. */
     int64_t states_dtype;
     const void *bias;    /* [V] in bias_dtype, or null. */
     int64_t bias_dtype;
 
-    /* The screen, as screen.py describes it. */
-    const float *lead_basis;    /* [LEAD + 1, H] */
-    const int8_t *rest_basis;   /* [D, H] */
-    const float *rest_scale;    /* [D] */
+    /* The screen, as basis.py and screen.py describe it. */
+    const float *column_scale;  /* [D] */
+    const float *lead_basis;    /* [LEAD + 1, D] */
+    const float *lead_balance;  /* [LEAD] */
+    const float *signs;         /* [ROUNDS, D] */
+    const float *left;          /* [ROUNDS, D / SIDE, D / SIDE] */
+    const float *right;         /* [ROUNDS, SIDE, SIDE] */
     const float *scale;         /* [N] */
     const uint16_t *lead_scale; /* [N] bf16 */
     const uint16_t *error;      /* [N] bf16 */
@@ -81,9 +92,10 @@ typedef struct {
     /* Only `certify` uses these. interface.py describes those that `Step` has too. */
     const void *rows; /* [V, H] in rows_dtype. */
     int64_t rows_dtype;
-    const float *needs;   /* [M, 3] */
-    const uint8_t *roles; /* [M, N], or null. */
-    int64_t roles_stride; /* 0 if the states share their roles. */
+    const Request *requests; /* [M] */
+    const uint8_t *standing; /* [V], or null. */
+    const float *probe;      /* [edited states, V], or null. */
+    int64_t probe_stride;
     int64_t seeds;
     int64_t groups;
     double sigmas;
@@ -93,12 +105,14 @@ typedef struct {
     int32_t *rescored; /* [M] the number of rows that were rescored. */
     void *logits;      /* [M, V] in logits_dtype. */
     int64_t logits_dtype;
+    int64_t logits_stride;
 
     /* The library's own scratch space. */
     float *wide_states;  /* [M, H] */
-    float *moved;        /* [M, D] the states in the rest directions. */
-    int8_t *state_codes; /* [M, D] the same, rounded. */
+    float *moved;        /* [M, 2, D] each state's rest, and room for rotating it. */
+    int8_t *state_codes; /* [M, D] each state's rest, rounded. */
     Summary *summaries;  /* [M] */
+    uint8_t *roles;      /* [M, N] written only for the states that have any. */
     uint64_t *chosen;    /* [M, N / 64] one bit for each row that is rescored. */
     int64_t next_task;   /* The threads draw their tasks from this counter, since tasks differ in length. */
 } Job;
@@ -143,10 +157,14 @@ static int64_t insert_seed(Seed *list, int64_t length, int64_t room, Seed seed) 
 }
 
 #define AVX512 1
-#include "cpu_path.h"
+#include "cpu_vectors.h"
+#include "cpu_estimate.h"
+#include "cpu_certify.h"
 #undef AVX512
 #define AVX512 0
-#include "cpu_path.h"
+#include "cpu_vectors.h"
+#include "cpu_estimate.h"
+#include "cpu_certify.h"
 
 /* The paths that this CPU can run, as a sum of flags. */
 EXPORT int64_t logitsurgery_paths(void) {
@@ -172,16 +190,18 @@ static int32_t run(Job *job, int64_t threads, Worker wide, Worker narrow) {
 
 /* Gives the job its scratch space, in one block that the caller frees. Returns null if there is no memory. */
 static void *prepare(Job *job) {
-    int64_t sizes[] = {4 * job->hidden_size, 4 * job->rest_size, job->rest_size, sizeof(Summary), job->padded / 8};
-    int64_t starts[6] = {0};
-    for (int part = 0; part < 5; part++) starts[part + 1] = starts[part] + (job->batch * sizes[part] + 63) / 64 * 64;
-    char *block = aligned_alloc(64, starts[5]);
+    int64_t roles = job->standing || job->probe ? job->padded : 0;
+    int64_t sizes[] = {4 * job->hidden_size, 8 * job->rest_size, job->rest_size, sizeof(Summary), roles, job->padded / 8};
+    int64_t starts[7] = {0};
+    for (int part = 0; part < 6; part++) starts[part + 1] = starts[part] + (job->batch * sizes[part] + 63) / 64 * 64;
+    char *block = aligned_alloc(64, starts[6]);
     if (!block) return 0;
     job->wide_states = (void *)block;
     job->moved = (void *)(block + starts[1]);
     job->state_codes = (void *)(block + starts[2]);
     job->summaries = (void *)(block + starts[3]);
-    job->chosen = (void *)(block + starts[4]);
+    job->roles = (void *)(block + starts[4]);
+    job->chosen = (void *)(block + starts[5]);
     (job->path == PATH_AVX512 ? widen_states_avx512 : widen_states_avx2)(job);
     return block;
 }
@@ -189,7 +209,7 @@ static void *prepare(Job *job) {
 /* Both entry points return 0 if they succeed. */
 EXPORT int64_t logitsurgery_estimate(Job *job) {
     void *scratch = prepare(job);
-    int failed = !scratch || RUN(move_states) || RUN_BY_STATE(round_states) || RUN(estimate_tiles);
+    int failed = !scratch || RUN_BY_STATE(move_states) || RUN(estimate_tiles);
     free(scratch);
     return failed;
 }

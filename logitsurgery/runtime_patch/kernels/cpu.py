@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from logitsurgery.runtime_patch.kernels.interface import DTYPES, SIGMAS, Estimates, Kernel, Step, new_results
@@ -16,9 +15,9 @@ AVX2, AVX512 = 1, 2
 _TILE = 32
 _FIELDS = (
     "parallel_for threads path batch hidden_size count padded rest_size states states_dtype bias bias_dtype "
-    "lead_basis rest_basis rest_scale scale lead_scale error codes lead_codes values lengths "
-    "rows rows_dtype needs roles roles_stride seeds groups sigmas logit_scale cap rounding rescored logits "
-    "logits_dtype wide_states moved state_codes summaries chosen next_task"
+    "column_scale lead_basis lead_balance signs left right scale lead_scale error codes lead_codes values lengths "
+    "rows rows_dtype requests standing probe probe_stride seeds groups sigmas logit_scale cap rounding rescored logits "
+    "logits_dtype logits_stride wide_states moved state_codes summaries roles chosen next_task"
 )
 _FLOAT_FIELDS = ("sigmas", "logit_scale", "cap", "rounding")
 
@@ -64,39 +63,42 @@ class NativeKernel(Kernel):
         tiles = (-1, _TILE)
         return packed.unflatten(0, tiles).transpose(1, 2), rounded.lead_codes.unflatten(0, tiles).transpose(1, 2)
 
-    def estimate(self, screen: Screen, states: Tensor, bias: Tensor | None) -> Estimates:
-        batch = states.shape[0]
+    def estimate(self, screen: Screen, step: Step) -> Estimates:
+        batch = step.states.shape[0]
         estimates = Estimates(
             screen.scale.new_empty((batch, screen.scale.shape[0])), screen.scale.new_empty((batch, 2))
         )
-        _call(_library().logitsurgery_estimate, self._job(screen, states, bias, estimates))
+        _call(_library().logitsurgery_estimate, self._job(screen, step, estimates))
         return estimates
 
     def certify(self, screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
-        logits, rescored = new_results(step.states, step.rows, step.dtype)
-        job = self._job(screen, step.states, step.bias, estimates)
-        job.rows, job.rows_dtype, job.count = step.rows.data_ptr(), DTYPES.index(step.rows.dtype), step.rows.shape[0]
-        job.needs, job.seeds, job.groups = step.needs.data_ptr(), step.seeds, step.groups
+        logits, rescored = new_results(step)
+        job, requests = self._job(screen, step, estimates), step.requests()
+        job.rows, job.rows_dtype = step.rows.data_ptr(), DTYPES.index(step.rows.dtype)
+        job.requests, job.seeds, job.groups = requests.data_ptr(), step.seeds, step.groups
         job.sigmas, job.logit_scale, job.cap, job.rounding = SIGMAS, step.scale, step.cap, step.rounding
         job.logits, job.logits_dtype, job.rescored = logits.data_ptr(), DTYPES.index(step.dtype), rescored.data_ptr()
-        roles = step.roles
-        if roles is not None:
-            if job.padded > job.count:
-                roles = F.pad(roles, (0, job.padded - job.count))
-            job.roles, job.roles_stride = roles.data_ptr(), roles.stride(0)
+        job.logits_stride = job.count + step.padding
+        if step.padding:
+            logits[:, job.count :] = 0
+        if step.standing is not None:
+            job.standing = step.standing.data_ptr()
+        if step.probe is not None:
+            job.probe, job.probe_stride = step.probe.data_ptr(), step.probe.stride(0)
         _call(_library().logitsurgery_certify, job)
         return logits, rescored
 
-    def _job(self, screen: Screen, states: Tensor, bias: Tensor | None, estimates: Estimates) -> _Job:
+    def _job(self, screen: Screen, step: Step, estimates: Estimates) -> _Job:
         """The fields that both entry points read. This runs with cold caches, so it calls as little as it can."""
+        states, bias, basis = step.states, step.bias, screen.basis
         job = _Job(_parallel_for(), torch.get_num_threads(), self.path, *states.shape)
-        job.padded, job.rest_size = screen.scale.shape[0], screen.basis.rest.shape[0]
+        job.count, job.padded, job.rest_size = step.rows.shape[0], screen.scale.shape[0], basis.width
         job.states, job.states_dtype = states.data_ptr(), DTYPES.index(states.dtype)
         if bias is not None:
-            job.bias, job.bias_dtype, job.count = bias.data_ptr(), DTYPES.index(bias.dtype), bias.shape[0]
-        basis = screen.basis
-        job.lead_basis, job.rest_basis = basis.lead.data_ptr(), basis.rest.data_ptr()
-        job.rest_scale, job.scale = basis.rest_scale.data_ptr(), screen.scale.data_ptr()
+            job.bias, job.bias_dtype = bias.data_ptr(), DTYPES.index(bias.dtype)
+        job.column_scale, job.lead_basis = basis.column_scale.data_ptr(), basis.lead.data_ptr()
+        job.lead_balance, job.signs = basis.lead_balance.data_ptr(), basis.signs.data_ptr()
+        job.left, job.right, job.scale = basis.left.data_ptr(), basis.right.data_ptr(), screen.scale.data_ptr()
         job.lead_scale, job.error = screen.lead_scale.data_ptr(), screen.error.data_ptr()
         job.codes, job.lead_codes = screen.packed[0].data_ptr(), screen.packed[1].data_ptr()
         job.values, job.lengths = estimates.values.data_ptr(), estimates.lengths.data_ptr()

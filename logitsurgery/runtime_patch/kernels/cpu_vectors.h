@@ -1,4 +1,4 @@
-/* The vector operations that cpu_path.h is written in, for the instruction set that AVX512 selects. */
+/* The vector operations that the stages are written in, for the instruction set that AVX512 selects. */
 #undef NAME
 #undef TARGET
 #undef LANES

@@ -1,18 +1,35 @@
-"""The two CUDA kernels. They differ only in their product with the codes. Triton is imported when one is used."""
+"""The CUDA kernel, for a screen of either width. Triton is imported when it is first used.
 
+A step is five launches, two in `cuda_estimate.py` and three in `cuda_certify.py`. It allocates its results and the
+workspace of `cuda_workspace.py`. Every shape is fixed and no value is read on the host, so a CUDA graph can hold it.
+"""
+
+import importlib
 import importlib.util
+from functools import cache
+from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from logitsurgery.runtime_patch.kernels.cpu_int4 import GROUP, unit_scales, whole_groups
 from logitsurgery.runtime_patch.kernels.interface import Estimates, Kernel, Step
-from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
+from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Rounded, Screen
+
+_BLOCK_BYTES = 32  # This many bytes of a row's codes lie together.
 
 
-class _TritonKernel(Kernel):
+@cache
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+class TritonKernel(Kernel):
     device_type = "cuda"
-    state_dtype: torch.dtype
+    checked_batches = (3, 9, 17)  # One for each of `cuda_estimate.STATE_TILES`.
+
+    def __init__(self, name: str, bits: int) -> None:
+        self.name, self.bits = name, bits
 
     def unavailable(self) -> str | None:
         if torch.version.hip or importlib.util.find_spec("triton") is None:
@@ -21,70 +38,19 @@ class _TritonKernel(Kernel):
             return "it needs a card of compute capability 8.0 or higher"
         return None
 
-    def columns(self, screen: Screen) -> int:
-        """The width of the codes, with the padding of this kernel's layout."""
-        raise NotImplementedError
+    def pack(self, rounded: Rounded) -> tuple[Tensor, ...]:
+        """The codes become [N / ROW_TILE, blocks, ROW_TILE, 32] bytes. Field f of byte b is column 32 f + b."""
+        fields = 8 // self.bits
+        codes = F.pad(rounded.codes, (0, -rounded.codes.shape[1] % (fields * _BLOCK_BYTES)))
+        packed, *others = codes.unflatten(1, (-1, fields, _BLOCK_BYTES)).unbind(2)
+        for field, other in enumerate(others, 1):
+            packed = packed | other << (self.bits * field)
+        return packed.unflatten(0, (-1, ROW_TILE)).transpose(1, 2), rounded.lead_codes
 
-    def product(self, screen: Screen, state_codes: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def estimate(self, screen: Screen, states: Tensor, bias: Tensor | None) -> Estimates:
-        from logitsurgery.runtime_patch.kernels import cuda_estimate
-
-        with torch.cuda.device_of(states):
-            codes, summaries, lengths = cuda_estimate.round_states(
-                screen, states, self.columns(screen), self.state_dtype
-            )
-            return Estimates(cuda_estimate.combine(screen, self.product(screen, codes), summaries, bias), lengths)
+    def estimate(self, screen: Screen, step: Step) -> Estimates:
+        with torch.cuda.device_of(step.states):
+            return _module("cuda_estimate").estimate(screen, step, self.bits)
 
     def certify(self, screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
-        from logitsurgery.runtime_patch.kernels import cuda_certify
-
         with torch.cuda.device_of(step.states):
-            return cuda_certify.certify(screen, estimates, step)
-
-
-class CudaInt4Kernel(_TritonKernel):
-    name = "cuda-int4"
-    bits = 4
-    checked_batches = (3, 9, 17)
-    product_rounding = 2**-8
-    state_dtype = torch.bfloat16
-
-    def pack(self, rounded: Rounded) -> tuple[Tensor, ...]:
-        from logitsurgery.runtime_patch.kernels import cuda_int4
-
-        return cuda_int4.pack(whole_groups(rounded.codes)), rounded.lead_codes
-
-    def arrange(self, *packed: Tensor) -> tuple[Tensor, ...]:
-        codes, lead_codes = packed
-        return codes.transpose(0, 1).contiguous(), lead_codes, unit_scales(codes.shape[1], len(codes), codes.device)
-
-    def columns(self, screen: Screen) -> int:
-        return GROUP * len(screen.packed[0])
-
-    def product(self, screen: Screen, state_codes: Tensor) -> Tensor:
-        from logitsurgery.runtime_patch.kernels import cuda_int4
-
-        return cuda_int4.product(state_codes, screen.packed[0], screen.packed[2])
-
-
-class Cuda2BitKernel(_TritonKernel):
-    name = "cuda-2bit"
-    bits = 2
-    state_dtype = torch.int8
-
-    def pack(self, rounded: Rounded) -> tuple[Tensor, ...]:
-        from logitsurgery.runtime_patch.kernels import cuda_estimate
-
-        return cuda_estimate.pack_2bit(rounded.codes), rounded.lead_codes
-
-    def columns(self, screen: Screen) -> int:
-        from logitsurgery.runtime_patch.kernels import cuda_estimate
-
-        return cuda_estimate.BLOCK_COLUMNS * screen.packed[0].shape[1]
-
-    def product(self, screen: Screen, state_codes: Tensor) -> Tensor:
-        from logitsurgery.runtime_patch.kernels import cuda_estimate
-
-        return cuda_estimate.product_2bit(state_codes, screen.packed[0])
+            return _module("cuda_certify").certify(screen, estimates, step)

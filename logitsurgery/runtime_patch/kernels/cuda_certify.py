@@ -1,11 +1,7 @@
-"""`Kernel.certify` in Triton. The formulas are those of `reference.py`.
+"""`Kernel.certify` in Triton, in three launches. The formulas are those of `reference.py`.
 
-Every buffer and every launch has a fixed shape, and nothing is read on the host, so a CUDA graph can hold a step. The
-chosen rows go into a list that has room for all V, and a fixed number of programs work through however many there are.
-
-The sizes M, H, V and N are those of `cuda_estimate.py`. GROUPS is `Step.groups`, PLACES is the number of seeds padded
-to a power of 2, and BLOCKS is the number of blocks of rows that `_grade` works on. A kernel's argument with one of
-these names is that size.
+`cuda_workspace.py` names the sizes and the fields of a record. Within a launch, programs share only integer atomics,
+so a step's result does not depend on the order in which they run.
 """
 
 import torch
@@ -13,255 +9,251 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitsurgery.runtime_patch.kernels import interface
+from logitsurgery.runtime_patch.kernels import cuda_workspace as ws
+from logitsurgery.runtime_patch.kernels.cuda_shared import is_ordinary, roles_of, row_of
 from logitsurgery.runtime_patch.kernels.interface import Estimates, Step, new_results
 from logitsurgery.runtime_patch.kernels.screen import Screen
 
-_SIGMAS = tl.constexpr(interface.SIGMAS)
-_LEVELS = tl.constexpr(interface.LEVELS)
-_UNRANKED = tl.constexpr(interface.UNRANKED)
-_EXACT = tl.constexpr(interface.EXACT)
-_INFINITY = tl.constexpr(float("inf"))
-_CHOSEN = tl.constexpr(127)  # The level of a row that is rescored whatever the tolerance.
-_BLOCK = tl.constexpr(2048)  # Rows that one program grades.
-_RESCORERS = 1024  # Programs that share a state's list.
-
 
 def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
-    values, (count, size), groups = estimates.values, step.rows.shape, step.groups
-    batch, padded = values.shape
-    blocks, places = triton.cdiv(count, _BLOCK.value), max(64, triton.next_power_of_2(step.seeds))
-    logits, rescored = new_results(step.states, step.rows, step.dtype)
-    best, best_rows = values.new_empty((batch, groups)), rescored.new_empty((batch, groups))
-    seeds, sums = values.new_empty((batch, places)), values.new_empty((batch, blocks, _LEVELS.value + 1))
-    levels = values.new_empty((batch, count), dtype=torch.int8)
-    cuts, listed = torch.empty_like(rescored), rescored.new_empty((batch, count))
-    roles = (step.roles, 0 if step.roles is None else step.roles.stride(0))
-    head = (step.states, step.rows, step.bias)
+    work, (batch, size), count = estimates.workspace, step.states.shape, step.rows.shape[0]
+    width, padded, groups, columns = screen.basis.width, screen.scale.shape[0], step.groups, count + step.padding
+    record = ws.record_length(width, padded)
+    logits, rescored = new_results(step)
+    probe, probe_stride = (work, 0) if step.probe is None else (step.probe, step.probe.stride(0))
 
-    _group_best[groups // 32, batch](values, *roles, best, best_rows, count, padded, groups)
-    _seeds[groups, batch](best, best_rows, *head, values, seeds, step.seeds, padded, size, groups, places)
-    _grade[blocks, batch](
-        *(values, estimates.lengths, screen.error, screen.lead_scale, *roles, step.needs, seeds, logits, levels, sums),
-        *(step.scale, step.cap, step.rounding, torch.finfo(step.dtype).max, count, padded, places, bool(step.cap)),
+    _seeds[batch, groups // ws.AT_ONCE.value](
+        step.rows, step.bias, work, step.seeds, size, width, groups, record, ws.CONSTANTS
+    )
+    _grade[batch, -(-columns // ws.GRADED.value)](
+        *(screen.error, screen.lead_scale, step.standing, probe, probe_stride, work, logits, rescored, step.seeds),
+        *(float(step.scale), float(step.cap), step.rounding, torch.finfo(step.dtype).max),
+        *(count, padded, columns, width, record, ws.CONSTANTS),
         num_warps=8,
     )
-    _cut[(batch,)](sums, step.needs, cuts, rescored, blocks)
-    _list[blocks, batch](levels, cuts, listed, rescored, count)
-    _rescore[min(_RESCORERS, triton.cdiv(count, 64)), batch](listed, rescored, *head, logits, count, size)
+    _rescore[batch, -(-count // ws.SCANNED.value)](
+        *(step.rows, step.bias, work, logits, rescored, count, padded, columns, size, width, record, ws.CONSTANTS),
+        num_warps=8,
+    )
     return logits, rescored
 
 
 @triton.jit
-def _exact_logit(state: tl.tensor, rows: tl.tensor, bias: tl.tensor, row: tl.tensor, H: tl.constexpr) -> tl.tensor:
-    sums = tl.zeros((1024,), tl.float32)
-    for start in tl.static_range(0, H, 1024):
-        column = start + tl.arange(0, 1024)
-        weights = tl.load(rows + row.to(tl.int64) * H + column, column < H, 0.0).to(tl.float32)
-        sums += weights * tl.load(state + column, column < H, 0.0).to(tl.float32)
-    logit = tl.sum(sums)
+def _exact_logits(
+    record: tl.tensor, rows: tl.tensor, bias: tl.tensor, row: tl.tensor, wanted: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    """One state's fp32 logits for [AT_ONCE] rows. Only the `wanted` ones are read."""
+    state, sums = (
+        (record + ws.STATE).to(tl.pointer_type(rows.dtype.element_ty)),
+        tl.zeros((ws.AT_ONCE, 256), tl.float32),
+    )
+    for start in tl.static_range(0, H, 256):
+        column = tl.broadcast_to(start + tl.arange(0, 256)[None, :], (ws.AT_ONCE, 256))
+        weights = tl.load(rows + row.to(tl.int64)[:, None] * H + column, wanted[:, None] & (column < H), 0.0)
+        sums += weights.to(tl.float32) * tl.load(state + column, column < H, 0.0).to(tl.float32)
+    logits = tl.sum(sums, 1)
     if bias is not None:
-        logit += tl.load(bias + row).to(tl.float32)
-    return logit
+        logits += tl.load(bias + row, wanted, 0.0).to(tl.float32)
+    return logits
+
+
+@triton.jit(do_not_specialize=["seeds"])
+def _seeds(
+    rows: tl.tensor,  # [V, H]
+    bias: tl.tensor,  # [V], or None
+    work: tl.tensor,
+    seeds: tl.tensor,  # `Step.seeds`
+    H: tl.constexpr,
+    D: tl.constexpr,
+    GROUPS: tl.constexpr,
+    RECORD: tl.constexpr,
+    CONSTANTS: tl.constexpr,
+) -> None:
+    """A program ranks a few of one state's groups by counting the better ones, and rescores the seeds among them."""
+    record = work + tl.program_id(0).to(tl.int64) * RECORD
+    keys, every = (record + ws.KEYS).to(tl.pointer_type(tl.int64)), tl.arange(0, GROUPS)[None, :]
+    group = tl.program_id(1) * ws.AT_ONCE + tl.arange(0, ws.AT_ONCE)
+    key = tl.load(keys + group)
+    mine, others = (key >> 32).to(tl.int32)[:, None], (tl.load(keys + every) >> 32).to(tl.int32)
+    # A tie goes to the lower group, so ranks are distinct.
+    rank = tl.sum(((others > mine) | ((others == mine) & (every < group[:, None]))).to(tl.int32), 1)
+    if tl.min(rank) < seeds:
+        is_seed, row = (rank < seeds) & (key != ws.NO_KEY), row_of(key)
+        logits = _exact_logits(record, rows, bias, row, is_seed, H)
+        logits = tl.where(is_seed & (tl.abs(logits) < ws.INFINITY), logits, -ws.INFINITY)
+        tl.store(record + ws.SEEDS + rank, logits, rank < seeds)
+        tl.store(record + ws.STATE + 2 * D + row, -ws.INFINITY, is_seed)  # An estimate of -inf marks a seed.
 
 
 @triton.jit
-def _final(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
+def _final(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Logits as the sampler will see them."""
     final = logits * scale
-    if CAPPED:
+    if cap != 0:
         small = tl.exp(-2 * tl.abs(final) / cap)
         final = tl.where(final < 0, -cap, cap) * (1 - small) / (1 + small)
     return final
 
 
-@triton.jit(do_not_specialize=["roles_stride"])
-def _group_best(
-    values: tl.tensor,  # [M, N] estimates
-    roles: tl.tensor,  # [M, V] uint8, or None
-    roles_stride: tl.tensor,  # 0 if the states share their roles
-    best: tl.tensor,  # [M, GROUPS] each group's best ranked estimate, written
-    best_rows: tl.tensor,  # [M, GROUPS] its row, written
-    V: tl.constexpr,
-    N: tl.constexpr,
-    GROUPS: tl.constexpr,
-) -> None:
-    """A program searches 32 groups of one state."""
-    state, group = tl.program_id(1).to(tl.int64), tl.program_id(0) * 32 + tl.arange(0, 32)
-    so_far, so_far_rows = tl.full((32,), -_INFINITY, tl.float32), group
-    for start in range(0, V, 64 * GROUPS):
-        row = start + tl.arange(0, 64)[:, None] * GROUPS + group[None, :]
-        value = tl.load(values + state * N + row, row < V, -_INFINITY)
-        counts = value == value
-        if roles is not None:
-            counts = counts & ((tl.load(roles + state * roles_stride + row, row < V, 0) & _UNRANKED) == 0)
-        value = tl.where(counts, value, -_INFINITY)
-        top = tl.max(value, 0)
-        top_rows = tl.min(tl.where(value == top[None, :], row, V), 0)
-        so_far_rows = tl.where(top > so_far, top_rows, so_far_rows)
-        so_far = tl.maximum(top, so_far)
-    tl.store(best + state * GROUPS + group, so_far)
-    tl.store(best_rows + state * GROUPS + group, so_far_rows)
-
-
-@triton.jit(do_not_specialize=["wanted"])
-def _seeds(
-    best: tl.tensor,  # [M, GROUPS], from `_group_best`
-    best_rows: tl.tensor,  # [M, GROUPS], likewise
-    states: tl.tensor,  # [M, H]
-    rows: tl.tensor,  # [V, H]
-    bias: tl.tensor,  # [V], or None
-    values: tl.tensor,  # [M, N] estimates. A seed's is set to -inf, which marks it for `_grade`.
-    seeds: tl.tensor,  # [M, PLACES] the seeds' exact logits, and -inf in the spare places, written
-    wanted: tl.tensor,  # The number of seeds
-    N: tl.constexpr,
-    H: tl.constexpr,
-    GROUPS: tl.constexpr,
-    PLACES: tl.constexpr,
-) -> None:
-    """A program ranks one group by counting the better ones. Ties go to the lower group, so ranks are distinct."""
-    state, group, every = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.arange(0, GROUPS)
-    mine, others = tl.load(best + state * GROUPS + group), tl.load(best + state * GROUPS + every)
-    rank = tl.sum(((others > mine) | ((others == mine) & (every < group))).to(tl.int32))
-    if (rank < wanted) & (mine > -_INFINITY):
-        row = tl.load(best_rows + state * GROUPS + group)
-        logit = _exact_logit(states + state * H, rows, bias, row, H)
-        tl.store(seeds + state * PLACES + rank, tl.where(tl.abs(logit) < _INFINITY, logit, -_INFINITY))
-        tl.store(values + state * N + row, -_INFINITY)
-    elif rank < PLACES:
-        tl.store(seeds + state * PLACES + rank, -_INFINITY)
+@triton.jit
+def _seed_logits(record: tl.tensor, start: tl.tensor, seeds: tl.tensor) -> tl.tensor:
+    at = start + tl.arange(0, 64)
+    return tl.load(record + ws.SEEDS + at, at < seeds, -ws.INFINITY)
 
 
 @triton.jit
-def _kth_best(seeds: tl.tensor, top_k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    """The largest seed that `top_k` seeds reach."""
-    mine, reached_by = tl.load(seeds + tl.arange(0, PLACES)), tl.zeros((PLACES,), tl.int32)
-    for start in range(0, PLACES, 16):
-        others = tl.load(seeds + start + tl.arange(0, 16))
-        reached_by += tl.sum((others[None, :] >= mine[:, None]).to(tl.int32), 1)
-    return tl.max(tl.where(reached_by >= top_k, mine, -_INFINITY))
-
-
-@triton.jit(do_not_specialize=["roles_stride"])
-def _grade(
-    values: tl.tensor,  # [M, N] estimates
-    lengths: tl.tensor,  # [M, 2]
-    errors: tl.tensor,  # [N] bf16
-    lead_scales: tl.tensor,  # [N] bf16
-    roles: tl.tensor,  # [M, V] uint8, or None
-    roles_stride: tl.tensor,  # 0 if the states share their roles
-    needs: tl.tensor,  # [M, 3]
-    seeds: tl.tensor,  # [M, PLACES], from `_seeds`
-    logits: tl.tensor,  # [M, V], written with the corrected estimates
-    levels: tl.tensor,  # [M, V] int8, written: the row's level of harm, CHOSEN, or -1 if it is never rescored
-    sums: tl.tensor,  # [M, blocks, LEVELS + 1], written: the block's harm at each level, and last its mass
-    scale: tl.tensor,  # The model's factor on its logits
-    cap: tl.tensor,  # The model's soft cap on them
-    rounding: tl.tensor,  # Logits this close, relative to their size, may tie.
-    largest: tl.tensor,  # The largest finite logit
-    V: tl.constexpr,
-    N: tl.constexpr,
-    PLACES: tl.constexpr,
-    CAPPED: tl.constexpr,  # Whether there is a soft cap
-) -> None:
-    """A program grades one block of one state's rows."""
-    state, block = tl.program_id(1).to(tl.int64), tl.program_id(0)
-    temperature, weighs = tl.load(needs + 3 * state + 1), tl.load(needs + 3 * state + 2) < _INFINITY
-    kth = _final(_kth_best(seeds + state * PLACES, tl.load(needs + 3 * state).to(tl.int32), PLACES), scale, cap, CAPPED)
-    threshold = kth - rounding * tl.abs(kth)
-    if CAPPED:
+def _threshold_and_best(
+    record: tl.tensor, seeds: tl.tensor, scale: tl.tensor, cap: tl.tensor, rounding: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The logit below which a row can't be among the top k or tie with one that is, and the best seed's final logit."""
+    top_k = tl.load(record + ws.TOP_K).to(tl.int32)
+    kth, best = tl.full((64,), -ws.INFINITY, tl.float32), tl.full((64,), -ws.INFINITY, tl.float32)
+    for start in range(0, seeds, 64):
+        mine, reached_by = _seed_logits(record, start, seeds), tl.zeros((64, 64), tl.int32)
+        for others in range(0, seeds, 64):
+            reached_by += (_seed_logits(record, others, seeds)[None, :] >= mine[:, None]).to(tl.int32)
+        kth = tl.maximum(kth, tl.where(tl.sum(reached_by, 1) >= top_k, mine, -ws.INFINITY))
+        best = tl.maximum(best, mine)
+    threshold = _final(tl.max(kth), scale, cap)
+    threshold -= rounding * tl.abs(threshold)
+    if cap != 0:
         share = tl.maximum(threshold / cap, -1.0)
         threshold = cap * tl.log((1 + share) / (1 - share)) / 2
+    return threshold / scale, _final(tl.max(best), scale, cap)
 
-    row = block * _BLOCK + tl.arange(0, _BLOCK)
-    value = tl.load(values + state * N + row, row < V, -_INFINITY)
-    sigma = tl.load(errors + row, row < V, 0.0).to(tl.float32) * tl.load(lengths + 2 * state)
-    sigma += tl.load(lead_scales + row, row < V, 0.0).to(tl.float32) * (tl.load(lengths + 2 * state + 1) / 3)
-    role = tl.zeros((_BLOCK,), tl.int32)
-    if roles is not None:
-        role = tl.load(roles + state * roles_stride + row, row < V, 0).to(tl.int32)
-    ranked, is_seed = (role & _UNRANKED) == 0, value == -_INFINITY
-    may_be_top = tl.where(value + _SIGMAS * sigma < threshold / scale, 0, 1) == 1  # A NaN makes this true.
-    chosen = is_seed | ((role & _EXACT) != 0) | (ranked & may_be_top)
 
-    seed_logits = tl.load(seeds + state * PLACES + tl.arange(0, PLACES))
-    final, best = _final(value, scale, cap, CAPPED), _final(tl.max(seed_logits), scale, cap, CAPPED)
+@triton.jit
+def _weigh_tail(
+    record: tl.tensor,
+    value: tl.tensor,
+    sigma: tl.tensor,
+    in_tail: tl.tensor,
+    chosen: tl.tensor,
+    best: tl.tensor,
+    seeds: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add a block's harm at each level and its mass to the record. Returns corrected estimates, and the levels."""
+    temperature, final = tl.load(record + ws.TEMPERATURE), _final(value, scale, cap)
     spread = sigma * scale / temperature
-    if CAPPED:
+    if cap != 0:
         spread *= 1 - (final / cap) * (final / cap)
-    spread = tl.minimum(spread, _SIGMAS)
-    mass = tl.exp(tl.minimum((final - best) / temperature - spread * spread / 2, 0.0))
-    mass = tl.where(ranked & (value != -_INFINITY), mass, 0.0)
+    spread = tl.minimum(spread, ws.SIGMAS)
+    exponent = (final - best) / temperature - spread * spread / 2
+    mass = tl.where(in_tail & (exponent == exponent), tl.exp(tl.minimum(exponent, 0.0)), 0.0)
     harm = tl.where(chosen, 0.0, mass * tl.minimum(0.4 * spread, 1.0))
-    level = tl.minimum(tl.maximum((harm.to(tl.int32, bitcast=True) >> 23) - (128 - _LEVELS), 0), _LEVELS - 1)
+    level = tl.minimum(tl.maximum((harm.to(tl.int32, bitcast=True) >> 23) - (128 - ws.LEVELS), 0), ws.LEVELS - 1)
 
-    if weighs:
-        value -= sigma * spread / 2
-    else:
-        level = tl.full((_BLOCK,), -1, tl.int32)
-    tl.store(logits + state * V + row, tl.minimum(tl.maximum(value, -largest), largest), row < V)
-    tl.store(levels + state * V + row, tl.where(chosen, _CHOSEN, tl.where(ranked, level, -1)), row < V)
-    if weighs:
-        my_sums = sums + (state * tl.num_programs(0) + block) * (_LEVELS + 1)
-        for one in range(_LEVELS):
-            tl.store(my_sums + one, tl.sum(tl.where(level == one, harm, 0.0)))
-        seed_mass = tl.exp((_final(seed_logits, scale, cap, CAPPED) - best) / temperature)
-        seed_mass = tl.where(seed_logits > -_INFINITY, seed_mass, 0.0)
-        tl.store(my_sums + _LEVELS, tl.sum(mass) + tl.sum(seed_mass) / tl.num_programs(0))
-
-
-@triton.jit
-def _cut(
-    sums: tl.tensor,  # [M, BLOCKS, LEVELS + 1], from `_grade`
-    needs: tl.tensor,  # [M, 3]
-    cuts: tl.tensor,  # [M] the lowest level that is rescored, written
-    rescored: tl.tensor,  # [M] the length of each state's list, set to 0
-    BLOCKS: tl.constexpr,
-) -> None:
-    """A program finds the lowest level of harm that one state must rescore to stay within its tolerance."""
-    state, level = tl.program_id(0), tl.arange(0, 2 * _LEVELS)
-    tolerance = tl.load(needs + 3 * state + 2)
-    totals = tl.zeros((2 * _LEVELS,), tl.float32)
-    for start in range(0, BLOCKS, 64):
-        block = start + tl.arange(0, 64)[:, None]
-        written = (block < tl.where(tolerance < _INFINITY, BLOCKS, 0)) & (level[None, :] <= _LEVELS)
-        totals += tl.sum(tl.load(sums + (state * BLOCKS + block) * (_LEVELS + 1) + level[None, :], written, 0.0), 0)
-    allowed = tolerance * tl.sum(tl.where(level == _LEVELS, totals, 0.0))
-    tolerated = (level < _LEVELS) & (tl.cumsum(totals, 0) <= allowed)
-    tl.store(cuts + state, tl.sum(tolerated.to(tl.int32)))
-    tl.store(rescored + state, 0)
+    total = tl.sum(mass)
+    if tl.program_id(1) == 0:
+        for start in range(0, seeds, 64):
+            logits = _seed_logits(record, start, seeds)
+            seed_mass = tl.exp((_final(logits, scale, cap) - best) / temperature)
+            total += tl.sum(tl.where(logits > -ws.INFINITY, seed_mass, 0.0))
+    slot = tl.arange(0, 2 * ws.LEVELS)
+    sums = tl.where(slot == ws.LEVELS, total, 0.0)
+    for one in range(tl.max(level) + 1):
+        sums = tl.where(slot == one, tl.sum(tl.where(level == one, harm, 0.0)), sums)
+    harms = (record + ws.HARMS).to(tl.pointer_type(tl.int64))
+    tl.atomic_add(harms + slot, tl.ceil(sums * ws.FIXED_POINT).to(tl.int64), sums > 0, sem="relaxed")
+    return value - sigma * spread / 2, level
 
 
-@triton.jit
-def _list(
-    levels: tl.tensor,  # [M, V], from `_grade`
-    cuts: tl.tensor,  # [M], from `_cut`
-    listed: tl.tensor,  # [M, V] int32, written: the rows to rescore, in no fixed order
-    rescored: tl.tensor,  # [M] the length of each list, raised
+@triton.jit(do_not_specialize=["probe_stride", "seeds"], do_not_specialize_on_alignment=["probe"])
+def _grade(
+    errors: tl.tensor,  # [N] bf16
+    lead_scales: tl.tensor,  # [N] bf16
+    standing: tl.tensor,  # This and the next two are as in `roles_of`.
+    probe: tl.tensor,
+    probe_stride: tl.tensor,
+    work: tl.tensor,
+    logits: tl.tensor,  # [M, COLUMNS], written with the corrected estimates
+    rescored: tl.tensor,  # [M], set to 0
+    seeds: tl.tensor,  # This and the next three are as in `Step`.
+    scale: tl.tensor,
+    cap: tl.tensor,
+    rounding: tl.tensor,
+    limit: tl.tensor,  # The largest finite logit
     V: tl.constexpr,
+    N: tl.constexpr,
+    COLUMNS: tl.constexpr,  # V + `Step.padding`
+    D: tl.constexpr,
+    RECORD: tl.constexpr,
+    CONSTANTS: tl.constexpr,
 ) -> None:
-    """A program appends one block's chosen rows to its state's list."""
-    state, row = tl.program_id(1).to(tl.int64), tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
-    chosen = tl.load(levels + state * V + row, row < V, -1).to(tl.int32) >= tl.load(cuts + state)
-    ones = chosen.to(tl.int32)
-    first = tl.atomic_add(rescored + state, tl.sum(ones))
-    tl.store(listed + state * V + first + tl.cumsum(ones, 0) - 1, row, chosen)
+    """A program writes one block of one state's estimates to the logits, and gives each of those rows its level."""
+    state, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * ws.GRADED + tl.arange(0, ws.GRADED)
+    record = work + state * RECORD
+    value = tl.load(record + ws.STATE + 2 * D + row, row < N, 0.0)
+    error, largest = tl.load(errors + row, row < N, 0.0).to(tl.float32), tl.load(record + ws.LARGEST)
+    if is_ordinary(largest):
+        sigma = error * tl.load(record + ws.REST_LENGTH)
+        sigma += tl.load(lead_scales + row, row < N, 0.0).to(tl.float32) * (tl.load(record + ws.LEAD_LENGTH) / 3)
+        role = roles_of(standing, probe, probe_stride, tl.load(record + ws.PROBE_ROW), row, V)
+        ranked, is_seed = ((role & ws.UNRANKED) == 0) & (row < V), value == -ws.INFINITY
+        threshold, best = _threshold_and_best(record, seeds, scale, cap, rounding)
+        may_be_top = tl.where(value + ws.SIGMAS * sigma < threshold, 0, 1) == 1  # A NaN makes this true.
+        chosen = is_seed | ((role & ws.EXACT) != 0) | (ranked & may_be_top)
+        level = tl.full((ws.GRADED,), ws.NEVER, tl.int32)
+        if tl.load(record + ws.TOLERANCE) < ws.INFINITY:
+            in_tail = ranked & (value != -ws.INFINITY)
+            value, level = _weigh_tail(record, value, sigma, in_tail, chosen, best, seeds, scale, cap)
+        level = tl.where(chosen, ws.CHOSEN, tl.where(ranked, level, ws.NEVER))
+        value = tl.minimum(tl.maximum(value, -limit), limit)
+    else:
+        level = tl.where(tl.where(largest == 0, error, 0.0) == ws.INFINITY, ws.CHOSEN, ws.NEVER)
+        value = tl.where(largest == 0, value, float("nan"))
+    tl.store(logits + state * COLUMNS + row, tl.where(row < V, value, 0.0), row < COLUMNS)
+    levels = (record + ws.STATE + 2 * D + N).to(tl.pointer_type(tl.int8))
+    tl.store(levels + row, tl.where(row < V, level, ws.NEVER).to(tl.int8), row < N)
+    if tl.program_id(1) == 0:
+        tl.store(rescored + state, 0)
+
+
+@triton.jit
+def _lowest_rescored_level(record: tl.tensor) -> tl.tensor:
+    """The harm of all levels below the result is within the state's tolerance."""
+    harms = (record + ws.HARMS).to(tl.pointer_type(tl.int64))
+    allowed = tl.load(record + ws.TOLERANCE) * tl.load(harms + ws.LEVELS).to(tl.float32)
+    return tl.sum((tl.cumsum(tl.load(harms + tl.arange(0, ws.LEVELS)).to(tl.float32), 0) <= allowed).to(tl.int32))
+
+
+@triton.jit
+def _scanned_row(at: tl.tensor) -> tl.tensor:
+    """Likely tokens cluster at low ids, so a program of `_rescore` takes strips of 8 rows from all over the head."""
+    return (at // 8 * tl.num_programs(1) + tl.program_id(1)) * 8 + at % 8
 
 
 @triton.jit
 def _rescore(
-    listed: tl.tensor,  # [M, V], from `_list`
-    rescored: tl.tensor,  # [M], likewise
-    states: tl.tensor,  # [M, H]
     rows: tl.tensor,  # [V, H]
     bias: tl.tensor,  # [V], or None
-    logits: tl.tensor,  # [M, V], overwritten at the listed rows
+    work: tl.tensor,
+    logits: tl.tensor,  # [M, COLUMNS], overwritten at the chosen rows
+    rescored: tl.tensor,  # [M], raised by the number of chosen rows
     V: tl.constexpr,
+    N: tl.constexpr,
+    COLUMNS: tl.constexpr,
     H: tl.constexpr,
+    D: tl.constexpr,
+    RECORD: tl.constexpr,
+    CONSTANTS: tl.constexpr,
 ) -> None:
-    """The programs of a state share out its list, and write each listed row's exact logit."""
-    state, place = tl.program_id(1).to(tl.int64), tl.program_id(0)
-    length = tl.load(rescored + state)
-    while place < length:
-        row = tl.load(listed + state * V + place)
-        tl.store(logits + state * V + row, _exact_logit(states + state * H, rows, bias, row, H))
-        place += tl.num_programs(0)
+    """A program finds the chosen rows in its share of one state's rows, and writes their exact logits."""
+    state, row = tl.program_id(0).to(tl.int64), _scanned_row(tl.arange(0, ws.SCANNED))
+    record = work + state * RECORD
+    levels = (record + ws.STATE + 2 * D + N).to(tl.pointer_type(tl.int8))
+    chosen = tl.load(levels + row, row < V, ws.NEVER).to(tl.int32) >= _lowest_rescored_level(record)
+    count = tl.sum(chosen.to(tl.int32))
+    if count > 0:
+        tl.atomic_add(rescored + state, count, sem="relaxed")
+        # The estimates have been used, so the slots of this program's own rows can hold its list.
+        listed = (record + ws.STATE + 2 * D).to(tl.pointer_type(tl.int32))
+        tl.store(listed + _scanned_row(tl.cumsum(chosen.to(tl.int32), 0) - 1), row, chosen)
+        tl.debug_barrier()
+        for start in range(0, count, ws.AT_ONCE):
+            place = start + tl.arange(0, ws.AT_ONCE)
+            some = tl.load(listed + _scanned_row(place), place < count, 0)
+            exact = _exact_logits(record, rows, bias, some, place < count, H)
+            tl.store(logits + state * COLUMNS + some, exact, place < count)

@@ -1,165 +1,254 @@
-"""`Kernel.estimate` in Triton: move the states, multiply them by the codes, and add up each estimate.
+"""`Kernel.estimate` in Triton, in two launches. `cuda_workspace.py` names the sizes and the fields of a record."""
 
-In the shapes here, M counts the states and H their columns. V counts the head's rows, and N the same padded to whole
-tiles. D counts the screen's rest directions, and LEAD its lead directions, which `screen.py` describes. A kernel's
-argument with one of these names is that size.
-"""
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from logitsurgery.runtime_patch.kernels import screen as screens
-from logitsurgery.runtime_patch.kernels.screen import Screen
+from logitsurgery.runtime_patch.kernels import cuda_workspace as ws
+from logitsurgery.runtime_patch.kernels.cuda_shared import is_ordinary, key_of, roles_of
+from logitsurgery.runtime_patch.kernels.interface import Estimates, Step
+from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Screen
 
-_LEAD = tl.constexpr(screens.LEAD)
-# A state's summary holds its lead, then its product with the mean row, then the value of one of its codes.
-_SUMMARY = tl.constexpr(screens.LEAD + 2)
-BLOCK_COLUMNS = 128  # The 2-bit layout stores this many columns of a row together.
+STATE_TILES = (8, 16, 32)  # The product takes this many states at a time. Each size is compiled on its own.
+# A thread's registers for each tile. With no limit given, ptxas aims at a round number, and spills to reach it.
+_REGISTERS = {8: 96, 16: 144, 32: 224}
 
 
-def round_states(screen: Screen, states: Tensor, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the states' [M, width] codes in `dtype`, their summaries, and their `Estimates.lengths`."""
-    basis, (batch, size) = screen.basis, states.shape
-    rest = len(basis.rest)
-    moved, codes = screen.scale.new_empty((batch, rest)), states.new_empty((batch, width), dtype=dtype)
-    summaries, lengths = moved.new_empty((batch, _SUMMARY.value)), moved.new_empty((batch, 2))
-    _move[rest // 16, triton.cdiv(batch, 16)](states, basis.rest, basis.rest_scale, moved, batch, size, rest)
-    _round[(batch,)](
-        states, basis.lead, moved, codes, summaries, lengths, size, rest, width, triton.next_power_of_2(width)
+def estimate(screen: Screen, step: Step, bits: int) -> Estimates:
+    basis, (codes, lead_codes), (batch, size) = screen.basis, screen.packed, step.states.shape
+    width, count, groups, (tiles, blocks, _, _) = basis.width, step.rows.shape[0], step.groups, codes.shape
+    record = ws.record_length(width, tiles * ROW_TILE)
+    work = screen.scale.new_empty((batch * (record + 4),))
+    if step.is_uniform:
+        top_k, temperature, tolerance = step.needs[0]
+    else:
+        top_k, temperature, tolerance = 0, 0.0, 0.0
+        work[batch * record :].copy_(step.requests(pin_memory=work.is_cuda).view(-1), non_blocking=True)
+    _move[(batch,)](
+        *(step.states, basis.column_scale, basis.lead, basis.lead_balance, basis.signs, basis.left, basis.right, work),
+        *(float(top_k), float(temperature), float(tolerance), len(step.edited)),
+        *(size, width, max(16, 1 << (width // ws.SIDE.value - 1).bit_length()), groups, record, ws.CONSTANTS),
+        num_warps=8,
+        num_stages=1,
+        maxnreg=255,
     )
-    return codes, summaries, lengths
-
-
-def pack_2bit(codes: Tensor) -> Tensor:
-    """[N, D] codes -> [N / 64, D / 128, 64, 32] bytes. Bits 2 f and 2 f + 1 of byte b are column 32 f + b."""
-    fields = torch.nn.functional.pad(codes, (0, -codes.shape[1] % BLOCK_COLUMNS)).unflatten(1, (-1, 4, 32)).unbind(2)
-    packed = fields[0] | fields[1] << 2 | fields[2] << 4 | fields[3] << 6
-    return packed.unflatten(0, (-1, 64)).transpose(1, 2)
-
-
-def product_2bit(state_codes: Tensor, packed: Tensor) -> Tensor:
-    """[M, D] int8 -> [M, N] fp32, on the int8 tensor cores."""
-    batch, (tiles, blocks) = len(state_codes), packed.shape[:2]
-    products = state_codes.new_empty((batch, 64 * tiles), dtype=torch.float32)
-    _product_2bit[tiles, triton.cdiv(batch, 16)](
-        state_codes, packed, products, batch, 64 * tiles, blocks, num_warps=2, num_stages=4
+    tile = next((tile for tile in STATE_TILES if batch <= tile), STATE_TILES[-1])
+    probe, probe_stride = (work, 0) if step.probe is None else (step.probe, step.probe.stride(0))
+    # With four warps, Triton turns to wgmma on Hopper, and there Triton 3.6 got a product of unpacked codes wrong.
+    _product[-(-batch // tile), tiles](
+        *(codes, lead_codes, screen.scale, screen.lead_scale, step.bias, step.standing, probe, probe_stride, work),
+        *(batch, count, width, groups, record, bits, blocks, tile, ws.CONSTANTS),
+        num_warps=2,
+        num_stages=3,
+        maxnreg=_REGISTERS[tile],
     )
-    return products
+    values = work.as_strided((batch, tiles * ROW_TILE), (record, 1), ws.STATE.value + 2 * width)
+    return Estimates(values, work.as_strided((batch, 2), (record, 1), ws.REST_LENGTH.value), work)
 
 
-def combine(screen: Screen, products: Tensor, summaries: Tensor, bias: Tensor | None) -> Tensor:
-    values = torch.empty_like(products, dtype=torch.float32)
-    batch, padded = values.shape
-    _combine[triton.cdiv(padded, 256), batch](
-        *(products, summaries, screen.packed[1], screen.scale, screen.lead_scale, bias, values),
-        *(padded if bias is None else len(bias), padded),
-    )
-    return values
+@triton.jit
+def _halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two fp16 tensors that add up to `values`. Tensor cores then multiply them nearly as precisely as fp32."""
+    high = values.to(tl.float16)
+    return high, (values - high.to(tl.float32)).to(tl.float16)
 
 
-@triton.jit(do_not_specialize=["batch"])
+@triton.jit
+def _start_record(
+    work: tl.tensor,
+    top_k: tl.tensor,
+    temperature: tl.tensor,
+    tolerance: tl.tensor,
+    edited: tl.tensor,
+    GROUPS: tl.constexpr,
+    RECORD: tl.constexpr,
+) -> None:
+    """Write a state's request, and clear the fields that later launches add to."""
+    state, field = tl.program_id(0).to(tl.int64), tl.arange(0, 4)
+    record = work + state * RECORD
+    probe_row = tl.where(edited > 0, state, -1).to(tl.float32)
+    common = tl.where(field < 2, tl.where(field == 0, top_k, temperature), tl.where(field == 2, tolerance, probe_row))
+    own = tl.load(work + tl.num_programs(0).to(tl.int64) * RECORD + 4 * state + field)
+    tl.store(record + field, tl.where(top_k == 0, own, common))
+    tl.store(record + ws.HARMS + tl.arange(0, 128), 0.0)
+    keys = (record + ws.KEYS).to(tl.pointer_type(tl.int64))
+    tl.store(keys + tl.arange(0, GROUPS), tl.full((GROUPS,), ws.NO_KEY, tl.int64))
+
+
+@triton.jit
+def _project(
+    state: tl.tensor, unit: tl.tensor, column_scale: tl.tensor, lead: tl.tensor, H: tl.constexpr, D: tl.constexpr
+) -> tl.tensor:
+    """[16] the products of `state / unit` with the lead directions."""
+    sums = tl.zeros((ws.DIRECTIONS, 512), tl.float32)
+    for start in tl.range(0, H, 512, loop_unroll_factor=2):
+        column = start + tl.arange(0, 512)[None, :]
+        scaled = tl.load(state + column, column < H, 0.0).to(tl.float32) / unit
+        scaled *= tl.load(column_scale + column, column < D, 0.0)
+        sums += scaled * tl.load(lead + tl.arange(0, ws.DIRECTIONS)[:, None] * D + column, column < D, 0.0)
+    return tl.sum(sums, 1)
+
+
+@triton.jit
+def _rotate(
+    matrix: tl.tensor, signs: tl.tensor, left: tl.tensor, right: tl.tensor, D: tl.constexpr, HEIGHT: tl.constexpr
+) -> tl.tensor:
+    """`basis.rotate` for one [HEIGHT, 64] matrix, none of whose values is beyond 1."""
+    down, across, height = tl.arange(0, HEIGHT), tl.arange(0, ws.SIDE), D // ws.SIDE
+    at, inside = down[:, None] * ws.SIDE + across[None, :], (down[:, None] < height) & (down[None, :] < height)
+    for index in range(ws.ROUNDS):
+        high, low = _halves(matrix * tl.load(signs + index * D + at, at < D, 0.0))
+        after = tl.load(right + (index * ws.SIDE + across[:, None]) * ws.SIDE + across[None, :]).to(tl.float16)
+        # The second product is done on the transposes, which takes fewer registers.
+        high, low = _halves(tl.trans(tl.dot(high, after, tl.dot(low, after))))
+        before = tl.load(left + (index * height + down[None, :]) * height + down[:, None], inside, 0.0).to(tl.float16)
+        matrix = tl.trans(tl.dot(high, before, tl.dot(low, before)))
+    return matrix
+
+
+@triton.jit(do_not_specialize=["edited"], do_not_specialize_on_alignment=["states"])
 def _move(
     states: tl.tensor,  # [M, H]
-    directions: tl.tensor,  # [D, H] int8
-    direction_scales: tl.tensor,  # [D]
-    moved: tl.tensor,  # [M, D] fp32, written
-    batch: tl.tensor,  # M
+    column_scale: tl.tensor,  # This and the next five are the fields of `Basis`.
+    lead: tl.tensor,
+    lead_balance: tl.tensor,
+    signs: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    work: tl.tensor,
+    top_k: tl.tensor,  # Of every state. If it is 0, each state's request is read from the end of the workspace.
+    temperature: tl.tensor,
+    tolerance: tl.tensor,
+    edited: tl.tensor,  # The number of states that have a row of the probe
     H: tl.constexpr,
     D: tl.constexpr,
+    HEIGHT: tl.constexpr,  # D / 64, padded to a size that a dot takes
+    GROUPS: tl.constexpr,
+    RECORD: tl.constexpr,
+    CONSTANTS: tl.constexpr,
 ) -> None:
-    """A program moves 16 states along 16 directions."""
-    direction = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None]
-    state = tl.program_id(1) * 16 + tl.arange(0, 16)[None, :]
-    total = tl.zeros((16, 16), tl.float32)
-    for start in range(0, H, 128):
-        column = start + tl.arange(0, 128)
-        weights = tl.load(directions + direction * H + column[None, :], column[None, :] < H, 0)
-        values = tl.load(states + state * H + column[:, None], (column[:, None] < H) & (state < batch), 0.0)
-        total = tl.dot(weights.to(tl.float32), values.to(tl.float32), total, input_precision="ieee")
-    tl.store(moved + state * D + direction, total * tl.load(direction_scales + direction), state < batch)
+    """A program moves one state into the screen's basis, rounds it to 8 bits, and starts its record."""
+    _start_record(work, top_k, temperature, tolerance, edited, GROUPS, RECORD)
+    state, record = states + tl.program_id(0).to(tl.int64) * H, work + tl.program_id(0).to(tl.int64) * RECORD
+    at = tl.arange(0, HEIGHT)[:, None] * ws.SIDE + tl.arange(0, ws.SIDE)[None, :]
+    direction = tl.arange(0, ws.DIRECTIONS)
+    values = tl.load(state + at, at < H, 0.0)
+    tl.store((record + ws.STATE).to(tl.pointer_type(states.dtype.element_ty)) + at, values, at < D)
+    values = values.to(tl.float32)
+    largest = tl.max(tl.where(values == values, tl.abs(values), ws.INFINITY))
+    tl.store(record + ws.LARGEST, largest)
+    unit = tl.where(is_ordinary(largest), largest, 1.0)  # The state is divided by this, so that nothing overflows.
 
+    projections = _project(state, unit, column_scale, lead, H, D)
+    tl.store(record + ws.PROJECTIONS + direction, projections)
+    balanced = projections * tl.load(lead_balance + direction)
+    lead_unit = tl.maximum(tl.max(tl.abs(balanced)), 1e-30)
+    balanced /= lead_unit
+    tl.store(record + ws.LEAD + direction, balanced)
+    tl.store(record + ws.LEAD_UNIT, lead_unit * unit)
+    tl.store(record + ws.LEAD_LENGTH, lead_unit * tl.sqrt(tl.sum(balanced * balanced)) * unit)
 
-@triton.jit
-def _round(
-    states: tl.tensor,  # [M, H]
-    lead_basis: tl.tensor,  # [LEAD + 1, H] fp32
-    moved: tl.tensor,  # [M, D] fp32
-    codes: tl.tensor,  # [M, WIDTH], written
-    summaries: tl.tensor,  # [M, SUMMARY] fp32, written
-    lengths: tl.tensor,  # [M, 2] fp32, written
-    H: tl.constexpr,
-    D: tl.constexpr,
-    WIDTH: tl.constexpr,  # D, padded as the product needs it
-    WIDTH2: tl.constexpr,  # The same, padded to a power of 2
-) -> None:
-    """A program rounds one moved state to 8 bits, and writes its summary."""
-    state, direction = tl.program_id(0), tl.arange(0, 2 * _LEAD)
-    sums = tl.zeros((2 * _LEAD, 128), tl.float32)
-    for start in range(0, H, 128):
-        column = start + tl.arange(0, 128)[None, :]
-        weights = tl.load(
-            lead_basis + direction[:, None] * H + column, (direction[:, None] <= _LEAD) & (column < H), 0.0
-        )
-        sums += weights * tl.load(states + state * H + column, column < H, 0.0).to(tl.float32)
-    lead = tl.sum(sums, 1)
-    tl.store(summaries + state * _SUMMARY + direction, lead, direction <= _LEAD)
-    tl.store(lengths + 2 * state + 1, tl.sqrt(tl.sum(tl.where(direction < _LEAD, lead * lead, 0.0))))
+    rest = values / unit * tl.load(column_scale + at, at < D, 0.0)
+    tl.store(record + ws.SHARED, tl.sum(rest * tl.load(lead + ws.DIRECTIONS * D + at, at < D, 0.0)) * unit)
+    tl.debug_barrier()  # Every thread now reads the projections that some of them stored.
+    for one in tl.range(ws.DIRECTIONS, loop_unroll_factor=4):
+        rest -= tl.load(record + ws.PROJECTIONS + one) * tl.load(lead + one * D + at, at < D, 0.0)
+    rest_unit = tl.maximum(tl.max(tl.abs(rest)), 1e-30)
+    rest = _rotate(rest / rest_unit, signs, left, right, D, HEIGHT)
 
-    at = tl.arange(0, WIDTH2)
-    rest = tl.load(moved + state * D + at, at < D, 0.0)
     step = tl.max(tl.abs(rest)) / 127
-    steps = tl.floor(rest / step + 0.5)
-    steps = tl.where(tl.abs(steps) <= 127, steps, 0.0)  # A state of zeros or NaNs gets codes of 0.
-    tl.store(codes + state * WIDTH + at, steps.to(codes.dtype.element_ty), at < WIDTH)
-    tl.store(summaries + state * _SUMMARY + _LEAD + 1, step)
-    tl.store(lengths + 2 * state, step * tl.sqrt(tl.sum(steps * steps)))
+    codes = tl.floor(rest / step + 0.5)
+    codes = tl.where(tl.abs(codes) <= 127, codes, 0.0)  # A state of zeros or NaNs gets codes of 0.
+    tl.store((record + ws.STATE + D).to(tl.pointer_type(tl.int8)) + at, codes.to(tl.int8), at < 2 * D)
+    step *= rest_unit
+    tl.store(record + ws.CODE_STEP, step * unit)
+    tl.store(record + ws.CODE_SUM, tl.sum(codes))
+    tl.store(record + ws.REST_LENGTH, step * tl.sqrt(tl.sum(codes * codes)) * unit)
 
 
-@triton.jit(do_not_specialize=["batch"])
-def _product_2bit(
-    state_codes: tl.tensor,  # [M, 128 BLOCKS] int8
-    packed: tl.tensor,  # The result of `pack_2bit`
-    products: tl.tensor,  # [M, N] fp32, written
-    batch: tl.tensor,  # M
-    N: tl.constexpr,
-    BLOCKS: tl.constexpr,  # The number of blocks of 128 columns in a row
-) -> None:
-    """A program multiplies 64 rows by 16 states."""
-    tile, row, byte = tl.program_id(0).to(tl.int64), tl.arange(0, 64)[:, None], tl.arange(0, 32)
-    state = tl.program_id(1) * 16 + tl.arange(0, 16)[None, :]
-    total = tl.zeros((64, 16), tl.int32)
-    for block in range(BLOCKS):
-        fields = tl.load(packed + ((tile * BLOCKS + block) * 64 + row) * 32 + byte[None, :])
-        for field in tl.static_range(4):
-            doubled = (((fields >> (2 * field)) & 3).to(tl.int8) * 2 - 3).to(tl.int8)  # This is twice the centred code.
-            column = block * 128 + field * 32 + byte[:, None]
-            values = tl.load(state_codes + state * (BLOCKS * 128) + column, state < batch, 0)
-            total = tl.dot(doubled, values, total, out_dtype=tl.int32)
-    tl.store(products + state.to(tl.int64) * N + tile * 64 + row, total.to(tl.float32) / 2, state < batch)
+@triton.constexpr_function
+def _unpacking_ptx(field: int, bits: int) -> str:
+    return f"shr.u32 $0, $1, {field * bits}; and.b32 $0, $0, {(2**bits - 1) * 0x01010101};"
 
 
 @triton.jit
-def _combine(
-    products: tl.tensor,  # [M, N] of the states' codes with the rows' centred codes
-    summaries: tl.tensor,  # [M, SUMMARY]
-    lead_codes: tl.tensor,  # [N, LEAD] int8
+def _field(packed: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """One field of each byte. Triton would unpack the bytes one by one, at about six times the instructions."""
+    unpack: tl.constexpr = _unpacking_ptx(FIELD, BITS)
+    return tl.inline_asm_elementwise(unpack, "=r,r", [packed], tl.int8, is_pure=True, pack=4)
+
+
+@triton.jit
+def _search(
+    standing: tl.tensor,
+    probe: tl.tensor,
+    probe_stride: tl.tensor,
+    work: tl.tensor,
+    first: tl.tensor,
+    batch: tl.tensor,
+    V: tl.constexpr,
+    D: tl.constexpr,
+    GROUPS: tl.constexpr,
+    RECORD: tl.constexpr,
+) -> None:
+    """For 8 states from `first` on, let each of the program's ranked rows compete to be the best of its group."""
+    state = first + tl.arange(0, 8)[:, None]
+    row, present = tl.program_id(1) * ws.ROW_TILE + tl.arange(0, ws.ROW_TILE)[None, :], state < batch
+    record = work + state.to(tl.int64) * RECORD
+    value = tl.load(record + ws.STATE + 2 * D + row, present, 0.0)
+    role = roles_of(standing, probe, probe_stride, tl.load(record + ws.PROBE_ROW, present, -1.0), row, V)
+    searched = is_ordinary(tl.load(record + ws.LARGEST, present, 0.0))
+    competes = searched & (row < V) & (value > -ws.INFINITY) & ((role & ws.UNRANKED) == 0)
+    keys = (work + ws.KEYS).to(tl.pointer_type(tl.int64)) + state.to(tl.int64) * (RECORD // 2) + row % GROUPS
+    tl.atomic_max(keys, key_of(value, row), competes, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["probe_stride", "batch"], do_not_specialize_on_alignment=["probe"])
+def _product(
+    codes: tl.tensor,  # [N / 128, BLOCKS, 128, 32] uint8, from `TritonKernel.pack`
+    lead_codes: tl.tensor,  # [N, 16] int8
     scale: tl.tensor,  # [N] fp32
     lead_scale: tl.tensor,  # [N] bf16
     bias: tl.tensor,  # [V], or None
-    values: tl.tensor,  # [M, N] fp32, written
+    standing: tl.tensor,  # This and the next two are as in `roles_of`.
+    probe: tl.tensor,
+    probe_stride: tl.tensor,
+    work: tl.tensor,
+    batch: tl.tensor,  # M
     V: tl.constexpr,
-    N: tl.constexpr,
+    D: tl.constexpr,
+    GROUPS: tl.constexpr,
+    RECORD: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCKS: tl.constexpr,  # The number of blocks of 32 bytes in a row's codes
+    TILE: tl.constexpr,  # The number of states that one program takes
+    CONSTANTS: tl.constexpr,
 ) -> None:
-    """A program finishes one state's estimates of 256 rows."""
-    row, direction = tl.program_id(0) * 256 + tl.arange(0, 256), tl.arange(0, _LEAD)[None, :]
-    state = tl.program_id(1).to(tl.int64)
-    summary = summaries + state * _SUMMARY
-    codes = tl.load(lead_codes + row[:, None] * _LEAD + direction, row[:, None] < N, 0).to(tl.float32)
-    lead = tl.sum(codes * tl.load(summary + direction), 1) * tl.load(lead_scale + row, row < N, 0.0).to(tl.float32)
-    rest = tl.load(products + state * N + row, row < N, 0.0).to(tl.float32) * tl.load(summary + _LEAD + 1)
-    value = rest * tl.load(scale + row, row < N, 0.0) + lead + tl.load(summary + _LEAD)
+    """A program estimates 128 rows for one tile of states, and searches them for seeds."""
+    within, byte = tl.arange(0, ws.ROW_TILE)[:, None], tl.arange(0, 32)
+    row, state = tl.program_id(1) * ws.ROW_TILE + within, tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    present, start = state < batch, state.to(tl.int64) * RECORD
+    codes += tl.program_id(1).to(tl.int64) * (BLOCKS * ws.ROW_TILE * 32) + within * 32 + byte[None, :]
+    state_codes = (work + ws.STATE + D).to(tl.pointer_type(tl.int8)) + 4 * start + byte[:, None]
+    total = tl.zeros((ws.ROW_TILE, TILE), tl.int32)
+    for block in range(BLOCKS):
+        packed = tl.load(codes + block * (ws.ROW_TILE * 32))
+        for field in tl.static_range(8 // BITS):
+            columns = tl.load(state_codes + (block * (8 // BITS) + field) * 32, present, 0)
+            total = tl.dot(_field(packed, field, BITS), columns, total, out_dtype=tl.int32)
+
+    record, direction = work + start, tl.arange(0, ws.DIRECTIONS)
+    # Twice the product with the centred codes, which keeps it a whole number.
+    doubled = 2 * total - (2**BITS - 1) * tl.load(record + ws.CODE_SUM, present, 0.0).to(tl.int32)
+    value = doubled.to(tl.float32) * (tl.load(record + ws.CODE_STEP, present, 0.0) / 2) * tl.load(scale + row)
+    row_leads = tl.load(lead_codes + row * ws.DIRECTIONS + direction[None, :]).to(tl.float16)
+    high, low = _halves(tl.load(record + ws.LEAD + direction[:, None], present, 0.0))
+    lead = tl.dot(row_leads, high, tl.dot(row_leads, low)) * tl.load(record + ws.LEAD_UNIT, present, 0.0)
+    value += lead * tl.load(lead_scale + row).to(tl.float32) + tl.load(record + ws.SHARED, present, 0.0)
     if bias is not None:
         value += tl.load(bias + row, row < V, 0.0).to(tl.float32)
-    tl.store(values + state * N + row, value, row < N)
+    tl.store(record + ws.STATE + 2 * D + row, value, present)
+
+    # Searching the whole tile at once would take every register, so the program reads its estimates back in parts.
+    tl.debug_barrier()
+    for first in range(tl.program_id(0) * TILE, tl.minimum(batch, (tl.program_id(0) + 1) * TILE), 8):
+        _search(standing, probe, probe_stride, work, first, batch, V, D, GROUPS, RECORD)

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitsurgery.runtime_patch.kernels.basis import LEAD, Basis, rotate, round_up
 from logitsurgery.runtime_patch.kernels.interface import EXACT, LEVELS, SIGMAS, UNRANKED, Estimates, Step
-from logitsurgery.runtime_patch.kernels.screen import LEAD, Basis, Rounded, Screen, round_up
+from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
 
 _RESCORED_VALUES = 1 << 20  # Rows are gathered for rescoring this many weights at a time.
 
@@ -27,11 +28,11 @@ class Moved:
 
 
 def move(basis: Basis, states: Tensor) -> Moved:
-    states = states.float()
-    lead = states @ basis.lead.T
-    rest = (states @ basis.rest.float().T) * basis.rest_scale
+    scaled = F.pad(states.float(), (0, basis.width - states.shape[1])) * basis.column_scale
+    lead, shared = (scaled @ basis.lead.T).split(LEAD, 1)
+    rest = rotate(scaled - lead @ basis.lead[:LEAD], basis.signs, basis.left, basis.right)
     step = rest.abs().amax(1, keepdim=True) / 127
-    return Moved((rest / step).nan_to_num(0, 0, 0).round(), step, lead[:, :LEAD], lead[:, LEAD:])
+    return Moved((rest / step).nan_to_num(0, 0, 0).round(), step, lead * basis.lead_balance, shared)
 
 
 def combine(moved: Moved, products: Tensor, lead_codes: Tensor, scale: Tensor, lead_scale: Tensor) -> Tensor:
@@ -48,33 +49,42 @@ def estimate(basis: Basis, rounded: Rounded, bits: int, states: Tensor) -> Estim
 def sigma_of(error: Tensor, lead_scale: Tensor, lengths: Tensor) -> Tensor:
     """[M, N] the standard deviation of each estimate's error.
 
-    The lead's rounding is not random. At worst it is 2 steps times the lead's length, which is 6 times the term here.
+    The lead's rounding is not random. Its worst case is 2 * lead_scale * |lead|, and dividing by SIGMAS gives the / 3.
     """
     return lengths[:, :1] * error + lengths[:, 1:] / 3 * lead_scale
 
 
 def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
-    """Replace every estimate that could matter by the exact logit. See `Kernel.certify`."""
-    count = len(step.rows)
-    values = estimates.values[:, :count]
+    """Replace every estimate that could matter by the exact logit. See `Kernel.certify`.
+
+    Engines pad their batches with states that are zero or hold garbage, and those need no search. The estimates of a
+    zero state are exact, but for the rows that are not finite. A state that is not finite gets NaN for every logit.
+    """
+    count, needs = len(step.rows), step.requests().to(step.states.device)
+    values, roles = estimates.values[:, :count], step.roles()
     sigma = sigma_of(screen.error[:count], screen.lead_scale[:count], estimates.lengths)
-    roles = step.roles if step.roles is not None else torch.zeros_like(values, dtype=torch.uint8)
-    ranked = roles & UNRANKED == 0
+    is_zero, is_finite = (step.states == 0).all(1, keepdim=True), step.states.isfinite().all(1, keepdim=True)
+    is_ordinary = is_finite & ~is_zero
+    ranked = (roles & UNRANKED == 0) & is_ordinary
 
     is_seed, seed_logits = _seeds(values.masked_fill(~ranked, -torch.inf), step)
-    threshold = _threshold(seed_logits, step)
+    threshold = _threshold(seed_logits, needs[:, :1], step)
     # Written with a negation, so that a NaN anywhere makes the row exact.
     may_be_top = ~(values + SIGMAS * sigma < threshold)
     chosen = is_seed | values.isneginf() | (roles & EXACT != 0) | (ranked & may_be_top)
-    if not step.needs[:, 2].isinf().all():
-        values, harmful = _weigh_tail(values, sigma, ranked & ~is_seed, chosen, seed_logits, step)
+    corrected = values
+    if any(tolerance < torch.inf for _, _, tolerance in step.needs):
+        corrected, harmful = _weigh_tail(values, sigma, ranked & ~is_seed, chosen, seed_logits, needs, step)
         chosen |= harmful
 
     largest = torch.finfo(step.dtype).max
-    logits = values.clamp(-largest, largest).to(step.dtype)
+    logits = corrected.clamp(-largest, largest)
+    if not is_ordinary.all():
+        logits = torch.where(is_ordinary, logits, values.masked_fill(~is_finite, torch.nan))
+        chosen = torch.where(is_ordinary, chosen, is_zero & screen.error[:count].isinf())
     states, rows = chosen.nonzero().T
-    logits[states, rows] = _rescore(step, states, rows).to(step.dtype)
-    return logits, chosen.sum(1, dtype=torch.int32)
+    logits[states, rows] = _rescore(step, states, rows)
+    return F.pad(logits.to(step.dtype), (0, step.padding)), chosen.sum(1, dtype=torch.int32)
 
 
 def _seeds(ranked_values: Tensor, step: Step) -> tuple[Tensor, Tensor]:
@@ -82,7 +92,8 @@ def _seeds(ranked_values: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     batch, count = ranked_values.shape
     padded = F.pad(ranked_values, (0, round_up(count, step.groups) - count), value=-torch.inf)
     group_best, turn = padded.masked_fill(padded.isnan(), -torch.inf).view(batch, -1, step.groups).max(1)
-    best, groups = group_best.topk(step.seeds)
+    # A tie goes to the lower row within a group, and to the lower group between groups.
+    best, groups = (part[:, : step.seeds] for part in group_best.sort(descending=True, stable=True))
     found = best > -torch.inf
     states = found.nonzero()[:, 0]
     rows = (turn.gather(1, groups) * step.groups + groups)[found]
@@ -100,9 +111,9 @@ def _final(logits: Tensor, step: Step) -> Tensor:
     return torch.tanh(scaled / step.cap) * step.cap if step.cap else scaled
 
 
-def _threshold(seed_logits: Tensor, step: Step) -> Tensor:
+def _threshold(seed_logits: Tensor, top_k: Tensor, step: Step) -> Tensor:
     """[M, 1] a logit below which a row can neither be among the top k, nor tie with one that is."""
-    kth = _final(seed_logits.gather(1, step.needs[:, :1].long() - 1), step)
+    kth = _final(seed_logits.gather(1, top_k.long() - 1), step)
     lowered = kth - step.rounding * kth.abs()
     if step.cap:
         lowered = torch.atanh((lowered / step.cap).clamp(min=-1)) * step.cap
@@ -110,10 +121,10 @@ def _threshold(seed_logits: Tensor, step: Step) -> Tensor:
 
 
 def _weigh_tail(
-    values: Tensor, sigma: Tensor, in_tail: Tensor, chosen: Tensor, seed_logits: Tensor, step: Step
+    values: Tensor, sigma: Tensor, in_tail: Tensor, chosen: Tensor, seed_logits: Tensor, needs: Tensor, step: Step
 ) -> tuple[Tensor, Tensor]:
     """Returns corrected estimates, and a mask of the rows that would move the distribution too much."""
-    temperature, tolerance = step.needs[:, 1:2], step.needs[:, 2:]
+    temperature, tolerance = needs[:, 1:2], needs[:, 2:3]
     final, best = _final(values, step), _final(seed_logits[:, :1], step)
     slope = step.scale * (1 - (final / step.cap).square()) if step.cap else step.scale
     spread = (sigma * slope / temperature).clamp(max=SIGMAS)

@@ -11,13 +11,15 @@ from logitsurgery.runtime_patch.heads.demand import Demand, Need
 from logitsurgery.runtime_patch.heads.dense import DenseHead
 from logitsurgery.runtime_patch.heads.lifecycle import Rescue
 from logitsurgery.runtime_patch.heads.pruned import Scatter
+from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import settings_of
 from logitsurgery.runtime_patch.heads.transform import Transform
+from logitsurgery.runtime_patch.kernels.cost import typical_rescored
 from logitsurgery.surgery.bench.products import FastestDense, Product, index_product, int4_product
 
 GREEDY = "rescue, greedy"
 REUSED_BUFFER = "pruned, reused buffer"
-# This lies near the middle of the shares of its rows that granite-4.0-350m rescores on different kinds of text.
+# About the median share of its rows that granite-4.0-350m rescores with a 2-bit screen, over several kinds of text.
 _LIKE_REAL_SHARE = 0.022
 
 
@@ -81,13 +83,12 @@ def random_weight(vocab: int, hidden_size: int, dtype: torch.dtype, device: torc
     return torch.empty(vocab, hidden_size, dtype=dtype, device=device).uniform_(-0.05, 0.05, generator=generator)
 
 
-def made_up_states(contenders: Contenders, count: int) -> Tensor:
+def made_up_states(weight: Tensor, head: RescuedHead | None, count: int) -> Tensor:
     """[count, H] states for a random head, for which rescue rescores a like share of rows as on a real model.
 
     Plain random states would not do: their logits have no peak, so far more rows are rescored. Each of these favours
     24 tokens, and has as much noise as brings the share to that of real text.
     """
-    weight, head = contenders.weight, contenders.rescue.head
     generator = torch.Generator(weight.device).manual_seed(0)
     favoured = torch.randint(len(weight), (count, 24), generator=generator, device=weight.device)
     peak = torch.stack([weight[tokens].float().sum(0) for tokens in favoured])
@@ -98,14 +99,16 @@ def made_up_states(contenders: Contenders, count: int) -> Tensor:
         # The logits get a standard deviation of 3, as real ones have.
         return (mixed * (3 / weight[:256].float().std() / mixed.norm(dim=1, keepdim=True))).to(weight.dtype)
 
-    if head is None:
+    option = head.option_for(1, head.contract.needs) if head else None
+    if head is None or option is None:
         return states(0.5)
+    share = _LIKE_REAL_SHARE * typical_rescored(len(weight), option.kernel.bits) / typical_rescored(len(weight), 2)
     low, high = 0.0, 1.0
     for _ in range(7):
         middle, counts = (low + high) / 2, []
         for state in states(middle)[:8]:
             head(state[None], head.contract)
             counts.append(0 if head.rescored is None else int(head.rescored[0]))
-        too_many = sum(counts) / len(counts) > _LIKE_REAL_SHARE * len(weight)
+        too_many = sum(counts) / len(counts) > share * len(weight)
         low, high = (low, middle) if too_many else (middle, high)
     return states((low + high) / 2)

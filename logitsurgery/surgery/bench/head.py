@@ -10,9 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from logitsurgery.runtime_patch.heads.demand import Need
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels.cpu_int4 import GROUP
 from logitsurgery.surgery.bench.contenders import (
+    GREEDY,
     Contenders,
     build_contenders,
     made_up_states,
@@ -70,10 +72,11 @@ def _rescored_share(contenders: Contenders, kind: str, states: Tensor, batch: in
     return statistics.mean(counts) / len(contenders.weight)
 
 
-def _bytes_read(contenders: Contenders, kind: str, rescored_share: float | None) -> float:
+def _bytes_read(contenders: Contenders, kind: str, batch: int, rescored_share: float | None) -> float:
     weight, head = contenders.weight, contenders.rescue.head
     if head is not None and rescored_share is not None:
-        return head.options[0].screen.nbytes + rescored_share * weight.nbytes
+        option = head.option_for(batch, (Need(1),) if kind == GREEDY else head.contract.needs)
+        return option.screen.nbytes + rescored_share * weight.nbytes if option else weight.nbytes
     if kind == "index":
         return weight.numel() * 2 / 7
     rows = contenders.kept if kind.startswith("pruned") else len(weight)
@@ -97,7 +100,7 @@ def time_heads(contenders: Contenders, states: Tensor, batches: Sequence[int], s
                 times = time_as_graphs(on_device, seconds)
         for kind, rounds in times.items():
             share, median = _rescored_share(contenders, kind, states, batch), statistics.median(rounds)
-            size = _bytes_read(contenders, kind, share)
+            size = _bytes_read(contenders, kind, batch, share)
             yield HeadTiming(
                 kind=kind,
                 batch=batch,
@@ -143,7 +146,8 @@ def main() -> None:
     weight = random_weight(vocab, hidden_size, torch.bfloat16, device)
     contenders = build_contenders(weight, spaced_ids(vocab, options.size), Transform())
     print(contenders.rescue.head.describe() if contenders.rescue.head else contenders.rescue.reason)
-    for one in time_heads(contenders, made_up_states(contenders, STATES), (1, 8, 32, 64, 512), options.seconds):
+    states = made_up_states(weight, contenders.rescue.head, STATES)
+    for one in time_heads(contenders, states, (1, 8, 32, 64, 512), options.seconds):
         eager = f"  eager {one.eager_ms:.3f} ms, {one.eager_speedup:.2f}x" if one.eager_ms else ""
         rescored = f"  rescored {one.rescored_share:.2%}" if one.rescored_share else ""
         speed = f"{one.median_ms:9.3f} ms  {one.speedup:.2f}x of {one.speedup_limit:.2f}x  {one.gb_per_s:.1f} GB/s"

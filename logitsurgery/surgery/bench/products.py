@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.kernels.cpu_int4 import GROUP, whole_groups
+from logitsurgery.runtime_patch.kernels.cpu_int4 import GROUP
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE
 
 Product = Callable[[Tensor], Tensor]
@@ -70,13 +70,17 @@ def _onednn_takes(dtype: torch.dtype) -> bool:
     )
 
 
+def _whole_groups(values: Tensor) -> Tensor:
+    return F.pad(values, (0, -values.shape[1] % GROUP))
+
+
 def int4_product(weight: Tensor) -> Product:
-    """A head that is rounded to 4 bits in groups of 64, with nothing rescored. It runs on rescue's int4 products."""
+    """A head that is rounded to 4 bits in groups of 64, with nothing rescored."""
     count, blocks, scales = len(weight), [], []
     if weight.is_cuda:
-        from logitsurgery.runtime_patch.kernels import cuda_int4
+        from logitsurgery.surgery.bench import cuda_int4
     for rows in weight.split(_BLOCK_ROWS):
-        groups = whole_groups(F.pad(rows.float(), (0, 0, 0, -len(rows) % ROW_TILE))).unflatten(1, (-1, GROUP))
+        groups = _whole_groups(F.pad(rows.float(), (0, 0, 0, -len(rows) % ROW_TILE))).unflatten(1, (-1, GROUP))
         low, high = groups.aminmax(dim=2, keepdim=True)
         step = ((high - low) / 15).clamp(min=1e-30)
         codes = groups.sub_(low).div_(step).round_().flatten(1).to(torch.uint8)
@@ -89,7 +93,7 @@ def int4_product(weight: Tensor) -> Product:
     packed = torch.cat(blocks).transpose(0, 1).contiguous() if weight.is_cuda else torch.cat(blocks)
 
     def product(states: Tensor) -> Tensor:
-        states = whole_groups(states.bfloat16()).contiguous()
+        states = _whole_groups(states.bfloat16()).contiguous()
         if states.is_cuda:
             return cuda_int4.product(states, packed, by_group)[:, :count]
         return torch.ops.aten._weight_int4pack_mm_for_cpu(states, packed, GROUP, by_group)[:, :count]

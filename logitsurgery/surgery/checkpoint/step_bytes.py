@@ -1,4 +1,4 @@
-"""Counts the bytes that one sequence's decode step reads, from the config and the tensor headers alone."""
+"""Counts the bytes that a decode step reads, from the config and the tensor headers alone."""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class StepBytes:
     mtp_layer: int  # One multi-token prediction layer, which runs once for each draft token. 0 if there is none.
 
 
-def step_bytes(checkpoint: Checkpoint, tensors: dict[str, Stored], layout: Layout) -> StepBytes:
+def step_bytes(checkpoint: Checkpoint, tensors: dict[str, Stored], layout: Layout, batch: int = 1) -> StepBytes:
     layers = checkpoint.setting("num_hidden_layers", "n_layer") or 1
     mtp_layers = checkpoint.setting("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers") or 0
     body = mtp = 0.0
@@ -37,15 +37,15 @@ def step_bytes(checkpoint: Checkpoint, tensors: dict[str, Stored], layout: Layou
         layer = _LAYER.search(name)
         # DeepSeek and GLM number their MTP layers after the ordinary ones.
         if _MTP.search(name) or (mtp_layers and layer and int(layer[1]) >= layers):
-            mtp += read_in_a_step(checkpoint, name, tensor)
+            mtp += read_in_a_step(checkpoint, name, tensor, batch)
         else:
-            body += read_in_a_step(checkpoint, name, tensor)
+            body += read_in_a_step(checkpoint, name, tensor, batch)
     if mtp_layers and not checkpoint.stores_weights:
         return StepBytes(round(body), round(body / layers))  # transformers builds no MTP layer, so take an average one.
     return StepBytes(round(body), round(mtp / max(1, mtp_layers)))
 
 
-def read_in_a_step(checkpoint: Checkpoint, name: str, tensor: Stored) -> float:
+def read_in_a_step(checkpoint: Checkpoint, name: str, tensor: Stored, batch: int = 1) -> float:
     if _TOWER.search(name) or _LOOKUP.search(name):
         return 0
     if not _EXPERT.search(name):
@@ -53,7 +53,8 @@ def read_in_a_step(checkpoint: Checkpoint, name: str, tensor: Stored) -> float:
     active = checkpoint.setting("num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk")
     experts = checkpoint.setting("num_local_experts", "num_experts", "n_routed_experts")
     if isinstance(active, int) and isinstance(experts, int) and experts:
-        return tensor.nbytes * active / experts
+        # An expert is read if any sequence picks it, and sequences are taken to pick independently.
+        return tensor.nbytes * (1 - (1 - active / experts) ** batch)
     return tensor.nbytes
 
 

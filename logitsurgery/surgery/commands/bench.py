@@ -77,7 +77,12 @@ def bench(
         keep_ids, _ = _keep_ids(int(parsed[1]), size, keepset, None)
         weight = random_weight(int(parsed[1]), int(parsed[2]), run_dtype, placement.device)
         contenders = build_contenders(weight, keep_ids, Transform(), index)
-        return _result(contenders, _time(contenders, made_up_states(contenders, STATES), batches, seconds), [], [])
+        return _result(
+            contenders,
+            _time(contenders, made_up_states(contenders.weight, contenders.rescue.head, STATES), batches, seconds),
+            [],
+            [],
+        )
 
     checkpoint, own_ids = _full_model(open_checkpoint(model, trust_remote_code))
     keep_ids, are_chosen = _keep_ids(checkpoint.vocab_size, size, keepset, own_ids)

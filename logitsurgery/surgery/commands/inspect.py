@@ -1,14 +1,18 @@
 """`inspect`: is surgery worth it? An estimate from the config and the tensor headers alone."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from logitsurgery.errors import SurgeryError
+from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.runtime_patch.format.marker import Marker
+from logitsurgery.runtime_patch.heads.tuning import BATCHES
+from logitsurgery.runtime_patch.kernels.cost import typical_rescored
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.gpu_cost import H100_GB_PER_S, GpuCost
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
 from logitsurgery.surgery.checkpoint.origin import original_name
 from logitsurgery.surgery.checkpoint.quantization import body_method
@@ -19,7 +23,6 @@ from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.io.storage import PathLike
 
 _SIZES = (8192, 16384, 32768, 65536)
-_RESCORED_ROWS = 3000  # About as many as a step of a real model rescores.
 _DRAFT_TOKENS = 3
 
 
@@ -28,6 +31,17 @@ class Estimate:
     kept: int  # For "rescue", the rows of a keepset that are always exact. It needs none.
     scheme: str  # "dense" leaves the rows as they are stored.
     speedup: float  # The most that a step could gain, if its time followed its bytes.
+    gpu_speedup: float | None = None  # The same on a GPU, where each launch has a fixed cost too.
+
+
+@dataclass(frozen=True)
+class GpuEstimate:
+    """What `Estimate.gpu_speedup` assumes, and the times that follow for the model as it is. Nothing is measured."""
+
+    gb_per_s: float
+    launch_us: float
+    head_us: float
+    step_us: float
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,8 @@ class InspectResult(Readable):
     warnings: list[str]
     drafter: str | None = None  # "EAGLE-3" or "DFlash".
     speculation: Speculation | None = None
+    batch: int = 1  # The number of sequences in a step.
+    gpu: GpuEstimate | None = None
 
 
 @dataclass(frozen=True)
@@ -66,23 +82,39 @@ class _HeadSize:
     rows: int
     hidden_size: int
     nbytes: int
+    batch: int
 
     @property
     def row_bytes(self) -> float:
         return self.nbytes / self.rows
 
     def rescued_bytes(self, kept: int) -> float:
-        """What a step reads of a rescued head."""
-        rescored = max(kept, min(_RESCORED_ROWS, self.rows // 16))
-        return screen_bytes(self.rows, self.hidden_size) + rescored * self.row_bytes
+        """What a step reads of a rescued head. Where the screen would lose, it takes the dense product."""
+        rescored = max(kept, self.batch * min(typical_rescored(self.rows, 2), self.rows // 16))
+        screened = screen_bytes(self.rows, self.hidden_size) + rescored * self.row_bytes
+        return min(screened, self.nbytes) if self.batch <= max(BATCHES) else self.nbytes
+
+    def rescued_us(self, kept: int, cost: GpuCost) -> float:
+        """The same as a time on a GPU."""
+        screened = cost.screened_head(self.rows, self.hidden_size, self.row_bytes, self.batch, kept)
+        return min(screened, cost.head(self.nbytes)) if self.batch <= max(BATCHES) else cost.head(self.nbytes)
 
     @property
     def smaller_sizes(self) -> list[int]:
         return [size for size in _SIZES if size < self.rows] or [self.rows // 4, self.rows // 2]
 
 
-def inspect(model: PathLike, *, trust_remote_code: bool = False) -> InspectResult:
-    """Estimate what a smaller head would gain. No weight is downloaded."""
+def inspect(
+    model: PathLike, *, batch: int = 1, gpu_bandwidth: float = H100_GB_PER_S, trust_remote_code: bool = False
+) -> InspectResult:
+    """Estimate what a smaller head would gain in steps of `batch` sequences. No weight is downloaded.
+
+    `gpu_bandwidth` is that of the GPU's memory, in GB/s.
+    """
+    refuse_any(
+        (type(batch) is not int or batch < 1, f"--batch is {batch!r}. Use a whole number of 1 or more."),
+        (not 1 <= gpu_bandwidth < math.inf, f"--gpu-bandwidth is {gpu_bandwidth}. Give it in GB/s, such as 900."),
+    )
     checkpoint = open_checkpoint(model, trust_remote_code)
     drafter, marker, warnings = find_drafter(checkpoint), checkpoint.marker, list(checkpoint.warnings)
     if not checkpoint.stores_weights:
@@ -91,13 +123,18 @@ def inspect(model: PathLike, *, trust_remote_code: bool = False) -> InspectResul
     layout = _layout_of_drafter(checkpoint, drafter) if drafter else find_layout(checkpoint, tensors)
     weight = next(layout.tensors[name] for name in ("weight_packed", "qweight", "weight") if name in layout.tensors)
     rows = weight.shape[-1 if "qweight" in layout.tensors else 0]
-    stored = _HeadSize(rows, layout.hidden_size, sum(tensor.nbytes for tensor in layout.tensors.values()))
-    step, head_bytes = step_bytes(checkpoint, tensors, layout), stored.nbytes
+    stored = _HeadSize(rows, layout.hidden_size, sum(tensor.nbytes for tensor in layout.tensors.values()), batch)
+    step, cost = step_bytes(checkpoint, tensors, layout, batch), GpuCost(gpu_bandwidth)
+    head_bytes, head_us = stored.nbytes, cost.head(stored.nbytes, rows < checkpoint.vocab_size)
     if marker and marker.rescue:
-        whole = _HeadSize(marker.full_vocab, stored.hidden_size, round(marker.full_vocab * stored.row_bytes))
-        head_bytes = round(whole.rescued_bytes(marker.kept))
+        whole = _HeadSize(marker.full_vocab, stored.hidden_size, round(marker.full_vocab * stored.row_bytes), batch)
+        head_bytes, head_us = round(whole.rescued_bytes(marker.kept)), whole.rescued_us(marker.kept, cost)
     share = head_bytes / (head_bytes + step.body)
-    options = _options(checkpoint, stored, only_dense=drafter is not None)
+    body_us = cost.body(step.body, checkpoint.setting("num_hidden_layers", "n_layer") or 1)
+    estimates = [
+        Estimate(kept, name, (step.body + head_bytes) / (step.body + size), (body_us + head_us) / (body_us + taken))
+        for kept, name, size, taken in _options(checkpoint, stored, cost, only_dense=drafter is not None)
+    ]
     return InspectResult(
         model=checkpoint.name,
         architecture=next(iter(checkpoint.config.get("architectures") or ()), None),
@@ -111,12 +148,14 @@ def inspect(model: PathLike, *, trust_remote_code: bool = False) -> InspectResul
         head_bytes=head_bytes,
         step_bytes=head_bytes + step.body,
         head_share=share,
-        estimates=[Estimate(kept, name, (step.body + head_bytes) / (step.body + size)) for kept, name, size in options],
+        estimates=estimates,
         verdict=_verdict(checkpoint, drafter, rows, share),
         surgery=_surgery(checkpoint, marker, layout) if marker else None,
         warnings=warnings,
         drafter=drafter.kind if drafter else None,
         speculation=_speculation(step, stored, _can_rescue(checkpoint, stored)) if step.mtp_layer else None,
+        batch=batch,
+        gpu=GpuEstimate(cost.gb_per_s, cost.launch_us, head_us, body_us + head_us),
     )
 
 
@@ -131,18 +170,24 @@ def _can_rescue(checkpoint: Checkpoint, head: _HeadSize) -> bool:
     return head.rows == checkpoint.vocab_size and head.row_bytes >= 2 * head.hidden_size
 
 
-def _options(checkpoint: Checkpoint, head: _HeadSize, only_dense: bool) -> list[tuple[int, str, float]]:
-    """Each K and scheme that `prune` would accept, with the bytes of the head that a step would read."""
+def _options(
+    checkpoint: Checkpoint, head: _HeadSize, cost: GpuCost, only_dense: bool
+) -> list[tuple[int, str, float, float]]:
+    """Each K and scheme that `prune` would accept, with the head's bytes in a step and its microseconds on a GPU."""
     row_bytes = {"dense": head.row_bytes}
     if body_method(checkpoint) in (None, "compressed-tensors") and not only_dense:
         for name in ("w8a8", "w4a16"):
             with suppress(SurgeryError):  # No group size of the scheme may divide this hidden size.
                 row_bytes[name] = choose_scheme(name, head.hidden_size).row_bytes(head.hidden_size)
-    options = [(size, name, size * width) for size in head.smaller_sizes for name, width in row_bytes.items()]
+
+    def product(kept: int, name: str) -> tuple[int, str, float, float]:
+        return kept, name, kept * row_bytes[name], cost.head(kept * row_bytes[name], kept < checkpoint.vocab_size)
+
+    options = [product(size, name) for size in head.smaller_sizes for name in row_bytes]
     if _can_rescue(checkpoint, head) and not only_dense:
-        options += [(size, "rescue", head.rescued_bytes(size)) for size in (0, *head.smaller_sizes)]
-    narrower = {name: width for name, width in row_bytes.items() if width < 0.9 * head.row_bytes}
-    return options + [(head.rows, name, head.rows * width) for name, width in narrower.items()]
+        sizes = (0, *head.smaller_sizes)
+        options += [(size, "rescue", head.rescued_bytes(size), head.rescued_us(size, cost)) for size in sizes]
+    return options + [product(head.rows, name) for name, width in row_bytes.items() if width < 0.9 * head.row_bytes]
 
 
 def _speculation(step: StepBytes, head: _HeadSize, can_rescue: bool) -> Speculation:

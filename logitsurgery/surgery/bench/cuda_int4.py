@@ -1,6 +1,6 @@
-"""The int4 product on CUDA, in Triton, which torch's CUDA builds bring along.
+"""The product of the plain int4 head that `bench` times on CUDA, in Triton.
 
-torch's own int4 product is slower than a dense bf16 one from a few states on, so rescue would gain nothing by it.
+torch's own int4 product is slower than a dense bf16 one from a few states on, so it would be a weak rival.
 """
 
 import torch

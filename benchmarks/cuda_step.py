@@ -1,0 +1,88 @@
+"""What a CUDA step costs, counted with no card: its launches, allocations, host time, bytes, registers and spills.
+
+The host's time is that of all the Python in a step, and leaves out the CUDA driver's calls. The bytes are worked out
+from the shapes, for the number of rescored rows that the timing at load assumes.
+"""
+
+import argparse
+import statistics
+import time
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.common import table, target
+from benchmarks.stub_card import StubCard, count_step, on_the_cpu, unchecked
+from logitsurgery.runtime_patch.heads.demand import Demand, Need, probe_roles
+from logitsurgery.runtime_patch.kernels.cost import CUDA_LAUNCHES, step_traffic, typical_rescored
+from logitsurgery.surgery.bench.contenders import random_weight
+from tests.screens import rescued
+
+BATCHES = (1, 8, 32)
+
+
+def host_microseconds(head, states, demand):
+    def once():
+        start = time.perf_counter()
+        head(states, demand)
+        return time.perf_counter() - start
+
+    return 1e6 * statistics.median(once() for _ in range(2000))
+
+
+def share_of_dense_bytes(weight, bits, batch, rescored):
+    """Both heads also write the logits."""
+    logits = batch * len(weight) * weight.itemsize
+    return (step_traffic(*weight.shape, weight[0].nbytes, bits, batch, rescored) + logits) / (weight.nbytes + logits)
+
+
+def measure(card, weight, kernel):
+    """One row of figures for each batch size."""
+    with on_the_cpu(kernel), unchecked(), patch("logitsurgery.runtime_patch.kernels.screen.fill_screen"):
+        head = rescued(weight)
+    bits, vocab = head.options[0].kernel.bits, len(weight)
+    for batch in BATCHES:
+        states = weight[:batch].clone()
+        # The requests differ, and the first has a mask.
+        needs = tuple(Need(1 + state) for state in range(batch))
+        mixed = Demand(needs, probe_roles(lambda _: None, [0], vocab, weight.device))
+        counts = [count_step(card, head, states, demand) for demand in (mixed, head.contract)]
+        registers, spills = zip(*(binary.registers_and_spills() for binary in card.launched), strict=True)
+        yield {
+            "head": f"{vocab:,} x {weight.shape[1]:,}",
+            "kernel": kernel,
+            "M": batch,
+            "launches": max(one.launches for one in counts),
+            "allocations": counts[1].allocations,
+            "if requests differ": counts[0].allocations,
+            "host us": round(host_microseconds(head, states, head.contract)),
+            "host us if requests differ": round(host_microseconds(head, states, mixed)),
+            "bytes": round(share_of_dense_bytes(weight, bits, batch, typical_rescored(vocab, bits)), 3),
+            "bytes with no rescoring": round(share_of_dense_bytes(weight, bits, batch, 0), 3),
+            "registers": " ".join(map(str, registers)),
+            "spilled bytes": sum(spills),
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", nargs="+", default=["151936x2560", "262144x2560"], help="V x H")
+    parser.add_argument("--card", type=int, default=90, help="the compute capability to compile for")
+    options = parser.parse_args()
+    card, rows = StubCard(options.card), []
+    for shape in options.shape:
+        weight = random_weight(*map(int, shape.split("x")), torch.bfloat16, torch.device("cpu"))
+        rows += [row for kernel in ("cuda-2bit", "cuda-int4") for row in measure(card, weight, kernel)]
+    table(list(rows[0]), [row.values() for row in rows])
+    print("Bytes are a share of the dense head's. Registers are those of", *(one.name for one in card.launched[-5:]))
+    limits = {"launches": CUDA_LAUNCHES, "if requests differ": 2, "spilled bytes": 0, "host us": 120}
+    for column, limit in {**limits, "host us if requests differ": 120}.items():
+        name = "allocations" if column == "if requests differ" else column
+        target(name, max(row[column] for row in rows), limit, at_least=False)
+    for batch in BATCHES:
+        least = [min(row["bytes"] for row in rows if (row["head"], row["M"]) == (one["head"], batch)) for one in rows]
+        target(f"bytes of the better screen at M = {batch}", max(least), 0.18, at_least=False)
+
+
+if __name__ == "__main__":
+    main()

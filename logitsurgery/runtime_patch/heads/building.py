@@ -1,0 +1,91 @@
+"""Builds a head's screens and holds each kernel to the reference, at load and again for new weights."""
+
+import logging
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.heads.dense import NoGain
+from logitsurgery.runtime_patch.kernels.basis import fit_basis, suits
+from logitsurgery.runtime_patch.kernels.check import check_kernel
+from logitsurgery.runtime_patch.kernels.interface import Kernel, Step
+from logitsurgery.runtime_patch.kernels.screen import Encoder, Screen, build_screen, fill_screen
+
+LOG = logging.getLogger("logitsurgery")
+_QUIET_SECONDS = 2.0  # A build that takes longer says that it is under way.
+
+
+@dataclass(frozen=True)
+class Option:
+    kernel: Kernel
+    screen: Screen
+
+
+def build_options(name: str, kernels: Sequence[Kernel], encoder: Encoder, template: Step) -> Iterator[Option]:
+    """A screen for each kernel that passes its check. They share one basis. Raises NoGain if none passes."""
+    failures = []
+    for kernel in kernels:
+        try:
+            screen = build_screen(template.rows, encoder, kernel)
+            check_kernel(kernel, screen, encoder, template)
+        except Exception as error:  # Triton raises many kinds.
+            failures.append(f"the {kernel.name} kernel failed its check ({error})")
+            if len(kernels) > 1:
+                LOG.warning("logitsurgery: for %s, %s.", name, failures[-1])
+        else:
+            yield Option(kernel, screen)
+    if len(failures) == len(kernels):
+        raise NoGain(failures[-1])
+
+
+def refill_options(options: Sequence[Option], step: Step, basis_is_intact: bool) -> None:
+    """Round `step.rows` into the screens that the options have. Raises NoGain if a kernel then fails its check."""
+    basis = options[0].screen.basis
+    if not (basis_is_intact and suits(basis, step.rows)):
+        for target, source in zip(basis.tensors(), fit_basis(step.rows).tensors(), strict=True):
+            target.copy_(source)
+    encoder = Encoder(step.rows, basis)
+    template = with_peaked_states(step, 32, encoder.mean)
+    for option in options:
+        fill_screen(option.screen, step.rows, encoder, option.kernel)
+        try:
+            check_kernel(option.kernel, option.screen, encoder, template)
+        except Exception as error:
+            raise NoGain(f"the {option.kernel.name} kernel failed its check on the new weights ({error})") from error
+
+
+def with_peaked_states(step: Step, batch: int, mean: Tensor) -> Step:
+    """The same step for `batch` states that each favour one token, as real states do. `mean` is the mean row."""
+    rows = step.rows
+    sample = rows[:: max(1, len(rows) // 1024)].float().nan_to_num(0, 0, 0) - mean
+    # Rows that are long, but no outliers, give the clearest peak.
+    by_length = sample.norm(dim=1).argsort()[len(sample) * 6 // 10 : len(sample) * 9 // 10 + 1]
+    chosen = sample[by_length[torch.arange(batch, device=rows.device) % len(by_length)]]
+    peak = min(30.0, step.cap or math.inf) / step.scale
+    states = chosen * (peak / chosen.square().sum(1, keepdim=True)).nan_to_num(0, 0, 0)
+    return replace(step, states=states.clamp(-1e4, 1e4).to(rows.dtype))
+
+
+@contextmanager
+def building(name: str, device: torch.device) -> Iterator[None]:
+    """The bounds assume that a screen is built in true fp32, whatever the process has asked of its products."""
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    notice = threading.Timer(_QUIET_SECONDS, LOG.info, ("logitsurgery: building and checking a screen for %s.", name))
+    notice.start()
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        # Tensors made in inference mode could not be refreshed outside it.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        notice.cancel()
+        notice.join()
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
