@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from benchmarks.common import table, target
-from logitsurgery.runtime_patch.engine.transformers_rescue import attach_rescue
+from logitsurgery.runtime_patch.engines.transformers.rescue import attach_rescue
 from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.runtime_patch.heads.audit import inexact_states
 from logitsurgery.runtime_patch.heads.demand import Demand, Need

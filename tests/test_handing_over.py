@@ -21,7 +21,7 @@ CARD = "---\nlicense: apache-2.0\ntags:\n- chat\n---\n# The publisher's card\n\n
         ({"quantize": "w8a16"}, ["quantized to w8a16", "only on a GPU"]),
         ({"rescue": True}, ["No weight differs", "MB of memory", "vllm serve"]),
     ],
-    ids=["pruned", "quantized", "rescued"],
+    ids=["pruned", "w8a8", "w8a16", "rescued"],
 )
 def test_the_card_says_what_was_done_above_the_original(saved, keepset, tmp_path, options, facts):
     source = copy_of(saved(), tmp_path / "source")

@@ -55,7 +55,7 @@ def start(model, served_by=None, **settings):
 
 @contextmanager
 def counting(llm):
-    """Yields a dict that afterwards holds the block's screened steps, and its dense ones by reason, on the last rank."""
+    """Yields a dict that afterwards holds the last rank's screened steps, and its dense ones by reason."""
     counts, before = {}, llm.collective_rpc("step_counts")[-1]
     yield counts
     after = llm.collective_rpc("step_counts")[-1]

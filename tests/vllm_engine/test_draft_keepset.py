@@ -79,7 +79,7 @@ def test_two_ranks(zoo, short_calls):
 
 @pytest.fixture
 def true_temperatures(monkeypatch):
-    """0.32's CPU build expands temperatures into an int64 copy, and drops it. So its sampler divides by stray memory."""
+    """0.32's CPU build expands temperatures into an int64 copy, and drops it. Its sampler then reads stray memory."""
 
     def expand(values, ends, total, replace_from=0, replace_to=0):
         expanded = values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))

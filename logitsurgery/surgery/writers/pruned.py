@@ -30,8 +30,8 @@ from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Reque
 # SGLang's classes for these skip `lm_head.weight` whatever the config says.
 _SGLANG_SKIPS_HEAD = ("gemma", "gemma2", "gemma3", "gemma3n", "cohere", "cohere2", "cohere2_moe", "gpt2", "gpt_bigcode")
 _WHERE_IT_RUNS = {
-    "w8a8": "vLLM runs w8a8 on CPUs and GPUs, but its kernel fails on Blackwell cards (compute capability 10.0 and up). "
-    "There, use fp8. SGLang needs a GPU or a CPU with AMX.",
+    "w8a8": "vLLM runs w8a8 on CPUs and GPUs, but its kernel fails on Blackwell cards (compute capability 10.0 and "
+    "up). There, use fp8. SGLang needs a GPU or a CPU with AMX.",
     "w8a16": "vLLM and SGLang run w8a16 only on a GPU: on a CPU they find no kernel, and don't start. There, use w8a8.",
     "w4a16": "vLLM runs w4a16 on a GPU or a CPU with AVX-512, and SGLang only on a GPU. On other CPUs, use w8a8.",
     "fp8": "vLLM and SGLang have fast fp8 kernels only for GPUs and for CPUs with AMX. On other CPUs, use w8a8.",
