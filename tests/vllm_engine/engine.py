@@ -22,15 +22,19 @@ PROMPTS = [[1, 300, 301, 302], [1, 700, 40, 41, 999, 512], [1, 77]]
 SETTINGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 128, "max_num_seqs": 8}
 TRACED = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}  # Dynamo, without Inductor
 
-
 RUNNER = "vllm.v1.worker.gpu_model_runner" if IS_OLD else "vllm.v1.worker.gpu.model_runner"
+_BACKEND = "TransformersForCausalLM"
+# The architectures that vLLM serves in a class of another name.
+_SERVED_BY = {"MuseGlimmerForConditionalGeneration": "MuseGlimmerForCausalLM"}
+if not IS_OLD:
+    _SERVED_BY |= dict.fromkeys(["LlamaForCausalLM", "PhiForCausalLM", "GPTNeoXForCausalLM"], _BACKEND)
 
 
-def class_for(folder, model_impl=None, **_):
-    """The class in which vLLM should serve a checkpoint. 0.35 has no Llama class of its own."""
+def class_for(folder, model_impl=None, runner=None, **_):
+    """The class in which vLLM should serve a checkpoint."""
     (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
-    uses_backend = model_impl == "transformers" or (name == "LlamaForCausalLM" and not IS_OLD)
-    return "TransformersForCausalLM" if uses_backend else name
+    name = _BACKEND if model_impl == "transformers" else _SERVED_BY.get(name, name)
+    return name.replace("ForCausalLM", "ForEmbedding") if runner == "pooling" else name
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def _join_groups():
 
 def load(folder, served_by=None, **settings):
     model = build(configure(folder, **settings))
-    assert type(model).__name__ == (served_by or class_for(folder, **settings))
+    assert type(model).__name__ == (served_by or class_for(folder, **settings)), type(model)
     return model
 
 
