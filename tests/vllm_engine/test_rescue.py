@@ -69,6 +69,15 @@ class TestOneEngine:
         with unguarded(llm):
             assert not agree(answer(llm, source, name), stock(source)[name])
 
+    @extended
+    @pytest.mark.skipif(IS_OLD, reason="0.32 runs here without Triton")
+    @pytest.mark.parametrize("name", ["top_k", "top_p"])
+    def test_with_vllms_triton_kernel_for_top_k(self, llm, source, name, monkeypatch):
+        monkeypatch.setattr("vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON", True)
+        with counting(llm) as counts:
+            assert agree(answer(llm, source, name), stock(source)[name])
+        assert counts.keys() == {"screened"}
+
     def test_only_the_requests_with_a_mask_are_probed(self, llm, source, monkeypatch):
         probed, demand = [], steps.Demand
         monkeypatch.setattr(steps, "Demand", lambda needs, roles: probed.append(roles) or demand(needs, roles))

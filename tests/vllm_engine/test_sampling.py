@@ -27,6 +27,7 @@ def test_greedy(zoo, kind, llm):
     check_generation(llm, zoo.source(), kind)
 
 
+@pytest.mark.extended
 def test_temperature_and_n(zoo, kind, llm):
     outputs = generate(llm, [PROMPT], temperature=0.25, n=400, max_tokens=1, seed=0)[0].outputs
     drawn = torch.tensor([output.token_ids[0] for output in outputs])

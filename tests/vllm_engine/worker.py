@@ -1,6 +1,7 @@
 """Methods that the tests add to vLLM's workers, through `worker_extension_cls`, and call with `collective_rpc`."""
 
 import torch
+from vllm.v1.sample.ops import topk_topp_sampler
 
 from logitsurgery.runtime_patch.engines.common.state import state_of
 from logitsurgery.runtime_patch.engines.vllm import runner_v1, runner_v2
@@ -8,6 +9,8 @@ from logitsurgery.runtime_patch.heads.demand import Demand, Need
 from tests import triton_interpreter
 
 triton_interpreter.install()  # Each worker imports this module.
+# The interpreter takes over a second for each call of vLLM's top-k kernel, so vLLM's version in torch runs instead.
+topk_topp_sampler.HAS_TRITON = False
 _GUARDS = {runner: runner.demand_of for runner in (runner_v1, runner_v2)}
 
 

@@ -25,14 +25,15 @@ _TEXT = tiny.FAMILIES["llama_tied"][1]
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_CLASS, _QWEN = tiny.FAMILIES["qwen3_5"]
 _WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-_ONLY_ATTENTION = {"layer_types": ["full_attention"] * 2}
+_UNTIED = {"tie_word_embeddings": False}
+_ONLY_ATTENTION = {"layer_types": ["full_attention"] * 2, **_UNTIED}
 FAMILIES = {
     **tiny.FAMILIES,
     "qwen3_untied": ("Qwen3ForCausalLM", tiny.FAMILIES["llama"][1]),
     # The CPU build's linear attention takes no heads as narrow as the tiny model's.
     "qwen3_5_wide": (_QWEN_CLASS, {**_QWEN, "text_config": _QWEN["text_config"] | _WIDE_HEADS}),
     # With no linear attention it runs in float32, where no two logits tie.
-    "qwen3_5_attention": (_QWEN_CLASS, {**_QWEN, "text_config": _QWEN["text_config"] | _ONLY_ATTENTION}),
+    "qwen3_5_attention": (_QWEN_CLASS, {**_QWEN, **_UNTIED, "text_config": _QWEN["text_config"] | _ONLY_ATTENTION}),
     # 0.35 has no CPU kernel for GPT-2's own activation.
     "gpt2": ("GPT2LMHeadModel", {**tiny.FAMILIES["gpt2"][1], "activation_function": "relu"}),
     # vLLM's class ties its head whatever the config says.
