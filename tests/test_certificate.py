@@ -168,8 +168,9 @@ def test_an_update_keeps_the_basis_unless_the_weights_are_wholly_new():
     weight = rows_of("random", 2000, 64)
     head = rescued(weight)
     basis = head.options[0].screen.basis
-    before = [tensor.clone() for tensor in basis.tensors()]
-    for change, is_kept in ((0.5 * rows_of("random", 2000, 64, seed=1), True), (1.0, False)):
+    noise, one_column = rows_of("random", 2000, 64, seed=1), torch.arange(64) == 5
+    for change, is_kept in ((0.5 * noise, True), (10 * noise * one_column, False), (1.0, False)):
+        before = [tensor.clone() for tensor in basis.tensors()]
         weight += change
         head.refresh(head.dense)
         states = states_for(weight, 8)

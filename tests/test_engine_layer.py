@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import logitsurgery
 from logitsurgery.runtime_patch.engines.common.contract import Attributes, Function
 from logitsurgery.runtime_patch.engines.common.foreign_code import CodePath
+from logitsurgery.runtime_patch.engines.common.hooks import wrap
 from logitsurgery.runtime_patch.engines.common.steps import StepPlanner
 from logitsurgery.runtime_patch.heads.checksums import checksums, row_checksums
 from logitsurgery.runtime_patch.heads.demand import Sampling
@@ -159,12 +160,20 @@ def rescue_of(weight, multiplied=None, max_states=1024):
     return Rescue("model", current_head, RescueSettings(max_states=max_states))
 
 
-def test_an_edit_that_the_engines_product_does_not_follow_ends_rescue(weight):
+@pytest.mark.parametrize(("factor", "reason"), [(-3, "not the plain product"), (1.001, "has not followed")])
+def test_an_edit_that_the_engines_product_does_not_follow_ends_rescue(weight, factor, reason):
     rescue = rescue_of(weight, multiplied=weight.clone())
-    weight[90] *= -3
+    weight[90] *= factor
     rescue.may_have_changed = True
     rescue.catch_up()
-    assert rescue.head is None and "not the plain product" in rescue.reason
+    assert rescue.head is None and reason in rescue.reason
+
+
+def test_a_hook_on_an_object_calls_a_later_patch_of_its_class(monkeypatch):
+    layer = torch.nn.Identity()
+    wrap(layer, "forward", lambda original, value: original(value) + 1)
+    monkeypatch.setattr(torch.nn.Identity, "forward", lambda _, value: 10 * value)
+    assert layer(2) == 21
 
 
 def test_an_error_in_a_step_gives_the_dense_product_and_keeps_the_screen(weight, monkeypatch, caplog):

@@ -44,7 +44,7 @@ def test_rescue_gains_less_with_a_batch_and_with_a_gpus_launches(tmp_path):
     assert one.speedup > eight.speedup > many.speedup == 1
     assert one.speedup > one.gpu_speedup > eight.gpu_speedup > many.gpu_speedup == 1
     # On slow memory the launches hardly count, and on very fast memory they leave nothing to gain.
-    assert rescue(gpu_bandwidth=10).gpu_speedup == pytest.approx(one.speedup, abs=0.002)
+    assert rescue(gpu_bandwidth=20).gpu_speedup == pytest.approx(one.speedup, abs=0.004)
     assert rescue(gpu_bandwidth=1e6).gpu_speedup == 1
     gpu = logitsurgery.inspect(tmp_path, gpu_bandwidth=1000).gpu
     assert gpu.head_us == pytest.approx(151936 * 2560 * 2 / 1e6 + gpu.launch_us)
@@ -53,7 +53,7 @@ def test_rescue_gains_less_with_a_batch_and_with_a_gpus_launches(tmp_path):
 def test_the_command_marks_its_estimates_and_refuses_bad_sizes(cli, saved):
     shown = cli("inspect", saved(), "--batch", 8, "--gpu-bandwidth", 900).stdout
     assert "for 8 sequences" in shown and "not a measurement: on a GPU with 900 GB/s" in shown
-    for flag, value in (("--batch", 0), ("--gpu-bandwidth", 0), ("--gpu-bandwidth", "nan")):
+    for flag, value in (("--batch", 0), ("--batch", 10**400), ("--gpu-bandwidth", 3.35), ("--gpu-bandwidth", "nan")):
         assert flag in cli("inspect", saved(), flag, value, "--json", code=2)["error"]
 
 

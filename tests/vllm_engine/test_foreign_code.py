@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from vllm.v1.sample.ops import topk_topp_sampler
 
 from logitsurgery.runtime_patch.engines.common.foreign_code import CodePath
 from tests import tiny
@@ -59,13 +60,14 @@ def places(runner):
             sys.modules[type(sampler).__module__],
             "apply_bad_words" if IS_OLD else "gumbel_sample",
         ),
+        "a function of a module that it calls": (topk_topp_sampler, "apply_top_k_top_p_pytorch"),
     }
 
 
 PLACES = (
     *("compute_logits of the model", "compute_logits of its class", "forward of the processor"),
     *("a private method of its class", "the product", "a method of the sampler", "the sampler's class"),
-    "a function of the sampler's module",
+    *("a function of the sampler's module", "a function of a module that it calls"),
 )
 
 
@@ -89,8 +91,6 @@ def check_screened(llm):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_wrapped_function(zoo, llm, runner, place):
-    if IS_OLD and place == "compute_logits of its class":
-        pytest.skip("the model's own hook holds the class's earlier function, so this wrapper is never called")
     check_screened(llm)
     (owner, name), seen = places(runner)[place], []
     was_own = name in vars(owner)
@@ -100,7 +100,7 @@ def test_a_wrapped_function(zoo, llm, runner, place):
         check_dense(zoo, llm, seen)
     finally:
         setattr(owner, name, before) if was_own else delattr(owner, name)
-    assert seen or (IS_OLD and "module" in place)
+    assert seen or "it calls" in place or (IS_OLD and "module" in place)  # A greedy step calls neither.
     check_screened(llm)
 
 

@@ -85,6 +85,7 @@ def test_with_and_without_its_guard(client, expected, name):
         rpc(client, "restore_guard")
 
 
+@pytest.mark.extended
 def test_verify_passes_through_the_screen(zoo, client, tmp_path):
     records = [{"prompt": text[:30], "completion": text} for text in tiny.sentences(30, 5)]
     options = {**OPTIONS, "max_tokens": 100, "corpus": tiny.write_jsonl(tmp_path / "chats.jsonl", records)}

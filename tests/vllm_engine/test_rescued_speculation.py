@@ -7,7 +7,6 @@ from tests.vllm_engine.engine import counting, start, unguarded
 from tests.vllm_engine.kinds import RESCUE, TINY_PROMPTS, ask_each, differing, kinds, stock_answers
 from tests.vllm_engine.zoo import with_mtp
 
-PROMPTS, STEPS = TINY_PROMPTS[:2], 10
 GUARDED = ["allowed_token_ids", "penalties", "regex", "logprobs"]
 # The V1 runner rejects a bias under speculation, and on a CPU its rejection sampler loses a request's temperature.
 GUARDED += [] if IS_OLD else ["logit_bias", "top_k"]
@@ -23,11 +22,13 @@ def test_each_kind_of_request(zoo, tmp_path, method):
         source = zoo.peaked()
         settings = {"speculative_config": {**speculation, "model": str(source)}}
     requests = {name: options for name, options in kinds(source).items() if name in ("greedy", *GUARDED)}
-    expected = stock_answers(source, PROMPTS, requests, STEPS, **settings)
+    expected = stock_answers(source, TINY_PROMPTS, requests, **settings)
     with start(source, **RESCUE, **settings, disable_log_stats=False) as llm:
         with counting(llm) as counts:
-            assert differing(ask_each(llm, PROMPTS, requests, STEPS), expected) == []
+            assert differing(ask_each(llm, TINY_PROMPTS, requests), expected) == []
         assert next(one for one in llm.get_metrics() if one.name == "vllm:spec_decode_num_draft_tokens").value > 50
         with unguarded(llm):
-            assert set(differing(ask_each(llm, PROMPTS, requests, STEPS), expected)) == {*GUARDED, "mixed"}
+            wrong = set(differing(ask_each(llm, TINY_PROMPTS, requests), expected))
+    # The MTP model is so sure of itself that its samples never reach an estimate.
+    assert {*GUARDED, "mixed"} - wrong <= ({"top_k"} if method == "mtp" else set()) and "greedy" not in wrong
     assert counts.keys() == ({"screened", "REQUEST"} if IS_OLD else {"screened"})

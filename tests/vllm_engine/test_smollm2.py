@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
@@ -27,23 +28,17 @@ def prompts(source):
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
 
-@pytest.fixture(scope="module")
-def original_output(source, prompts):
-    with start(source) as llm:
-        limited = tokens(generate(llm, prompts, max_tokens=STEPS, allowed_token_ids=KEPT))
-        free = tokens(generate(llm, prompts, max_tokens=STEPS))
-    assert limited != free
-    return limited
-
-
-def test_greedy_output_and_logits(source, prompts, original_output, tmp_path, monkeypatch):
+def test_greedy_output_and_logits(source, prompts, tmp_path, monkeypatch):
     keepset = tmp_path / "keepset.json"
     keepset.write_text(json.dumps({"keep_ids": KEPT, "full_vocab": 49152}))
     logitsurgery.prune(source, keepset=keepset, output=tmp_path / "model")
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     with start(tmp_path / "model") as llm:
         assert type(llm.llm_engine.engine_core).__name__ == "SyncMPClient"
-        assert tokens(generate(llm, prompts, max_tokens=STEPS)) == original_output
-        output = generate(llm, prompts[:1], max_tokens=4, logprobs=-1)[0].outputs[0]
+        answers = tokens(generate(llm, prompts, max_tokens=STEPS))
+        output = generate(llm, prompts[:1], max_tokens=2, logprobs=-1)[0].outputs[0]
     expected = oracle.logits_after(source, prompts[0], output.token_ids)
     oracle.check_logits(rows(output.logprobs), expected, "pruned", KEPT)
+    original = torch.cat([oracle.logits_after(source, *pair) for pair in zip(prompts, answers, strict=True)])
+    found = [token for answer in answers for token in answer]
+    assert found == oracle.limited(original, "pruned", KEPT).argmax(1).tolist() != original.argmax(1).tolist()

@@ -125,6 +125,14 @@ class TestOneEngine:
         assert "serves on its own head, because OutOfMemoryError was raised" in lines()[-1]
 
 
+def test_a_new_scale_ends_rescue(zoo, lines):
+    with start(zoo.peaked(), **RESCUE) as llm:
+        llm.apply_model(lambda model: setattr(model.logits_processor, "scale", -1.0))
+        worst = oracle.logits_after(zoo.peaked(), PROMPTS[0], [0]).argmin().item()
+        assert tokens(generate(llm, PROMPTS[:1], max_tokens=1)) == [[worst]]
+    assert "scale or soft cap has changed" in lines()[-1]
+
+
 def test_a_pruned_head_refuses_another_keepset(zoo):
     other = zoo.operate(zoo.source(seed=1), "pruned", tiny.keep_ids(len(KEPT), seed=1))
     whole_head = [("lm_head.weight", load_file(zoo.source() / "model.safetensors")["lm_head.weight"])]

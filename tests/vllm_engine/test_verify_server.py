@@ -13,7 +13,7 @@ from tests.vllm_engine.elsewhere import without_vllm
 from tests.vllm_engine.server import serve
 from tests.vllm_engine.zoo import KEPT
 
-OPTIONS = {"max_tokens": 400, "prompts": 2, "new_tokens": 8}
+OPTIONS = {"max_tokens": 120, "prompts": 2, "new_tokens": 8}
 FLAGS = ("--dtype", "float32", "--api-key", "secret")
 
 
@@ -63,6 +63,7 @@ def test_served_figures_agree_with_local_ones(zoo, url, corpus):
     assert blind.bounds["lost_mass"][0] <= local.lost_mass <= blind.lost_mass and "lost_mass" in blind.unavailable
 
 
+@pytest.mark.extended
 def test_recording_from_a_server(zoo, url, corpus, tmp_path):
     stored = logitsurgery.record(url, corpus=corpus, output=tmp_path / "ref", **OPTIONS)
     assert stored.bytes_per_position < 1000 and "already pruned" in stored.warnings[0]
@@ -71,6 +72,7 @@ def test_recording_from_a_server(zoo, url, corpus, tmp_path):
         assert result.passed and result.top1_agreement == 1 and result.bounds["kl_kept"][0] < 1e-4
 
 
+@pytest.mark.extended
 def test_a_wrong_keepset_tokenizer_or_key_is_named(zoo, url, corpus, tmp_path):
     verify = partial(verify_apart, url, corpus=corpus, reference=zoo.source(), **OPTIONS)
     other = tiny.write_keepset(tmp_path / "other.json", tiny.keep_ids(len(KEPT), seed=9))

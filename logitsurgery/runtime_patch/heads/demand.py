@@ -15,6 +15,8 @@ TOLERANCE = 0.002
 LOGPROB_TOLERANCE = 0.0005
 # To certify more top tokens than this, so many rows would be rescored that the dense product is faster.
 LARGEST_TOP_K = 256
+# Engines may report logprobs at temperature 1 whatever the request's is, and one budget can't serve two far apart.
+_HOTTEST_WITH_LOGPROBS = 2.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ def need_of(sampling: Sampling, exact_top: int) -> Need | None:
     if sampling.logprobs is not None:
         # With no cut-off any token may be sampled. After an edit, a token's rank depends on the whole tail.
         if top_k is None or sampling.edits or not 0 <= sampling.logprobs <= LARGEST_TOP_K:
+            return None
+        if sampling.temperature > _HOTTEST_WITH_LOGPROBS:
             return None
         return Need(max(top_k, sampling.logprobs, exact_top), max(1.0, sampling.temperature), LOGPROB_TOLERANCE)
     if top_k is None:

@@ -10,7 +10,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.heads.checksums import checksums, row_checksums
 from logitsurgery.runtime_patch.heads.choose import decline
 from logitsurgery.runtime_patch.heads.demand import Demand
-from logitsurgery.runtime_patch.heads.dense import DenseHead, describe_cause
+from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain, describe_cause
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason, StepCounts
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
@@ -68,7 +68,7 @@ class Rescue:
         self.head, self.may_have_changed = None, False
         try:
             head = RescuedHead(self.name, self.current_head(), self.settings, self.hides_host_time)
-            self._row_sums, self._screen_sums = row_checksums(head.rows), checksums(head.tensors())
+            self._remember(head, row_checksums(head.rows))
         except SurgeryError:
             raise
         except Exception as error:
@@ -94,6 +94,16 @@ class Rescue:
         """Serve on the dense head from now on."""
         self.head, self.reason = None, decline(self.name, reason)
 
+    def _remember(self, head: RescuedHead, row_sums: Tensor) -> None:
+        self._row_sums, self._screen_sums = row_sums, checksums(head.tensors())
+        self._probe_logits = _probe_logits(head.dense)
+
+    def _check_product(self, dense: DenseHead, changed: Tensor) -> None:
+        """vLLM on a CPU multiplies by a repacked copy, which an edit of the weight does not reach."""
+        dense.checked_dtype(changed[:: max(1, len(changed) // _TRIED_ROWS)].to(dense.weight.device))
+        if dense.weight.is_cpu and _probe_logits(dense)[changed].equal(self._probe_logits[changed]):
+            raise NoGain("its head's weight was edited, and the engine's own product has not followed")
+
     def _refresh(self, head: RescuedHead) -> None:
         dense = self.current_head()
         row_sums = row_checksums(dense.rows)
@@ -103,11 +113,15 @@ class Rescue:
             head.dense = dense  # The engine may have put new Parameter objects round the same memory.
             return
         if row_sums.shape == self._row_sums.shape and len(changed := (row_sums != self._row_sums).any(1).nonzero()):
-            # vLLM on a CPU multiplies by a repacked copy, which an edit of the weight does not reach.
-            dense.checked_dtype(changed[:: max(1, len(changed) // _TRIED_ROWS), 0].to(dense.weight.device))
+            self._check_product(dense, changed[:, 0])
         head.refresh(dense, screen_is_intact=is_intact)
-        self._row_sums, self._screen_sums = row_sums, checksums(head.tensors())
+        self._remember(head, row_sums)
         LOG.info("logitsurgery: rebuilt the screen of %s for its new weights.", self.name)
+
+
+def _probe_logits(dense: DenseHead) -> Tensor:
+    with torch.no_grad():
+        return dense.product(dense.probe_state())[0].cpu()
 
 
 def _addresses(*tensors: Tensor | None) -> list[int | None]:

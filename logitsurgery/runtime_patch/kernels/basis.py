@@ -88,10 +88,17 @@ def fit_basis(rows: Tensor) -> Basis:
 
 
 def suits(basis: Basis, rows: Tensor) -> bool:
-    """Whether the mean row is still about where the basis has it, as after training but not after dummy weights."""
+    """Whether the mean row and the lead are about where the basis has them, as after training but not dummy weights."""
     sample, mean = _centred_sample(rows)
     shift = mean - (basis.lead[LEAD] * basis.column_scale)[: len(mean)]
-    return bool(shift.norm() <= 0.2 * sample.norm(dim=1).mean())
+    if not shift.norm() <= 0.2 * sample.norm(dim=1).mean():
+        return False
+    sample /= basis.column_scale[: len(mean)] * sample.abs().max().clamp(min=1e-30)
+    directions = basis.lead[: min(LEAD, len(mean) // 2), : len(mean)]
+    lead = sample @ directions.T
+    rest = sample.addmm_(lead, directions, alpha=-1)
+    _, largest_in_rest = _principal_directions(rest, 1, torch.Generator("cpu").manual_seed(SEED))
+    return bool(largest_in_rest <= 2 * lead.square().mean(0).min())
 
 
 def _centred_sample(rows: Tensor) -> tuple[Tensor, Tensor]:

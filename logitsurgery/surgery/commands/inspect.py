@@ -112,8 +112,8 @@ def inspect(
     `gpu_bandwidth` is that of the GPU's memory, in GB/s.
     """
     refuse_any(
-        (type(batch) is not int or batch < 1, f"--batch is {batch!r}. Use a whole number of 1 or more."),
-        (not 1 <= gpu_bandwidth < math.inf, f"--gpu-bandwidth is {gpu_bandwidth}. Give it in GB/s, such as 900."),
+        (type(batch) is not int or not 1 <= batch <= 2**20, f"--batch is {batch!r}. Use a whole number of sequences."),
+        (not 20 <= gpu_bandwidth < math.inf, f"--gpu-bandwidth is {gpu_bandwidth}. Give it in GB/s, such as 900."),
     )
     checkpoint = open_checkpoint(model, trust_remote_code)
     drafter, marker, warnings = find_drafter(checkpoint), checkpoint.marker, list(checkpoint.warnings)
@@ -129,6 +129,8 @@ def inspect(
     if marker and marker.rescue:
         whole = _HeadSize(marker.full_vocab, stored.hidden_size, round(marker.full_vocab * stored.row_bytes), batch)
         head_bytes, head_us = round(whole.rescued_bytes(marker.kept)), whole.rescued_us(marker.kept, cost)
+    if _can_rescue(checkpoint, stored) and batch > 1 and stored.rescued_bytes(0) == stored.nbytes:
+        warnings.append(f"At {batch} sequences a screen would lose, so rescue takes the dense product.")
     share = head_bytes / (head_bytes + step.body)
     body_us = cost.body(step.body, checkpoint.setting("num_hidden_layers", "n_layer") or 1)
     estimates = [

@@ -6,6 +6,7 @@ module, or another plugin's hook, and at any time. So every step that would use 
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, FunctionType
@@ -19,6 +20,7 @@ from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 Stage = tuple[Any, str]  # An object that the logits pass through, and the method by which they enter it.
 FOREIGN_CALLER = Dense(Reason.FOREIGN_CODE, "it calls the head")
+_SAMPLING_MODULE = re.compile(r"sampl(e|er|ing)\b")
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 
@@ -133,10 +135,12 @@ def _reachable_code(owner: Any, entries: list[str], lookups: _Lookups) -> Iterat
             continue
         seen.add((id(namespace), name))
         if namespace is not None:
-            function = lookups.note(dict.get, namespace, name)
+            functions = [lookups.note(dict.get, namespace, name)]
         else:
-            function = lookups.note(dict.get, instance, name) or lookups.note(getattr, kind, name)
-        for layer in layers_of(function):
+            functions = [lookups.note(dict.get, instance, name)]
+            if functions[0] is None or hasattr(kind, name):  # A hook on an object calls its class's function.
+                functions.append(lookups.note(getattr, kind, name))
+        for layer in (layer for function in functions if function is not None for layer in layers_of(function)):
             yield name, layer
             if isinstance(layer, FunctionType) and _package_of(layer) not in EVERY_ENGINE_USES:
                 names, module = layer.__code__.co_names, layer.__globals__
@@ -150,8 +154,9 @@ def _is_method(kind: type, name: str) -> bool:
 
 
 def _is_function(value: Any, caller: FunctionType, callers_namespace: dict[str, Any] | None) -> bool:
-    """Functions are followed within a method's own module, and one call beyond it."""
-    is_near = callers_namespace is None or callers_namespace is caller.__globals__
+    """Functions are followed within a method's own module and the engine's sampling code, and one call beyond those."""
+    is_sampling_code = _SAMPLING_MODULE.search(str(caller.__globals__.get("__name__"))) is not None
+    is_near = callers_namespace is None or callers_namespace is caller.__globals__ or is_sampling_code
     return is_near and callable(value) and not isinstance(value, type)
 
 

@@ -45,10 +45,13 @@ def wrap(owner: Any, name: str, hook: Hook) -> None:
     original = getattr(owner, name)
     if any(function is hook for function in layers_of(original)):
         return
+    is_from_class = name not in vars(owner) and inspect.isfunction(getattr(type(owner), name, None))
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
+        # An object's method is looked up anew, or a later patch of its class would never be called.
+        current = functools.partial(getattr(type(owner), name), owner) if is_from_class else original
+        return hook(current, *args, **kwargs)
 
     setattr(owner, name, wrapper)
 

@@ -40,7 +40,7 @@ def attach(state: HeadState, model: Any, model_config: Any, is_drafter: bool) ->
     updates.watch(model)
     state.rescue = Rescue(
         state.choice.name,
-        functools.partial(_dense_head, processors[0], head, transform),
+        functools.partial(_dense_head, model, processors[0], head, transform),
         state.choice.rescue,
         hides_host_time=speculates or not get_schedule().disable_overlap_schedule,
         note=_FOR_DRAFTER if speculates and not is_drafter else "",
@@ -84,7 +84,9 @@ def _find_head(model: Any, vocab: int) -> Any:
     raise NoGain(f"SGLang's {type(model).__name__} has no head of the usual kind")
 
 
-def _dense_head(processor: Any, head: Any, transform: Transform) -> DenseHead:
+def _dense_head(model: Any, processor: Any, head: Any, transform: Transform) -> DenseHead:
+    if _transform_of(model, [processor]) != transform:
+        raise NoGain("its logits' scale or soft cap has changed")
     if not is_unquantized(head):
         raise NoGain("its head is quantized or packed")
 

@@ -45,7 +45,7 @@ LOADING: Terms = (
         f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbeddingShardIndices",
         "org_vocab_start_index org_vocab_end_index",
     ),
-    Attributes(_PROCESSOR, "logits_as_input org_vocab_size"),
+    Attributes(_PROCESSOR, "logits_as_input org_vocab_size scale soft_cap"),
     Attributes(_PARAMS, "allowed_token_ids"),
     Attributes("vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration", "compute_logits"),
     Attributes("vllm.config", "get_current_vllm_config_or_none"),

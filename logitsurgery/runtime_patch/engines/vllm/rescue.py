@@ -41,7 +41,7 @@ def attach(state: HeadState, model: Any, vllm_config: Any, model_config: Any) ->
     if is_target:
         runner.watch_steps(model)
     uses_own_bias = call.bias is not None and call.bias is getattr(call.head, "bias", None)
-    current_head = functools.partial(_dense_head, call, transform, uses_own_bias)
+    current_head = functools.partial(_dense_head, call, transform, uses_own_bias, _scaling_of(call))
     is_async = bool(vllm_config.scheduler_config.async_scheduling)
     state.rescue = Rescue(state.choice.name, current_head, state.choice.rescue, hides_host_time=is_async)
     follow(state.rescue)
@@ -55,8 +55,14 @@ def _product_stages(call: HeadCall) -> list[Stage]:
     return [(call.processor, "_apply_head"), (call.head.quant_method, "apply")]
 
 
-def _dense_head(call: HeadCall, transform: Transform, uses_own_bias: bool) -> DenseHead:
+def _scaling_of(call: HeadCall) -> tuple[float, float | None]:
+    return call.processor.scale, call.processor.soft_cap
+
+
+def _dense_head(call: HeadCall, transform: Transform, uses_own_bias: bool, scaling_at_load: object) -> DenseHead:
     head = call.head
+    if _scaling_of(call) != scaling_at_load:
+        raise NoGain("its logits' scale or soft cap has changed")
     if not is_unquantized(head):
         raise NoGain("its head is quantized")
     bias = head.bias if uses_own_bias else call.bias
