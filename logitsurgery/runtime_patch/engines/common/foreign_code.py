@@ -149,7 +149,8 @@ def _reachable_code(owner: Any, entries: list[str], lookups: _Lookups) -> Iterat
 
 
 def _is_method(kind: type, name: str) -> bool:
-    is_torchs = name != "forward" and getattr(kind, name, None) is getattr(nn.Module, name, object())
+    """Code names `to` or `float` for a tensor's sake, so it does not matter who has overridden those for a module."""
+    is_torchs = name != "forward" and issubclass(kind, nn.Module) and hasattr(nn.Module, name)
     return inspect.isfunction(getattr(kind, name, None)) and not is_torchs and not name.startswith("__")
 
 
