@@ -1,7 +1,8 @@
-"""Three changes to Triton's interpreter, on which vLLM 0.35 runs its sampler here. None touches vLLM's own code."""
+"""Four changes to Triton's interpreter, on which vLLM 0.35 runs its sampler here. None touches vLLM's own code."""
 
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 _create_splat, _patch_lang = interpreter.InterpreterBuilder.create_splat, interpreter._patch_lang
@@ -35,6 +36,12 @@ def _patch_lang_once(function):
     return interpreter._LangPatchScope()
 
 
+def _log1p(values):
+    """The interpreter has none of CUDA's maths library, and the kernel for rejection sampling calls this function."""
+    return tl.tensor(interpreter.TensorHandle(np.log1p(values.handle.data), values.dtype), values.type)
+
+
 def install():
+    libdevice.log1p = _log1p
     interpreter.InterpreterBuilder.create_splat = _splat_keeping_bools
     interpreter._patch_lang = _patch_lang_once

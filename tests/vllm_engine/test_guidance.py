@@ -1,7 +1,8 @@
 """Classifier-free guidance by a logits processor that knows nothing of pruning."""
 
+import math
+
 import pytest
-import torch
 
 from tests.vllm_engine import IS_OLD, oracle
 from tests.vllm_engine.engine import PROMPTS, generate, start, tokens
@@ -57,7 +58,7 @@ else:
 
 def guided(folder):
     with start(folder, logits_processors=[Guidance], logprobs_mode="processed_logits") as llm:
-        return generate(llm, PAIR, logprobs=1)
+        return generate(llm, PAIR, logprobs=2)
 
 
 @pytest.mark.parametrize("kind", ["finite", "rescued"])
@@ -72,5 +73,6 @@ def test_guidance(zoo, kind):
 
 def test_the_default_fill_gives_nan(zoo):
     output = guided(zoo.get("pruned"))[0].outputs[0]
-    token = output.token_ids[0]
-    assert token in DROPPED and torch.tensor(output.logprobs[0][token].logprob).isnan()
+    not_numbers = {token for token, entry in output.logprobs[0].items() if math.isnan(entry.logprob)}
+    assert not_numbers and not_numbers <= set(DROPPED)
+    assert output.token_ids[0] in DROPPED or not IS_OLD  # Triton's interpreter passes over a NaN in an argmax.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.distributed import get_tp_group
 
-from tests.vllm_engine import IS_OLD, oracle
+from tests.vllm_engine import oracle
 from tests.vllm_engine.engine import TRACED, check_generation, generate, rows, start
 
 pytestmark = pytest.mark.extended
@@ -47,7 +47,6 @@ def test_tensor_parallel_w8a8(zoo):
             oracle.check_int8_logits(rows(output.logprobs), expected)
 
 
-@pytest.mark.skipif(not IS_OLD, reason="on a CPU, 0.35 hangs in the warm-up of two stages, without the plugin too")
 def test_pipeline_parallel(zoo, kind):
     """The last stage has no embedding for a rescued head to borrow."""
     # In eager mode the CPU build skips the warm-up that allocates the buffers between stages.
