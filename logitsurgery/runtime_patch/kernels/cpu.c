@@ -1,14 +1,10 @@
-/* The 2-bit screen on x86-64 CPUs. reference.py defines what it computes, and cpu.py calls it through ctypes.
+/* The 2-bit screen on x86-64 CPUs. reference.py defines what it computes, and cpu.h how it is called.
  *
  * This file has what does not depend on the instruction set. cpu_estimate.h and cpu_certify.h have the loops, and
- * are compiled twice: for AVX-512 with VNNI, and for AVX2. The library links to neither Python nor torch. The caller
- * hands over torch's parallel-for, so the work runs on torch's own threads.
+ * are compiled twice: for AVX-512 with VNNI, and for AVX2. The kernel links to neither Python nor torch. The caller
+ * hands over a parallel-for, so the work runs on torch's or on ggml's own threads.
  */
-#include <stdint.h>
-
-#define EXPORT __attribute__((visibility("default")))
-
-enum { PATH_AVX2 = 1, PATH_AVX512 = 2 };
+#include "cpu.h"
 
 #if !defined(__x86_64__)
 
@@ -23,12 +19,6 @@ EXPORT int64_t logitsurgery_paths(void) { return 0; }
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* These repeat constants of basis.py and interface.py. The check at load fails if they drift apart. */
-enum { LEAD = 16, SIDE = 64, ROUNDS = 3 };
-enum { LEVELS = 32, UNRANKED = 1, EXACT = 2, MOST_SEEDS = 2048, MOST_GROUPS = 4096 };
-#define PROBE 1.2837461f
-enum { FLOAT32, BFLOAT16, FLOAT16 };
-
 enum {
     TILE = 32,        /* Rows whose codes lie together. */
     STEP_BYTES = 128, /* One step holds 16 columns of a tile, in 4 bytes for each row. */
@@ -39,83 +29,6 @@ enum {
     ALWAYS = 0x7F800000,
     NEVER = INT32_MIN /* As a float it is -0, so it adds nothing to a sum. */
 };
-
-typedef void (*Worker)(int64_t begin, int64_t end, void *job);
-typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, Worker worker, void *job);
-
-/* What `estimate` works out about one state. */
-typedef struct {
-    float lead[LEAD]; /* The state along the lead directions. */
-    float shared;     /* Its product with the mean row. */
-    float step;       /* The value of one of its codes. */
-    float offset;     /* The sum of its codes, times the rows' middle code. */
-} Summary;
-
-/* One row of `Step.requests`. */
-typedef struct {
-    float top_k, temperature, tolerance;
-    float probe_row; /* -1 if the state has no mask or penalty. */
-} Request;
-
-/* The arguments of both entry points. cpu.py mirrors it field for field, and every field is 8 bytes wide. */
-typedef struct {
-    ParallelFor parallel_for;
-    int64_t threads;
-    int64_t path;        /* PATH_AVX2 or PATH_AVX512. */
-    int64_t batch;       /* M, the number of states. */
-    int64_t hidden_size; /* H. */
-    int64_t count;       /* V, the number of rows. */
-    int64_t padded;      /* N, the same padded to whole tiles. */
-    int64_t rest_size;   /* D, which is H padded to a multiple of SIDE. */
-    const void *states;  /* [M, H] in states_dtype. */
-    int64_t states_dtype;
-    const void *bias;    /* [V] in bias_dtype, or null. */
-    int64_t bias_dtype;
-
-    /* The screen, as basis.py and screen.py describe it. */
-    const float *column_scale;  /* [D] */
-    const float *lead_basis;    /* [LEAD + 1, D] */
-    const float *lead_balance;  /* [LEAD] */
-    const float *signs;         /* [ROUNDS, D] */
-    const float *left;          /* [ROUNDS, D / SIDE, D / SIDE] */
-    const float *right;         /* [ROUNDS, SIDE, SIDE] */
-    const float *scale;         /* [N] */
-    const uint16_t *lead_scale; /* [N] bf16 */
-    const uint16_t *error;      /* [N] bf16 */
-    const uint8_t *codes;       /* [N / TILE, D / 16, TILE, 4]. Bits 2 f and 2 f + 1 of byte b are column 4 f + b. */
-    const int8_t *lead_codes;   /* [N / TILE, LEAD, TILE] */
-
-    /* `estimate` writes these, and `certify` reads them. */
-    float *values;  /* [M, N] */
-    float *lengths; /* [M, 2] */
-
-    /* Only `certify` uses these. interface.py describes those that `Step` has too. */
-    const void *rows; /* [V, H] in rows_dtype. */
-    int64_t rows_dtype;
-    const Request *requests; /* [M] */
-    const uint8_t *standing; /* [V], or null. */
-    const float *probe;      /* [edited states, V], or null. */
-    int64_t probe_stride;
-    int64_t seeds;
-    int64_t groups;
-    double sigmas;
-    double logit_scale;
-    double cap;
-    double rounding;
-    int32_t *rescored; /* [M] the number of rows that were rescored. */
-    void *logits;      /* [M, V] in logits_dtype. */
-    int64_t logits_dtype;
-    int64_t logits_stride;
-
-    /* The library's own scratch space. */
-    float *wide_states;  /* [M, H] */
-    float *moved;        /* [M, 2, D] each state's rest, and room for rotating it. */
-    int8_t *state_codes; /* [M, D] each state's rest, rounded. */
-    Summary *summaries;  /* [M] */
-    uint8_t *roles;      /* [M, N] written only for the states that have any. */
-    uint64_t *chosen;    /* [M, N / 64] one bit for each row that is rescored. */
-    int64_t next_task;   /* The threads draw their tasks from this counter, since tasks differ in length. */
-} Job;
 
 INLINE int64_t take_task(Job *job) { return __atomic_fetch_add(&job->next_task, 1, __ATOMIC_RELAXED); }
 
@@ -166,7 +79,6 @@ static int64_t insert_seed(Seed *list, int64_t length, int64_t room, Seed seed) 
 #include "cpu_estimate.h"
 #include "cpu_certify.h"
 
-/* The paths that this CPU can run, as a sum of flags. */
 EXPORT int64_t logitsurgery_paths(void) {
     __builtin_cpu_init();
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
@@ -178,7 +90,7 @@ EXPORT int64_t logitsurgery_paths(void) {
 /* Lets cpu.py notice a library that was built from another version of this file. */
 EXPORT int64_t logitsurgery_job_size(void) { return sizeof(Job); }
 
-/* Run one stage on so many threads. Each worker draws tasks until none is left. Returns 0, or torch's error. */
+/* Run one stage on so many threads. Each worker draws tasks until none is left. Returns 0, or the caller's error. */
 static int32_t run(Job *job, int64_t threads, Worker wide, Worker narrow) {
     job->next_task = 0;
     return job->parallel_for(0, threads, 1, job->path == PATH_AVX512 ? wide : narrow, job);
@@ -206,7 +118,6 @@ static void *prepare(Job *job) {
     return block;
 }
 
-/* Both entry points return 0 if they succeed. */
 EXPORT int64_t logitsurgery_estimate(Job *job) {
     void *scratch = prepare(job);
     int failed = !scratch || RUN_BY_STATE(move_states) || RUN(estimate_tiles);
@@ -218,6 +129,7 @@ EXPORT int64_t logitsurgery_certify(Job *job) {
     void *scratch = prepare(job);
     if (scratch && job->rows_dtype == BFLOAT16) (job->path == PATH_AVX512 ? pair_states_avx512 : pair_states_avx2)(job);
     int failed = !scratch || RUN_BY_STATE(grade_states) || RUN(rescore_blocks);
+    if (!failed && job->exact_rows) memcpy(job->exact_rows, job->chosen, job->batch * job->padded / 8);
     free(scratch);
     return failed;
 }

@@ -1,4 +1,4 @@
-"""The native 2-bit kernel for x86-64 CPUs. `cpu.c` describes each field of the job that it is given."""
+"""The native 2-bit kernel for x86-64 CPUs. `cpu.h` describes each field of the job that it is given."""
 
 import ctypes
 import importlib.util
@@ -16,8 +16,9 @@ _TILE = 32
 _FIELDS = (
     "parallel_for threads path batch hidden_size count padded rest_size states states_dtype bias bias_dtype "
     "column_scale lead_basis lead_balance signs left right scale lead_scale error codes lead_codes values lengths "
-    "rows rows_dtype requests standing probe probe_stride seeds groups sigmas logit_scale cap rounding rescored logits "
-    "logits_dtype logits_stride wide_states moved state_codes summaries roles chosen next_task"
+    "rows rows_dtype row_product row_product_argument requests standing probe probe_stride seeds groups sigmas "
+    "logit_scale cap rounding rescored exact_rows logits logits_dtype logits_stride "
+    "wide_states moved state_codes summaries roles chosen next_task"
 )
 _FLOAT_FIELDS = ("sigmas", "logit_scale", "cap", "rounding")
 

@@ -33,6 +33,7 @@ static TARGET void NAME(pair_states)(Job *job) {
 }
 
 static TARGET float NAME(exact_logit)(const Job *job, int64_t state, int64_t row, int64_t next_row) {
+    if (job->row_product) return job->row_product(job->row_product_argument, state, row, next_row);
     int64_t size = job->hidden_size, row_bytes = size * width_of(job->rows_dtype);
     const float *values = job->wide_states + state * size;
     const char *weights = (const char *)job->rows + row * row_bytes;

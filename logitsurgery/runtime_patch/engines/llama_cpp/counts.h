@@ -1,0 +1,29 @@
+/* Why a step took the dense product. Each reason is counted, and logged the first time. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef enum {
+    SCREENED, /* No reason. It is 0, so that `if (reason)` asks whether a step is dense. */
+    FIRST_STEP,
+    NO_SCREEN,
+    BATCH,
+    REQUEST,
+    CALLER,
+    GRAPH,
+    TIE,
+    MISMATCH,
+    ERROR,
+    REASONS
+} Reason;
+
+typedef struct {
+    char name[256]; /* Of the model. */
+    int64_t steps[REASONS];
+    int64_t audits, mismatches, rescored; /* `rescored` sums the rows of the audited states. */
+} Counts;
+
+__attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
+void count_step(Counts *counts, Reason reason);
+void count_audit(Counts *counts, bool is_right, int64_t rescored);
+void log_counts(const Counts *counts);

@@ -1,0 +1,16 @@
+/* Sends a program's calls of a shared library's function to a hook.
+ *
+ * The library could export functions under llama.cpp's names instead. Those would catch calls in every process that
+ * inherits LD_PRELOAD, also where a program has loaded llama.cpp privately and the originals can't be found.
+ */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct {
+    const char *name;
+    void *function;
+} Hook;
+
+/* Changes every object that is loaded now. Returns false if some calls still go to an original. */
+bool install_hooks(const Hook *hooks, size_t count);

@@ -1,0 +1,14 @@
+/* The hooks: they follow each context of llama.cpp from a decode to the readers of its logits. */
+#pragma once
+#include <stdbool.h>
+
+typedef struct {
+    const char *cache; /* The folder of screens. */
+    int max_states;
+    double audit;
+} Settings;
+
+/* Call `check_contract` first. */
+bool start_rescue(Settings settings);
+/* Logs the counts of the contexts that the program has not freed. */
+void finish_rescue(void);
