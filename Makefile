@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint test-vllm test-sglang test-engines test-gpu bench-gpu gpu-report
 
-.venv/installed: pyproject.toml $(wildcard logitsurgery/runtime_patch/kernels/*.[ch])
+.venv/installed: pyproject.toml $(shell find logitsurgery -name '*.[ch]')
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev,eval,index]" "$(TORCH)"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from logitsurgery.surgery.commands.inspect import inspect
     from logitsurgery.surgery.commands.prune import prune
     from logitsurgery.surgery.commands.record import record
+    from logitsurgery.surgery.commands.run import prepare_run
     from logitsurgery.surgery.commands.verify import verify
     from logitsurgery.surgery.io.progress import quiet
 
@@ -34,6 +35,7 @@ _HOMES = {
     "head_rows": "surgery.commands.head_rows",
     "inspect": "surgery.commands.inspect",
     "load_model": "runtime_patch.transformers_adapter",
+    "prepare_run": "surgery.commands.run",
     "prune": "surgery.commands.prune",
     "quiet": "surgery.io.progress",
     "record": "surgery.commands.record",
@@ -49,6 +51,7 @@ __all__ = [
     "head_rows",
     "inspect",
     "load_model",
+    "prepare_run",
     "prune",
     "quiet",
     "record",

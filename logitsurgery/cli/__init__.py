@@ -10,10 +10,12 @@ from typing import Annotated
 import typer
 
 from logitsurgery import __version__
-from logitsurgery.cli import bench, build_keepset, compare, evaluate, export, inspect, prune, record, verify
+from logitsurgery.cli import bench, build_keepset, compare, evaluate, export, inspect, prune, record, run, verify
 from logitsurgery.cli.output import BAD_INPUT, UNEXPECTED_ERROR, report_crash
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+# Everything from COMMAND on is the command's, even without the two dashes.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for _command in (
     inspect.inspect,
     compare.compare,

@@ -1,6 +1,6 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say, size, table
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model: options.Model,
+    model: Annotated[str, Argument(metavar="MODEL", help="A folder, a Hub id or a GGUF file.")],
     batch: Annotated[int, Option(metavar="M", help="The number of sequences in a decode step.")] = 1,
     gpu_bandwidth: Annotated[
         float | None, Option(metavar="GB/S", help="Of your GPU's memory.", show_default="an H100's")
@@ -61,4 +61,5 @@ def _show_estimates(estimates: list["Estimate"], figure: str = "speedup") -> Non
     cells = {(one.kept, one.scheme): f"{getattr(one, figure):.2f}x" for one in estimates if one.scheme != "rescue"}
     schemes, sizes = list(dict.fromkeys(scheme for _, scheme in cells)), sorted({kept for kept, _ in cells})
     rows = ([f"{kept:,}", *(cells.get((kept, name), "") for name in schemes)] for kept in sizes)
-    table(["K", *schemes], rows, left=0)
+    if cells:
+        table(["K", *schemes], rows, left=0)

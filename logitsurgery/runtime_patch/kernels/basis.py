@@ -22,7 +22,7 @@ SEED = 0
 LEAD = 16
 SIDE = 64  # The number of columns of the matrix that the rotation views a vector as.
 ROUNDS = 3  # After one round a sparse vector is still far from normal. The third is a margin.
-_SAMPLED_ROWS = 4096
+SAMPLED_ROWS = 4096
 _POWER_STEPS = 5
 
 
@@ -103,7 +103,7 @@ def suits(basis: Basis, rows: Tensor) -> bool:
 
 def _centred_sample(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Rows from all over the head in fp32, less their mean, and that mean."""
-    sample = rows[:: -(-len(rows) // _SAMPLED_ROWS)].to(torch.float32, copy=True).nan_to_num_(0, 0, 0)
+    sample = rows[:: -(-len(rows) // SAMPLED_ROWS)].to(torch.float32, copy=True).nan_to_num_(0, 0, 0)
     lengths = sample.norm(dim=1, keepdim=True)
     # Long rows are shortened. One huge row would otherwise move the mean, and so add to every other row's error.
     sample *= (4 * lengths.quantile(0.9) / lengths).nan_to_num(0).clamp(max=1)

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError, refuse_any
@@ -12,6 +13,7 @@ from logitsurgery.runtime_patch.kernels.cost import typical_rescored
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.gguf_model import RESCUED_TYPES, open_gguf, shape_of
 from logitsurgery.surgery.checkpoint.gpu_cost import H100_GB_PER_S, GpuCost
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
 from logitsurgery.surgery.checkpoint.origin import original_name
@@ -24,6 +26,7 @@ from logitsurgery.surgery.io.storage import PathLike
 
 _SIZES = (8192, 16384, 32768, 65536)
 _DRAFT_TOKENS = 3
+_LLAMA_CPP_STATES = 16  # Larger steps are dense there, as engines/llama_cpp/load.c has it.
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,8 @@ def inspect(
         (type(batch) is not int or not 1 <= batch <= 2**20, f"--batch is {batch!r}. Use a whole number of sequences."),
         (not 20 <= gpu_bandwidth < math.inf, f"--gpu-bandwidth is {gpu_bandwidth}. Give it in GB/s, such as 900."),
     )
+    if Path(model).suffix.lower() == ".gguf" and Path(model).expanduser().is_file():
+        return _inspect_gguf(Path(model).expanduser(), batch)
     checkpoint = open_checkpoint(model, trust_remote_code)
     drafter, marker, warnings = find_drafter(checkpoint), checkpoint.marker, list(checkpoint.warnings)
     if not checkpoint.stores_weights:
@@ -158,6 +163,39 @@ def inspect(
         speculation=_speculation(step, stored, _can_rescue(checkpoint, stored)) if step.mtp_layer else None,
         batch=batch,
         gpu=GpuEstimate(cost.gb_per_s, cost.launch_us, head_us, body_us + head_us),
+    )
+
+
+def _inspect_gguf(path: Path, batch: int) -> InspectResult:
+    model = open_gguf(path)
+    if model.head is None:
+        raise SurgeryError(f"{path} has no output head. Name a language model, not an adapter or a projector.")
+    head, kind = _HeadSize(*shape_of(model.head), model.head.n_bytes, batch), model.head.tensor_type.name
+    body = model.body_bytes(batch)
+    share, warnings = head.nbytes / (body + head.nbytes), []
+    verdict, rescued = _worth(share), head.rescued_bytes(0) if batch <= _LLAMA_CPP_STATES else head.nbytes
+    if kind not in RESCUED_TYPES:
+        verdict, rescued = f"No gain: rescue takes a head in {', '.join(RESCUED_TYPES)}.", head.nbytes
+    if kind == "Q4_K":
+        warnings.append("With AVX2, llama.cpp repacks a Q4_K head. It then runs as stock, unless you pass --no-repack.")
+    return InspectResult(
+        model=str(path),
+        architecture=model.architecture,
+        head=model.head.name,
+        rows=head.rows,
+        full_vocab=head.rows,
+        hidden_size=head.hidden_size,
+        dtype=kind,
+        tied=model.is_tied,
+        body_quantization=model.body_quantization,
+        head_bytes=head.nbytes,
+        step_bytes=body + head.nbytes,
+        head_share=share,
+        estimates=[Estimate(0, "rescue", (body + head.nbytes) / (body + rescued))],
+        verdict=verdict,
+        surgery=None,
+        warnings=warnings,
+        batch=batch,
     )
 
 
@@ -218,6 +256,10 @@ def _verdict(checkpoint: Checkpoint, drafter: Drafter | None, rows: int, share: 
         return "Already rescued."
     if rows < checkpoint.vocab_size:
         return "Already pruned."
+    return _worth(share)
+
+
+def _worth(share: float) -> str:
     worth = next(
         word for least, word in ((0.15, "Worth it"), (0.05, "A small gain"), (0, "Hardly worth it")) if share >= least
     )

@@ -59,6 +59,12 @@ def hidden_if_quiet() -> Iterator[None]:
         yield
 
 
+def announce(text: str) -> None:
+    """Say that something slow is starting."""
+    if not _quiet.get():
+        write_to(sys.stderr, f"{text}\n")
+
+
 @contextmanager
 def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes the amount of work just done."""

@@ -1,0 +1,92 @@
+"""Reads a GGUF model, whole or split: its heads, and the bytes that a decode step reads."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from logitsurgery.errors import SurgeryError, first_line
+
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_EMBEDDING, _OUTPUT, _MTP_HEAD = "token_embd.weight", "output.weight", ".nextn.shared_head_head.weight"
+RESCUED_TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16")  # engines/llama_cpp/screens.c has the same list.
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    parts: list[Path]
+    fields: dict[str, gguf.ReaderField]
+    tensors: dict[str, gguf.ReaderTensor]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.fields["general.architecture"].contents())
+
+    def setting(self, key: str) -> Any:
+        field = self.fields.get(f"{self.architecture}.{key}")
+        return field.contents() if field else None
+
+    @property
+    def head(self) -> gguf.ReaderTensor | None:
+        """An adapter or a projector has none."""
+        return self.tensors.get(_OUTPUT) or self.tensors.get(_EMBEDDING)
+
+    @property
+    def is_tied(self) -> bool:
+        return _OUTPUT not in self.tensors
+
+    @property
+    def heads(self) -> list[gguf.ReaderTensor]:
+        """The model's own head, and those of its MTP layers."""
+        of_mtp = [tensor for name, tensor in self.tensors.items() if name.endswith(_MTP_HEAD)]
+        return [self.head, *of_mtp] if self.head else of_mtp
+
+    @property
+    def body_quantization(self) -> str | None:
+        """The type that holds most of the layers' bytes, unless that is a plain float."""
+        sizes: Counter[str] = Counter()
+        for name, tensor in self.tensors.items():
+            sizes[tensor.tensor_type.name] += tensor.n_bytes if name.startswith("blk.") else 0
+        return next((kind for kind, _ in sizes.most_common(1) if kind not in ("F32", "F16", "BF16")), None)
+
+    def body_bytes(self, batch: int) -> int:
+        """What a step reads beside the head. Of an embedding it reads single rows, and of experts only some."""
+        layers = (self.setting("block_count") or 0) - (self.setting("nextn_predict_layers") or 0)
+        unused_share = 1 - (self.setting("expert_used_count") or 1) / (self.setting("expert_count") or 1)
+        total = 0.0
+        for name, tensor in self.tensors.items():
+            is_mtp = name.startswith("blk.") and int(name.split(".")[1]) >= layers
+            if name != _OUTPUT and not name.endswith(_EMBEDDING) and not is_mtp:
+                total += tensor.n_bytes * (1 - unused_share**batch if "_exps." in name else 1)
+        return round(total)
+
+
+def shape_of(head: gguf.ReaderTensor) -> tuple[int, int]:
+    """The rows and the hidden size."""
+    return int(head.shape[1]), int(head.shape[0])
+
+
+def open_gguf(path: Path) -> GgufModel:
+    """`path` may be any part of a split model."""
+    parts = [path]
+    if match := _PART.fullmatch(path.name):
+        parts = [path.with_name(f"{match[1]}-{at:05}-of-{match[2]}.gguf") for at in range(1, int(match[2]) + 1)]
+    readers = [_read(part) for part in parts]
+    if not readers or "general.architecture" not in readers[0].fields:
+        raise SurgeryError(f"{path} names no architecture. If it is part of a split model, give it its own name back.")
+    tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+    return GgufModel(parts, readers[0].fields, tensors)
+
+
+def _read(path: Path) -> gguf.GGUFReader:
+    try:
+        return gguf.GGUFReader(path)
+    except OSError as error:
+        raise SurgeryError(f"Can't read {path}: {error.strerror}.") from error
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        raise SurgeryError(
+            f"{path} is no GGUF file, is cut short, or is newer than the gguf package ({first_line(error)})."
+        ) from error

@@ -1,0 +1,70 @@
+"""`run`: the variables that turn rescue on for any engine, and the screens that llama.cpp needs beforehand."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.io.results import Readable
+from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.launch import cache
+from logitsurgery.surgery.launch.library import library_path, why_unusable
+
+# How llama.cpp is told its model and its draft model.
+_MODEL_FLAGS = ("-m", "--model", "-md", "--model-draft", "--spec-draft-model")
+_MODEL_VARIABLES = ("LLAMA_ARG_MODEL", "LLAMA_ARG_SPEC_DRAFT_MODEL")
+
+
+@dataclass(frozen=True)
+class RunResult(Readable):
+    variables: dict[str, str]  # Add these to the command's environment.
+    screens: list[str]  # The files that hold the screens of its GGUF models.
+    warnings: list[str]
+
+
+def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ()) -> RunResult:
+    """Build the screens of the GGUF files that `command` names, and of `models`. It starts nothing.
+
+    A fault in one of `models` is raised. A fault in a file of the command's is a warning, and the engine's to report.
+    """
+    if isinstance(command, str) or isinstance(models, str | os.PathLike):
+        raise SurgeryError("Give the command as a list of words, and the models as a list of files.")
+    variables, folder = {"LOGITSURGERY_RESCUE": "1"}, cache.cache_folder()
+    named = _models_in(command)
+    if obstacle := why_unusable():
+        if models:
+            raise SurgeryError(f"No screen can be built for llama.cpp, because {obstacle}.")
+        may_be_llama_cpp = not command or named or "llama" in Path(command[0]).name
+        return RunResult(variables, [], [f"llama.cpp runs as stock, because {obstacle}."] if may_be_llama_cpp else [])
+
+    screens, warnings = [], []
+    for model in models:
+        found = cache.screens_of(Path(model).expanduser(), folder)
+        if not found:
+            raise SurgeryError(f"The head of {model} is of a type that can't be rescued. See logitsurgery inspect.")
+        screens += found
+    for path in named:
+        try:
+            screens += cache.screens_of(path, folder)
+        except (SurgeryError, MemoryError) as error:
+            warnings.append(f"No screen was built for {path}. {str(error) or 'Memory ran out.'}")
+    # The dynamic loader splits LD_PRELOAD at colons and at spaces.
+    preloaded = [*os.environ.get("LD_PRELOAD", "").replace(":", " ").split(), str(library_path())]
+    variables |= {cache.VARIABLE: str(folder), "LD_PRELOAD": ":".join(dict.fromkeys(preloaded))}
+    return RunResult(variables, list(dict.fromkeys(map(str, screens))), warnings)
+
+
+def _models_in(command: Sequence[str]) -> list[Path]:
+    names = [value for flag, value in pairwise(command) if flag.replace("_", "-") in _MODEL_FLAGS]
+    names += [os.environ.get(variable, "") for variable in _MODEL_VARIABLES]
+    return [Path(name) for name in dict.fromkeys(names) if _is_gguf(name)]
+
+
+def _is_gguf(name: str) -> bool:
+    """`-m` names a module to Python, and `--model` a folder to vLLM."""
+    if not os.path.isfile(name) or not os.access(name, os.R_OK):
+        return False
+    with open(name, "rb") as file:
+        return file.read(4) == b"GGUF"

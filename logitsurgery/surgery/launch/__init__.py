@@ -1,0 +1,1 @@
+"""What `logitsurgery run` does before it starts a command."""

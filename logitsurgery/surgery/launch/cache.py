@@ -1,0 +1,77 @@
+"""The folder of screens. Each is named after its head's bytes, so llama.cpp can never be given a stale one.
+
+Reading a GGUF file takes seconds. So a note for each model lists its screens, and holds while its files are unchanged.
+A wrong note can only delay a build, because the preloaded library works out the names for itself.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.io.progress import announce
+from logitsurgery.surgery.io.storage import write_json
+from logitsurgery.surgery.launch.library import library_path, name_screen, screen_is_whole
+
+VARIABLE = "LOGITSURGERY_CACHE"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "logitsurgery")
+    return Path(os.environ.get(VARIABLE) or default).expanduser().absolute()
+
+
+def screens_of(model: Path, cache: Path) -> list[Path]:
+    """The screens of a model's heads, built if they are missing or damaged. A head of another type has none."""
+    note = cache / "models" / f"{hashlib.sha256(bytes(model.resolve())).hexdigest()}.json"
+    if (screens := _noted_screens(note, cache)) is not None:
+        return screens
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        with note.with_suffix(".lock").open("w") as lock:
+            with suppress(OSError):  # Some network file systems have no locks. Both processes then build.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            screens = _noted_screens(note, cache)
+            return _build_screens(model, note, cache) if screens is None else screens
+    except OSError as error:
+        raise SurgeryError(f"Can't write to {cache}: {error.strerror}. Name another folder in {VARIABLE}.") from error
+
+
+def _noted_screens(note: Path, cache: Path) -> list[Path] | None:
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        noted = json.loads(note.read_bytes())
+        is_current = all(_stamp(file) == stamp for file, stamp in noted["files"].items())
+        if is_current and all(screen_is_whole(cache / name, *shape) for name, shape in noted["screens"].items()):
+            return [cache / name for name in noted["screens"]]
+    return None
+
+
+def _stamp(file: str) -> list[int]:
+    status = os.stat(file)
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _build_screens(path: Path, note: Path, cache: Path) -> list[Path]:
+    announce(f"logitsurgery: reading {path} to find or build its screen. Later starts skip this.")
+    from logitsurgery.surgery.checkpoint.gguf_model import RESCUED_TYPES, open_gguf, shape_of
+
+    model = open_gguf(path)
+    if not model.heads:
+        raise SurgeryError(f"{path} has no output head.")
+    # Another version of the library may name its screens differently.
+    files = {file: _stamp(file) for file in (*(str(part.absolute()) for part in model.parts), str(library_path()))}
+    screens = {}
+    for head in model.heads:
+        if head.tensor_type.name not in RESCUED_TYPES:
+            continue
+        name = name_screen(head)
+        screens[name] = shape_of(head)
+        if not screen_is_whole(cache / name, *screens[name]):
+            from logitsurgery.surgery.launch.screen_file import write_screen
+
+            write_screen(head, cache / name)
+    write_json(note, {"files": files, "screens": screens})
+    return [cache / name for name in screens]

@@ -1,0 +1,45 @@
+"""Builds the screen of a GGUF head, and writes it as engines/llama_cpp/screen_files.h describes."""
+
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.heads.building import building
+from logitsurgery.runtime_patch.kernels.basis import SAMPLED_ROWS
+from logitsurgery.runtime_patch.kernels.choose import KERNELS
+from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Encoder, build_screen
+from logitsurgery.surgery.io.progress import progress
+from logitsurgery.surgery.io.storage import staged_file
+from logitsurgery.surgery.launch.library import seal_screen
+
+_LINE = 64  # The header takes this many bytes, and each part starts at a multiple of it.
+_CHUNK_ROWS = 16 * ROW_TILE
+
+
+def write_screen(head: gguf.ReaderTensor, path: Path) -> None:
+    content = bytearray(_LINE)
+    for pieces in _build(head):
+        for piece in pieces:
+            content += piece.contiguous().view(torch.uint8).numpy().data
+        content += bytes(-len(content) % _LINE)
+    seal_screen(content, path.name)
+    with staged_file(path) as partial:
+        partial.write_bytes(content)
+
+
+def _build(head: gguf.ReaderTensor) -> list[tuple[Tensor, ...]]:
+    """Each of `Screen.tensors()` in pieces. Only one chunk of the head is dequantized at a time."""
+    count, chunks = len(head.data), []
+    with building(head.name, torch.device("cpu")), progress("Building the screen", "rows", count) as advance:
+        encoder = Encoder(_rows(head, slice(None, None, -(-count // SAMPLED_ROWS))))
+        for start in range(0, count, _CHUNK_ROWS):
+            rows = _rows(head, slice(start, start + _CHUNK_ROWS))
+            chunks.append(build_screen(rows, encoder, KERNELS["cpu-avx2"]).row_tensors)  # AVX-512 has this layout too.
+            advance(len(rows))
+    return [*zip(encoder.basis.tensors()), *zip(*chunks, strict=True)]
+
+
+def _rows(head: gguf.ReaderTensor, some: slice) -> Tensor:
+    return torch.from_numpy(gguf.dequantize(head.data[some].copy(), head.tensor_type))

@@ -1,0 +1,116 @@
+"""Programs other than the server, and releases that the library does not know."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import logitsurgery
+from tests.llama_engine.kinds import STEPS, ask
+from tests.llama_engine.release import SMALL, build_library
+from tests.llama_engine.server import CHECKOUT, LAUNCHER, counts_in, lines_in, serve
+
+GENERATE = ("--threads", 1, "--ctx-size", 256, "--seed", 0, "--n-predict", STEPS, "--prompt", "abc def", "--offline")
+
+
+def both(*command):
+    """The results of a command as it is, and through the launcher."""
+    options = {"capture_output": True, "text": True, "errors": "replace", "check": True, "stdin": subprocess.DEVNULL}
+    return [subprocess.run([*start, *map(str, command)], cwd=CHECKOUT, **options) for start in ([], LAUNCHER)]
+
+
+@pytest.fixture(autouse=True)
+def screen(llama):
+    logitsurgery.prepare_run(models=[llama.model()])
+
+
+def test_completion(llama):
+    stock, launched = both(llama.program("llama-completion"), "-m", llama.model(), *GENERATE)
+    assert stock.stdout == launched.stdout and counts_in(launched.stderr)[0]["screened"] >= STEPS - 2
+
+
+def test_the_chat_client(llama):
+    flags = ("--single-turn", "--no-show-timings", "--simple-io", "--chat-template", "chatml")
+    stock, launched = both(llama.program("llama-cli"), "-m", llama.model(), *GENERATE, *flags)
+    answers = [result.stdout.partition("> abc def")[2] for result in (stock, launched)]
+    assert (
+        answers[0] == answers[1] and len(answers[0]) > STEPS and counts_in(launched.stderr)[0]["screened"] >= STEPS - 2
+    )
+
+
+def test_the_one_program_of_newer_releases(llama):
+    if llama.name == "b9222":
+        pytest.skip("b9222 has no program named llama")
+    with serve([*LAUNCHER, llama.program("llama"), "serve"], *SMALL, "-m", llama.model()) as server:
+        found = ask(server, "default")
+    with llama.stock(llama.model()) as stock:
+        assert found == ask(stock, "default") and server.counts["screened"] == STEPS - 1
+
+
+@pytest.mark.parametrize("name", ["llama-perplexity", "llama-server"])
+def test_perplexity(llama, tmp_path, name):
+    """Under the server's name it is hooked, and still gets exact logits."""
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over it " * 20)
+    program = shutil.copy(llama.program("llama-perplexity"), tmp_path / name)
+    libraries = f"LD_LIBRARY_PATH={llama.folder / 'lib'}:{llama.folder / 'bin'}"
+    flags = ("-m", llama.model(), "-f", tmp_path / "text.txt", "-c", 16, "-b", 16, "--threads", 1)
+    stock, launched = both("env", libraries, program, *flags)
+    assert stock.stdout.count("[") > 5 and len({re.sub(r".*minutes", "", one.stdout) for one in (stock, launched)}) == 1
+    assert ("runs as stock, because it is not a program" if "perplexity" in name else " 0 screened") in launched.stderr
+
+
+@pytest.mark.parametrize("mode", ["RTLD_LOCAL", "RTLD_GLOBAL"])
+def test_a_program_that_finds_the_functions_with_dlsym(llama, mode):
+    library = next(llama.folder.glob("*/libllama.so"))
+    stock, launched = both(
+        sys.executable, CHECKOUT / "tests/llama_engine/with_dlsym.py", library, mode, "-m", llama.model()
+    )
+    assert stock.stdout == launched.stdout and len(set(stock.stdout.split())) > 8 and not lines_in(launched.stderr)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (("contract.c", "OLDEST = 12, NEWEST = 1000", "OLDEST = 1, NEWEST = 11"), "its ggml is"),
+        (("contract.h", "llama_contextib", "llama_contextibb"), "llama_contextibb is not in its shared libraries"),
+        (("contract.h", "char padding[8];", "char padding[24];"), "its tensors have another layout"),
+    ],
+    ids=["a newer release", "a function has moved", "a struct has grown"],
+)
+def test_a_release_that_differs_runs_as_stock(llama, tmp_path, change, cause):
+    with llama.preloaded(build_library(tmp_path, "-O0", changes=[change]), llama.model()) as server:
+        assert len(ask(server, "default")[0]) == STEPS
+    assert len(server.lines) == 1 and cause in server.lines[0]
+
+
+def test_another_library_that_replaces_a_function(llama, tmp_path):
+    (tmp_path / "other.c").write_text("void *llama_get_logits(void *context) { return 0; }")
+    subprocess.run(["gcc", "-shared", "-fPIC", tmp_path / "other.c", "-o", tmp_path / "other.so"], check=True)
+    with llama.launched(llama.model(), LD_PRELOAD=str(tmp_path / "other.so")) as server:
+        ask(server, "default")
+    assert len(server.lines) == 1 and "another library replaces it" in server.lines[0]
+
+
+def test_the_structs_are_those_of_the_releases_headers(llama, tmp_path):
+    structs = {
+        ("Tensor", "struct ggml_tensor"): "type buffer ne nb op op_params flags src view_src data name extra",
+        ("TypeTraits", "struct ggml_type_traits_cpu"): "from_float vec_dot vec_dot_type",
+        ("Candidate", "llama_token_data"): "id logit p",
+        ("Candidates", "llama_token_data_array"): "data size selected sorted",
+        ("Batch", "llama_batch"): "n_tokens",
+        ("ArenaSettings", "struct ggml_init_params"): "mem_size mem_buffer no_alloc",
+    }
+    equal = [f"sizeof({ours}) == sizeof({theirs})" for ours, theirs in structs if ours != "TypeTraits"]
+    for (ours, theirs), fields in structs.items():
+        equal += [f"offsetof({ours}, {field}) == offsetof({theirs}, {field})" for field in fields.split()]
+    types = ("F32", "F16", "BF16", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q8_K")
+    equal += [f"(int)TYPE_{name} == GGML_TYPE_{name}" for name in types]
+    equal += [f"(int)FLAG_{name} == GGML_TENSOR_FLAG_{name}" for name in ("OUTPUT", "COMPUTE")]
+    equal += ["MOST_SOURCES == GGML_MAX_SRC", "ALL_THREADS == GGML_N_TASKS_MAX"]
+    source = '#include "llama.h"\n#include "contract.h"\n' + "".join(f'_Static_assert({one}, "");\n' for one in equal)
+    (tmp_path / "check.c").write_text(source)
+    folders = [*{header.parent for header in llama.folder.glob("**/include/*.h") if header.stem in ("llama", "ggml")}]
+    folders.append(CHECKOUT / "logitsurgery/runtime_patch/engines/llama_cpp")
+    subprocess.run(["gcc", "-fsyntax-only", *(f"-I{one}" for one in folders), tmp_path / "check.c"], check=True)
