@@ -36,7 +36,7 @@ GUARDED = {
 DENSE = {
     "no cut-off": ({"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 3}, "request"),
     "top-k 1000": ({"top_k": 1000, "top_p": 1, "min_p": 0, "temperature": 9}, "request"),
-    "mirostat": ({"mirostat": 1, "mirostat_tau": 10, "temperature": 3, **_SHOWN}, "request"),
+    "mirostat": ({"mirostat": 1, "mirostat_tau": 6, "temperature": 0.8, **_SHOWN}, "request"),
     "mirostat 2": ({"mirostat": 2, "mirostat_tau": 12, "temperature": 3}, "request"),
     "another order": ({"samplers": ["typ_p", "top_k", "temperature"], "typical_p": 0.5}, "request"),
     "top-n-sigma": ({"top_n_sigma": 1.0, "min_p": 0, "top_p": 1, "temperature": 3}, "request"),

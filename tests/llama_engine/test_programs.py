@@ -111,6 +111,6 @@ def test_the_structs_are_those_of_the_releases_headers(llama, tmp_path):
     equal += ["MOST_SOURCES == GGML_MAX_SRC", "ALL_THREADS == GGML_N_TASKS_MAX"]
     source = '#include "llama.h"\n#include "contract.h"\n' + "".join(f'_Static_assert({one}, "");\n' for one in equal)
     (tmp_path / "check.c").write_text(source)
-    folders = [*{header.parent for header in llama.folder.glob("**/include/*.h") if header.stem in ("llama", "ggml")}]
+    folders = [llama.folder / name for name in ("include", "source/include", "source/ggml/include")]
     folders.append(CHECKOUT / "logitsurgery/runtime_patch/engines/llama_cpp")
     subprocess.run(["gcc", "-fsyntax-only", *(f"-I{one}" for one in folders), tmp_path / "check.c"], check=True)

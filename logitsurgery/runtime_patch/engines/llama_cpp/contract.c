@@ -38,7 +38,8 @@ static bool find(const char *name, void *member) {
         const char *library = file_name(place.dli_fname);
         if (!strncmp(library, "libllama", 8) || !strncmp(library, "libggml", 7)) return true;
     }
-    log_line("llama.cpp runs as stock, because %s is not in its shared libraries, or another library replaces it.", name);
+    log_line("llama.cpp runs as stock, because %s is not in its shared libraries, or another library replaces it.",
+             name);
     return false;
 }
 
@@ -46,7 +47,8 @@ static bool is_known_release(void) {
     const char *(*version)(void);
     int major, minor;
     if (!find("ggml_version", &version)) return false;
-    if (sscanf(version(), "%d.%d", &major, &minor) == 2 && 1000 * major + minor >= OLDEST && 1000 * major + minor <= NEWEST)
+    if (sscanf(version(), "%d.%d", &major, &minor) == 2 && 1000 * major + minor >= OLDEST &&
+        1000 * major + minor <= NEWEST)
         return true;
     log_line("llama.cpp runs as stock, because its ggml is %s. This logitsurgery knows %d.%d to %d.%d.", version(),
              OLDEST / 1000, OLDEST % 1000, NEWEST / 1000, NEWEST % 1000);
@@ -58,7 +60,8 @@ bool check_contract(void) {
     if (readlink("/proc/self/exe", path, sizeof path - 1) < 0) return false;
     if (!is_known_program(file_name(path))) {
         if (dlsym(RTLD_DEFAULT, "llama_get_logits_ith"))
-            log_line("%s runs as stock, because it is not a program whose readers of logits are known.", file_name(path));
+            log_line("%s runs as stock, because it is not a program whose readers of logits are known.",
+                     file_name(path));
         return false;
     }
     /* Other projects have a program named llama too. */
@@ -74,7 +77,8 @@ bool check_contract(void) {
 }
 
 const TypeTraits *traits_of(void *backend, int32_t type) {
-    /* A release may hold one CPU library for each processor, and load it privately. Any of its functions leads to it. */
+    /* A release may hold one CPU library for each processor, and load it privately. Any of its functions leads to it.
+     */
     void *registry = api.ggml_backend_dev_backend_reg(api.ggml_backend_get_device(backend));
     Dl_info place;
     if (!dladdr(api.ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_n_threads"), &place)) return NULL;

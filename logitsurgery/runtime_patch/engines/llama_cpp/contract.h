@@ -10,7 +10,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14, TYPE_Q8_K = 15, TYPE_BF16 = 30 };
+enum {
+    TYPE_F32 = 0,
+    TYPE_F16 = 1,
+    TYPE_Q8_0 = 8,
+    TYPE_Q4_K = 12,
+    TYPE_Q5_K = 13,
+    TYPE_Q6_K = 14,
+    TYPE_Q8_K = 15,
+    TYPE_BF16 = 30
+};
 enum { FLAG_OUTPUT = 2, FLAG_COMPUTE = 16 }; /* A back end passes over a node that lacks FLAG_COMPUTE. */
 enum { MOST_SOURCES = 10, ALL_THREADS = -1, PROCESS_DECODE = 1 };
 

@@ -48,11 +48,12 @@ void log_counts(const Counts *counts) {
     int length = 0;
     for (Reason reason = SCREENED + 1; reason < REASONS; reason++)
         if (counts->steps[reason])
-            length += sprintf(reasons + length, "%s%s: %" PRId64, length ? ", " : " (", TEXTS[reason].word, counts->steps[reason]);
+            length += sprintf(reasons + length, "%s%s: %" PRId64, length ? ", " : " (", TEXTS[reason].word,
+                              counts->steps[reason]);
     int64_t screened = counts->steps[SCREENED], dense = all_steps(counts) - screened;
     if (screened || dense)
-        log_line("%s took %" PRId64 " screened and %" PRId64 " dense steps%s%s.", counts->name, screened, dense, reasons,
-                 length ? ")" : "");
+        log_line("%s took %" PRId64 " screened and %" PRId64 " dense steps%s%s.", counts->name, screened, dense,
+                 reasons, length ? ")" : "");
     if (counts->audits > 1) log_audits(counts);
 }
 

@@ -39,7 +39,8 @@ static bool is_among(const Tensor *tensor, Tensor *const *tensors, int count) {
 static bool read_later_nodes(void *scheduler, GraphEnd *end) {
     if (end->count == end->head.count) return true;
     /* With one split every node is on the CPU, and no copy between devices can overwrite the head's input. */
-    if (end->count - end->head.count > MOST_LATER_NODES || api.ggml_backend_sched_get_n_splits(scheduler) != 1) return false;
+    if (end->count - end->head.count > MOST_LATER_NODES || api.ggml_backend_sched_get_n_splits(scheduler) != 1)
+        return false;
     Tensor *whole[MOST_LATER_NODES + 1] = {end->logits}; /* The tensors that hold whole rows of logits. */
     int count = 1;
     for (int at = end->head.count; at < end->count; at++) {
@@ -147,6 +148,7 @@ int run_dense_head(Runner *runner, const HeadNodes *head, float *states, float *
 void finish_logits(const HeadNodes *head, float *values, int64_t count) {
     for (const Tensor *node = head->nodes + 1; node < head->nodes + head->count; node++) {
         bool is_scale = is_op(node, "SCALE");
-        for (int64_t at = 0; at < count; at++) values[at] = is_scale ? values[at] * parameter(node, 0) : tanhf(values[at]);
+        for (int64_t at = 0; at < count; at++)
+            values[at] = is_scale ? values[at] * parameter(node, 0) : tanhf(values[at]);
     }
 }

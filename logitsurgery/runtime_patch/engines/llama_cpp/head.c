@@ -23,7 +23,7 @@ static size_t divide_memory(Postponed *postponed, int64_t vocab, int64_t padded,
     postponed->member = (void *)((uintptr_t)postponed->memory + used);                                                 \
     used += ((count) * sizeof *postponed->member + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE
     PART(states, MOST_STATES * width);
-    PART(rounded, MOST_STATES * 2 * width);
+    PART(rounded, MOST_STATES * 4 * width);
     PART(widened, MOST_STATES * width);
     PART(estimates, MOST_STATES * padded);
     PART(lengths, MOST_STATES * 2);
@@ -68,7 +68,8 @@ Step *postpone(Postponed *postponed, Head *head, const GraphEnd *end) {
 }
 
 void retire_steps(Postponed *postponed) {
-    for (int step = 0; step < postponed->step_count; step++) count_step(&postponed->counts, postponed->steps[step].reason);
+    for (int step = 0; step < postponed->step_count; step++)
+        count_step(&postponed->counts, postponed->steps[step].reason);
     postponed->step_count = postponed->state_count = 0;
 }
 
@@ -98,6 +99,7 @@ const float *dense_logits(Postponed *postponed, int state, Reason reason) {
 
 /* Every block of a quantized state starts with its scale, and goes on with its 8-bit codes. */
 static void widen(int32_t type, const char *rounded, float *values, int64_t count) {
+    if (type == TYPE_F32) return (void)memcpy(values, rounded, count * sizeof *values);
     if (type == TYPE_F16) return api.ggml_fp16_to_fp32_row(rounded, values, count);
     if (type == TYPE_BF16) return api.ggml_bf16_to_fp32_row(rounded, values, count);
     int block = type == TYPE_Q8_K ? Q8_K_BLOCK : Q8_0_BLOCK;
@@ -135,8 +137,10 @@ static Job job_for(Postponed *postponed, const Step *step, int first, int count)
 static bool estimate(Postponed *postponed, Step *step) {
     int64_t width = postponed->width;
     for (int state = step->first; state < step->first + step->count; state++) {
-        char *rounded = postponed->rounded + state * 2 * width;
-        step->head->state_traits->from_float(postponed->states + state * width, rounded, width);
+        char *rounded = postponed->rounded + state * 4 * width;
+        const float *values = postponed->states + state * width;
+        if (step->head->traits->vec_dot_type == TYPE_F32) memcpy(rounded, values, width * sizeof *values);
+        else step->head->state_traits->from_float(values, rounded, width);
         widen(step->head->traits->vec_dot_type, rounded, postponed->widened + state * width, width);
     }
     Job job = job_for(postponed, step, step->first, step->count);
@@ -154,7 +158,8 @@ static float ggml_product(const void *argument, int64_t state, int64_t row, int6
     const char *rows = weight->data;
     for (size_t at = 0; at < weight->nb[1]; at += CACHE_LINE) __builtin_prefetch(rows + next_row * weight->nb[1] + at);
     float product;
-    factors->head->traits->vec_dot(weight->ne[0], &product, 0, rows + row * weight->nb[1], 0, factors->rounded_state, 0, 1);
+    factors->head->traits->vec_dot(weight->ne[0], &product, 0, rows + row * weight->nb[1], 0, factors->rounded_state, 0,
+                                   1);
     return product;
 }
 
@@ -166,7 +171,7 @@ static Reason rescore(Postponed *postponed, const Step *step, int state, int top
     job.logits = postponed->spare[1];
     job.logits_stride = job.count;
     job.row_product = ggml_product;
-    job.row_product_argument = &(Factors){step->head, postponed->rounded + state * 2 * postponed->width};
+    job.row_product_argument = &(Factors){step->head, postponed->rounded + state * 4 * postponed->width};
     job.requests = &(Request){.top_k = top_k, .temperature = 1, .tolerance = INFINITY, .probe_row = probe ? 0 : -1};
     job.probe = probe;
     job.seeds = 2 * top_k > LEAST_SEEDS ? 2 * top_k : LEAST_SEEDS;

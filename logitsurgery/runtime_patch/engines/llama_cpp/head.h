@@ -37,7 +37,7 @@ typedef struct {
 
     void *memory;
     float *states;         /* [M, H] */
-    char *rounded;         /* [M, 2 H] each state, in the type that ggml rounds it to. */
+    char *rounded;         /* [M, 4 H] each state, in the type that ggml rounds it to. */
     float *widened;        /* [M, H] the values of `rounded`. */
     float *estimates;      /* [M, N] */
     float *lengths;        /* [M, 2] */

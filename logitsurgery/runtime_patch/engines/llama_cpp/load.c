@@ -12,7 +12,8 @@ enum { DEFAULT_MAX_STATES = 16 }; /* ggml's own products gain more from larger b
 /* heads/settings.py takes the same words. */
 static bool switch_is_on(void) {
     const char *text = getenv("LOGITSURGERY_RESCUE");
-    return text && (!strcmp(text, "1") || !strcasecmp(text, "true") || !strcasecmp(text, "yes") || !strcasecmp(text, "on"));
+    return text &&
+           (!strcmp(text, "1") || !strcasecmp(text, "true") || !strcasecmp(text, "yes") || !strcasecmp(text, "on"));
 }
 
 /* Leaves `value` as it is if the variable is not set. */

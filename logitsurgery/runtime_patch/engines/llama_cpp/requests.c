@@ -53,7 +53,8 @@ static const float *after_edits(Postponed *postponed, const Sampling *sampling, 
 static Candidates candidates_of(Postponed *postponed, const Candidates *all, bool in_place) {
     const Shortlist *list = &postponed->shortlist;
     Candidates some = {postponed->candidates, in_place ? postponed->vocab : list->count, -1, false};
-    for (int32_t token = 0; in_place && token < postponed->vocab; token++) some.data[token] = (Candidate){token, -INFINITY};
+    for (int32_t token = 0; in_place && token < postponed->vocab; token++)
+        some.data[token] = (Candidate){token, -INFINITY};
     for (int64_t at = 0; at < list->count; at++) {
         int32_t token = list->tokens[at];
         bool is_banned = all->data[token].logit == -INFINITY;

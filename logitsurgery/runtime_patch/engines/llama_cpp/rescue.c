@@ -146,7 +146,8 @@ static int compute_without_head(Context *context, void *scheduler, void *graph, 
     float *rows = end->logits->data;
     for (int at = 0; end->top_k && at < step->count; at++)
         write_top_k(postponed, step->first + at, end->top_k, rows + at * postponed->vocab);
-    status = run_nodes(&postponed->runner, end->head.backend, end->nodes + end->head.count, end->count - end->head.count);
+    status =
+        run_nodes(&postponed->runner, end->head.backend, end->nodes + end->head.count, end->count - end->head.count);
     for (int at = 0; at < step->count; at++) write_tag(context, step->first + at, rows + at * postponed->vocab);
     return status;
 }
@@ -211,7 +212,8 @@ static float *get_logits(void *handle) {
     float *rows = api.llama_get_logits(handle);
     if (!context) return rows;
     note_reader(context, CALLER);
-    for (int32_t index = 1; context->postponed.state_count && index <= context->rows; index++) exact_row(handle, -index);
+    for (int32_t index = 1; context->postponed.state_count && index <= context->rows; index++)
+        exact_row(handle, -index);
     return rows;
 }
 

@@ -56,8 +56,17 @@ void logitsurgery_seal_screen(void *file, int64_t bytes, const char *name) {
 static void lay_out(int64_t rows, int64_t hidden_size, size_t starts[PARTS + 1]) {
     size_t padded = round_up(rows, ROW_TILE), width = round_up(hidden_size, SIDE), height = width / SIDE;
     size_t sizes[PARTS] = {
-        4 * width, 4 * (LEAD + 1) * width, 4 * LEAD, 4 * ROUNDS * width, 4 * ROUNDS * height * height, 4 * ROUNDS * SIDE * SIDE,
-        4 * padded, 2 * padded, 2 * padded, padded * width / 4, padded * LEAD,
+        4 * width,
+        4 * (LEAD + 1) * width,
+        4 * LEAD,
+        4 * ROUNDS * width,
+        4 * ROUNDS * height * height,
+        4 * ROUNDS * SIDE * SIDE,
+        4 * padded,
+        2 * padded,
+        2 * padded,
+        padded * width / 4,
+        padded * LEAD,
     };
     starts[0] = HEADER;
     for (int part = 0; part < PARTS; part++) starts[part + 1] = starts[part] + round_up(sizes[part], LINE);
@@ -93,9 +102,20 @@ void *read_screen(const char *path, int64_t rows, int64_t hidden_size, Job *job)
     const void *parts[PARTS];
     for (int part = 0; part < PARTS; part++) parts[part] = file + starts[part];
     *job = (Job){
-        .hidden_size = hidden_size, .count = rows, .padded = round_up(rows, ROW_TILE), .rest_size = round_up(hidden_size, SIDE),
-        .column_scale = parts[0], .lead_basis = parts[1], .lead_balance = parts[2], .signs = parts[3], .left = parts[4],
-        .right = parts[5], .scale = parts[6], .lead_scale = parts[7], .error = parts[8], .codes = parts[9],
+        .hidden_size = hidden_size,
+        .count = rows,
+        .padded = round_up(rows, ROW_TILE),
+        .rest_size = round_up(hidden_size, SIDE),
+        .column_scale = parts[0],
+        .lead_basis = parts[1],
+        .lead_balance = parts[2],
+        .signs = parts[3],
+        .left = parts[4],
+        .right = parts[5],
+        .scale = parts[6],
+        .lead_scale = parts[7],
+        .error = parts[8],
+        .codes = parts[9],
         .lead_codes = parts[10],
     };
     return file;

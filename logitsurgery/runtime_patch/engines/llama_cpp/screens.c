@@ -24,7 +24,8 @@ static void find_model(Head *head) {
     uintptr_t start, end, address = (uintptr_t)weight->data;
     FILE *maps = fopen("/proc/self/maps", "re");
     while (maps && fgets(line, sizeof line, maps)) {
-        bool holds_weight = sscanf(line, "%" SCNxPTR "-%" SCNxPTR, &start, &end) == 2 && start <= address && address < end;
+        bool holds_weight =
+            sscanf(line, "%" SCNxPTR "-%" SCNxPTR, &start, &end) == 2 && start <= address && address < end;
         if (holds_weight && strchr(line, '/')) strcpy(head->model, strtok(strchr(line, '/'), "\n"));
     }
     if (maps) fclose(maps);
@@ -48,8 +49,9 @@ static bool find_product(Head *head, void *backend) {
         log_line("%s runs as stock, because its head is in %s.", name, api.ggml_type_name(weight->type));
     } else {
         const TypeTraits *traits = traits_of(backend, weight->type);
-        int32_t rounded = traits ? traits->vec_dot_type : TYPE_F32;
-        if (rounded == TYPE_Q8_K || rounded == TYPE_Q8_0 || rounded == TYPE_F16 || rounded == TYPE_BF16) {
+        int32_t rounded = traits ? traits->vec_dot_type : -1;
+        if (rounded == TYPE_Q8_K || rounded == TYPE_Q8_0 || rounded == TYPE_F32 || rounded == TYPE_F16 ||
+            rounded == TYPE_BF16) {
             head->traits = traits;
             head->state_traits = traits_of(backend, rounded);
             return true;
@@ -106,7 +108,8 @@ void close_head(Head *head) {
 static void look_for_screen(Head *head) {
     struct stat file;
     if (stat(head->screen_path, &file)) return;
-    if (file.st_ino == head->damaged.st_ino && !memcmp(&file.st_ctim, &head->damaged.st_ctim, sizeof file.st_ctim)) return;
+    if (file.st_ino == head->damaged.st_ino && !memcmp(&file.st_ctim, &head->damaged.st_ctim, sizeof file.st_ctim))
+        return;
     const Tensor *weight = head->weight;
     head->screen = read_screen(head->screen_path, weight->ne[1], weight->ne[0], &head->job);
     if (!head->screen) {
