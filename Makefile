@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm test-sglang test-engines test-gpu bench-gpu gpu-report
+.PHONY: demo test lint test-vllm test-sglang test-llama test-engines test-gpu bench-gpu gpu-report
 
 .venv/installed: pyproject.toml $(shell find logitsurgery -name '*.[ch]')
 	$(PYTHON) -m venv .venv
@@ -34,8 +34,13 @@ test-sglang:
 	tests/sglang_engine/install.sh .venv-sglang
 	.venv-sglang/bin/pytest tests/sglang_engine $(SELECT)
 
+test-llama: .venv/installed
+	tests/llama_engine/install.sh .venv-llama b9222
+	$(if $(SELECT),,PYTHON=$(BIN)/python tests/llama_engine/install.sh .venv-llama 1.0)
+	$(BIN)/pytest tests/llama_engine $(SELECT)
+
 test-engines: SELECT =
-test-engines: test-vllm test-sglang
+test-engines: test-vllm test-sglang test-llama
 
 # These three install nothing. They run from the checkout, with the Python at hand.
 test-gpu:
