@@ -1,11 +1,17 @@
 """Every kind of request, by what it reads of the logits."""
 
+from logitsurgery.runtime_patch.kernels.interface import PROBE
 from tests.llama_engine.release import PROMPT
 
 STEPS = 40
 _RARE = range(2000, 2024)
 _REPEATS = [*(one for token in _RARE for one in (300, token)), 300]
 _SHOWN = {"n_probs": 10, "post_sampling_probs": True}
+_REASONING = {
+    "reasoning_budget_start_tag": "<s>",
+    "reasoning_budget_end_tag": "end",
+    "reasoning_budget_message": "stop",
+}
 _SCHEMA = {
     "type": "object",
     "properties": {"code": {"type": "string", "maxLength": 150, "minLength": 150}},
@@ -19,6 +25,7 @@ PLAIN = {
     "another seed": {"seed": 7, "temperature": 1.5},
     "samplers after the cut-off": {"typical_p": 0.8, "xtc_probability": 0.5, "dynatemp_range": 0.5},
     "probabilities after sampling": _SHOWN,
+    "a reasoning budget": {"logit_bias": [[1, 99]], "reasoning_budget_tokens": 3, **_REASONING},
     "a json schema": {"json_schema": _SCHEMA},
 }
 # The screen serves these too, because it knows what their samplers do.
@@ -30,6 +37,7 @@ GUARDED = {
     "two biases on a token": {"logit_bias": [[token, 8] for token in (*_RARE, *_RARE)]},
     "banned tokens": {"logit_bias": [[token, False] for token in range(8192) if token % 50]},
     "a repetition penalty": {"repeat_penalty": 1.1, "presence_penalty": -20},
+    "penalties that cancel on a probe": {"repeat_penalty": 0.5, "presence_penalty": PROBE, "top_k": 5, **_SHOWN},
     "dry": {"dry_multiplier": -30, "dry_allowed_length": 1, "prompt": _REPEATS, **_SHOWN},
 }
 # These read every logit. Each is given with the reason that its steps are counted under.

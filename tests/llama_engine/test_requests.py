@@ -15,7 +15,7 @@ WITHOUT_GUARDS = [
         "read_sampling(chain, all, &request) ? SCREENED : REQUEST",
         "SCREENED; request = (Sampling){.top_k = 1}",
     ),
-    ("requests.c", "is_masked || sampling->has_edits ? after", "false ? after"),
+    ("requests.c", "is_masked || sampling->has_edits ? probe", "false ? probe"),
     ("rescue.c", "    note_reader(context, CALLER);\n    int state", "    int state"),
     (
         "rescue.c",
@@ -36,6 +36,7 @@ def expected(llama):
     with llama.stock(llama.model()) as server:
         answers = {name: ask(server, name) for name in REQUESTS}
     assert all(len(tokens) == STEPS for tokens, _ in answers.values()) and not server.lines
+    assert {1} < set(answers["a reasoning budget"][0])  # Only the budget can overrule this request's bias.
     return answers
 
 

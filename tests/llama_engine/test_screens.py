@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import time
 
@@ -31,9 +32,9 @@ def unnamed(llama, model):
     return serve([*LAUNCHER, "sh", "-c", script, "sh"], *SMALL)
 
 
-def test_a_screen_is_taken_up_without_a_restart(llama):
+def test_a_screen_is_taken_up_without_a_restart(llama, tmp_path):
     expected = stock_answer(llama, llama.model())
-    with unnamed(llama, llama.model()) as server:
+    with unnamed(llama, shutil.copy(llama.model(), tmp_path / "it's é.gguf")) as server:
         assert ask(server, "default") == expected
         advice = server.log_path.read_text().split("needs no restart: logitsurgery run")[1].splitlines()[0]
         subprocess.run([*LAUNCHER[:-1], *shlex.split(advice)], check=True, cwd=CHECKOUT)

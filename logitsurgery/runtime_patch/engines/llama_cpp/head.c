@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 /* These repeat kernels/interface.py and heads/rescued.py. */
 #define SIGMAS 6.0
@@ -33,7 +34,7 @@ static size_t divide_memory(Postponed *postponed, int64_t vocab, int64_t padded,
     PART(exact_rows, padded / 64);
     PART(shortlist.tokens, vocab);
     PART(shortlist.logits, vocab);
-    PART(blank_probe, vocab);
+    PART(blank_row, vocab);
     PART(probe, vocab);
     PART(candidates, 2 * vocab);
     return used;
@@ -47,7 +48,11 @@ bool make_room(Postponed *postponed, const Head *head) {
     postponed->memory = aligned_alloc(CACHE_LINE, divide_memory(postponed, vocab, padded, width));
     if (!postponed->memory) return false;
     divide_memory(postponed, vocab, padded, width);
-    for (int64_t token = 0; token < vocab; token++) postponed->blank_probe[token] = PROBE;
+    /* Edits are found by their effect on this value. It is tiny, so that no sum of ordinary ones can give it back, and
+     * it varies from run to run, so that no request can be made to.
+     */
+    float blank = 1e-30f * (1 + clock() % 1000003 / 1000003.f);
+    for (int64_t token = 0; token < vocab; token++) postponed->blank_row[token] = blank;
     postponed->vocab = vocab;
     postponed->width = width;
     return true;

@@ -45,7 +45,7 @@ typedef struct {
     float *spare[2];       /* [N] each */
     uint64_t *exact_rows;  /* [N / 64] */
     Shortlist shortlist;   /* Room for V. */
-    float *blank_probe;    /* [V] every value is PROBE. */
+    float *blank_row;      /* [V] one value throughout. A sampler gets this in place of a postponed row. */
     float *probe;          /* [V] */
     Candidate *candidates; /* [2, V] */
 } Postponed;

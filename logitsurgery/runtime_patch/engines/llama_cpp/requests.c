@@ -10,7 +10,7 @@ bool is_mask(void *sampler) { return is_named(sampler, "grammar") || is_named(sa
 /* llama.cpp replaces a sampler that is switched off by an empty one, whose name starts with a question mark. */
 static bool is_off(void *sampler) { return api.llama_sampler_name(sampler)[0] == '?'; }
 
-/* These change each logit on its own. Applying one has no lasting effect, so it can be tried on a probe. */
+/* These change each logit on its own. Applying one has no lasting effect, so it can be tried on the blank row. */
 static bool is_edit(void *sampler) {
     return is_named(sampler, "logit-bias") || is_named(sampler, "penalties") || is_named(sampler, "dry");
 }
@@ -39,7 +39,7 @@ bool read_sampling(void *sampler, const Candidates *all, Sampling *sampling) {
 }
 
 /* The logits of some candidates as the cut-off will see them, in `postponed->probe`. */
-static const float *after_edits(Postponed *postponed, const Sampling *sampling, Candidates some) {
+static float *after_edits(Postponed *postponed, const Sampling *sampling, Candidates some) {
     if (sampling->has_edits) {
         some.data = memcpy(postponed->candidates + postponed->vocab, some.data, some.size * sizeof(Candidate));
         for (int stage = 0; stage < sampling->cut_off; stage++)
@@ -47,6 +47,14 @@ static const float *after_edits(Postponed *postponed, const Sampling *sampling, 
     }
     for (size_t at = 0; at < some.size; at++) postponed->probe[at] = some.data[at].logit;
     return postponed->probe;
+}
+
+/* The kernel's probe: PROBE for a token that the masks and edits leave alone, -inf for one that they ban. */
+static const float *probe_of(Postponed *postponed, const Sampling *sampling, const Candidates *all) {
+    float *probe = after_edits(postponed, sampling, *all), blank = postponed->blank_row[0];
+    for (size_t token = 0; token < all->size; token++)
+        probe[token] = probe[token] == blank ? PROBE : probe[token] == -INFINITY ? -INFINITY : 0;
+    return probe;
 }
 
 /* The shortlist as candidates. With `in_place` there are V of them, and the tokens that it lacks have -inf. */
@@ -70,7 +78,7 @@ static int64_t count_possible(const float *logits, int64_t count) {
 }
 
 Reason give_shortlist(Postponed *postponed, int state, const Sampling *sampling, bool is_masked, Candidates *all) {
-    const float *probe = is_masked || sampling->has_edits ? after_edits(postponed, sampling, *all) : NULL;
+    const float *probe = is_masked || sampling->has_edits ? probe_of(postponed, sampling, all) : NULL;
     Reason reason = certify(postponed, state, sampling->top_k, probe);
     if (reason) return reason;
 

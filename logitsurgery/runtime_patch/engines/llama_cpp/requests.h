@@ -16,7 +16,7 @@ bool is_mask(void *sampler);
 /* Returns false for a sampler that may read any logit. `all` are the V candidates that it is about to be given. */
 bool read_sampling(void *sampler, const Candidates *all, Sampling *sampling);
 
-/* Both take V candidates that were made from a blank probe, and that masks may have been applied to since. The first
+/* Both take V candidates that were made from the blank row, and that masks may have been applied to since. The first
  * leaves them as they were if it returns a reason.
  */
 Reason give_shortlist(Postponed *postponed, int state, const Sampling *sampling, bool is_masked, Candidates *all);

@@ -36,7 +36,7 @@ typedef struct Context {
 typedef struct {
     Context *context;
     bool awaits_chain; /* It has read the row. */
-    int state;         /* If this is not NOT_POSTPONED, it was given a blank probe in place of the row. */
+    int state;         /* If this is not NOT_POSTPONED, it was given the blank row in its place. */
     bool is_masked;
 } Sampler;
 
@@ -202,7 +202,7 @@ static float *get_logits_ith(void *handle, int32_t index) {
     float *row = api.llama_get_logits_ith(handle, index);
     sampling = (Sampler){.context = context, .awaits_chain = true, .state = state_in(context, row)};
     if (sampling.state == NOT_POSTPONED) return row;
-    if (context->has_met_sampler) return context->postponed.blank_probe;
+    if (context->has_met_sampler) return context->postponed.blank_row;
     sampling.state = NOT_POSTPONED;
     return exact_row(handle, index);
 }

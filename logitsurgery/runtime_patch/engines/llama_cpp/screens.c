@@ -69,8 +69,12 @@ static void name_screen(Head *head, const char *cache) {
 }
 
 static void ask_for_screen(const Head *head, const char *fault) {
+    char quoted[4 * PATH_MAX], *end = quoted; /* For a shell, between apostrophes. */
+    for (const char *at = head->model[0] == '/' ? head->model : "FILE.gguf"; *at; at++)
+        end += *at == '\'' ? sprintf(end, "'\\''") : sprintf(end, "%c", *at);
     log_line("%s is served on its own head, because its screen %s. This builds it, and needs no restart: "
-             "logitsurgery run --model '%s'", name_of(head), fault, head->model[0] == '/' ? head->model : "FILE.gguf");
+             "logitsurgery run --model '%s'",
+             name_of(head), fault, quoted);
 }
 
 Head *open_head(const Tensor *weight, void *backend, const char *cache) {
