@@ -1,6 +1,7 @@
 """Decoding in a stock llama-server against the same server under `logitsurgery run`. The two take turns.
 
     tests/llama_engine/install.sh .venv-llama 1.0
+    pip install sentencepiece    # llama.cpp's converter imports it
     python -m benchmarks.llama_cpp [--model HUB_ID] [--type Q4_K_M]
 
 The model is converted and quantized once, with the release's own tools.
@@ -74,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--type", default="Q4_K_M")
-    parser.add_argument("--turns", type=int, default=12)
+    parser.add_argument("--turns", type=int, default=8)
     parser.add_argument("--only", help="Run the requests whose name holds this text.", default="")
     options = parser.parse_args()
     model, program = gguf_of(options.model, options.type), RELEASE / "bin/llama-server"

@@ -60,15 +60,30 @@ def tune(
         if batch > _ALWAYS_TIMED and time.perf_counter() > end:
             break
         jobs = _jobs(options, product, replace(template, states=template.states[:batch]))
-        # A loss at one state would last for the life of the process, and a machine is often busy while a model loads.
-        for rounds in (5, _PATIENT_ROUNDS) if batch == 1 else (5 if batch <= _ALWAYS_TIMED else 2,):
-            times = best_times(jobs, jobs[_DENSE], template.states.device, rounds)
-            choices = [_choose(batch, options, times, is_full, hides_host_time) for is_full in (False, True)]
-            if all(choice.option for choice in choices):
-                break
+        choose = partial(_time_and_choose, batch, options, jobs, template.states.device, hides_host_time)
+        choices = choose(5 if batch <= _ALWAYS_TIMED else 2)
+        if batch == 1 and not all(choice.option for choice in choices):
+            # This loss would last for the life of the process, and a machine is often busy while a model loads.
+            choices = choose(_PATIENT_ROUNDS)
+        elif batch > 1 and (
+            (choices[0].option and not greedy[-1].option) or (choices[1].option and not full[-1].option)
+        ):
+            choices = choose(5)  # A win that follows a loss may be noise.
         greedy.append(choices[0])
         full.append(choices[1])
     return greedy, full
+
+
+def _time_and_choose(
+    batch: int,
+    options: Sequence[Option],
+    jobs: dict[Hashable, Job],
+    device: torch.device,
+    hides_host_time: bool,
+    rounds: int,
+) -> list[Choice]:
+    times = best_times(jobs, jobs[_DENSE], device, rounds)
+    return [_choose(batch, options, times, is_full, hides_host_time) for is_full in (False, True)]
 
 
 def _jobs(options: Sequence[Option], product: Callable[[Tensor], Tensor], step: Step) -> dict[Hashable, Job]:
