@@ -17,7 +17,7 @@ from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
 from logitsurgery.runtime_patch.engines.common.steps import or_dense
 from logitsurgery.runtime_patch.engines.vllm import rescue
 from logitsurgery.runtime_patch.heads.reasons import Dense
-from tests import tiny, triton_interpreter
+from tests import tiny
 
 REQUESTS = 1024
 
@@ -50,7 +50,6 @@ def time_each_cause(demand_of, planner, runner, *step):
 
 def main():
     parser(__doc__).parse_args()
-    triton_interpreter.install()
     os.environ["LOGITSURGERY_MAX_STATES"] = str(REQUESTS)
     with scratch() as folder:
         source = tiny.save_peaked(Path(folder, "model"), "qwen3")

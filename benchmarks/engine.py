@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from logitsurgery.runtime_patch.engines.common.state import state_of
 from logitsurgery.runtime_patch.engines.vllm import runner_v1, runner_v2
 from logitsurgery.runtime_patch.engines.vllm.contract import VLLM
+from tests import triton_interpreter
 
 # A stopwatch round the head would otherwise count as foreign code, and make every step dense.
 vars(VLLM)["packages"] = VLLM.packages | {"benchmarks", "__main__"}
@@ -19,6 +20,8 @@ def start_engine(model, **settings):
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", LOGITSURGERY_RESCUE="1")
     from vllm import LLM
 
+    if os.environ.get("TRITON_INTERPRET"):
+        triton_interpreter.install()
     defaults = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 1024}
     llm = LLM(model, distributed_executor_backend="uni", **defaults | settings)
     return llm, llm.collective_rpc(lambda worker: worker.model_runner)[0]
