@@ -17,7 +17,7 @@ from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.inference.runner import Placement, Runner
-from logitsurgery.surgery.verify.scoring.scores import run_body
+from logitsurgery.surgery.scoring.scores import run_body
 from tests.screens import step_of, total_variation
 
 TAIL_SIGMAS = (4, 5, 6)

@@ -5,13 +5,14 @@ from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.keepset.pins import stop_tokens
+from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.reference import from_model
+from logitsurgery.surgery.scoring.tested import Tested, today
+from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
 from logitsurgery.surgery.verify.checks.findings import Findings
-from logitsurgery.surgery.verify.scoring.reference import from_model
-from logitsurgery.surgery.verify.scoring.subject import from_checkpoint
-from logitsurgery.surgery.verify.scoring.texts import TextOptions, choose_text
-from logitsurgery.surgery.verify.verdict.gates import Limits
+from logitsurgery.surgery.verify.subject import from_checkpoint
 from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict
-from logitsurgery.surgery.verify.verdict.setup import Setup, Tested, today
+from logitsurgery.surgery.verify.verdict.setup import Setup
 
 
 class Scorer:

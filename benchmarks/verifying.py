@@ -14,7 +14,7 @@ from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import Placement, Runner
-from logitsurgery.surgery.verify.scoring.texts import TextOptions, choose_text
+from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
 
 
 def main():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import logitsurgery
-from logitsurgery.surgery.verify.scoring.texts import BUILT_IN_FOLDER
+from logitsurgery.surgery.scoring.texts import BUILT_IN_FOLDER
 from tests import tiny
 from tests.checks import copy_of, run_printed
 

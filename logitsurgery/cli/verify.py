@@ -53,7 +53,7 @@ def verify(
 
 
 def _show(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.verify.report.display import GATES, figure, number
+    from logitsurgery.surgery.scoring.display import GATES, figure, number
 
     say(result.candidate + (f" against {result.reference}\n" if result.reference else "\n"))
     if result.tested.kind == "drafter" and not result.problems:
@@ -92,7 +92,7 @@ def _show_copies(result: "VerifyResult") -> None:
 
 
 def _show_figures(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.verify.report.display import COLUMNS, figure, interval, number
+    from logitsurgery.surgery.scoring.display import COLUMNS, figure, interval, number
 
     sources = result.by_source if len(result.by_source) > 1 else {}
     named = [*sources.items(), ("all", result), *((f"built-in {name}", one) for name, one in result.built_in.items())]

@@ -26,8 +26,8 @@ from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import PathLike
-from logitsurgery.surgery.verify.scoring.scores import run_body
-from logitsurgery.surgery.verify.scoring.texts import TextOptions, choose_text
+from logitsurgery.surgery.scoring.scores import run_body
+from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
 
 
 @dataclass(frozen=True)

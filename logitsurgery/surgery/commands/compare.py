@@ -30,13 +30,13 @@ from logitsurgery.surgery.io.outputs import check_output_file, is_stream
 from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.coverage import STEP
 from logitsurgery.surgery.keepset.origin import ranking_of
-from logitsurgery.surgery.verify.scoring.copies import find_copied_values
-from logitsurgery.surgery.verify.scoring.scores import FullLogits, run_body
-from logitsurgery.surgery.verify.scoring.texts import TextOptions
-from logitsurgery.surgery.verify.verdict.cautions import few_positions
-from logitsurgery.surgery.verify.verdict.damage import SizeCurves
-from logitsurgery.surgery.verify.verdict.gates import Limits
-from logitsurgery.surgery.verify.verdict.setup import Tested, today
+from logitsurgery.surgery.scoring.copies import find_copied_values
+from logitsurgery.surgery.scoring.damage import SizeCurves
+from logitsurgery.surgery.scoring.figures import few_positions
+from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.scores import FullLogits, run_body
+from logitsurgery.surgery.scoring.tested import Tested, today
+from logitsurgery.surgery.scoring.texts import TextOptions
 
 
 def compare(

@@ -14,11 +14,11 @@ from logitsurgery.surgery.inference.server import Server, is_url
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.scoring.reference import Reference, write_reference
+from logitsurgery.surgery.scoring.scores import TopLogprobs
+from logitsurgery.surgery.scoring.texts import TextOptions
 from logitsurgery.surgery.verify.checks.served import served_checkpoint
 from logitsurgery.surgery.verify.runs.recording import BUDGET, MOST_TOP, record_model, record_server
-from logitsurgery.surgery.verify.scoring.reference import Reference, write_reference
-from logitsurgery.surgery.verify.scoring.scores import TopLogprobs
-from logitsurgery.surgery.verify.scoring.texts import TextOptions
 
 
 @dataclass(frozen=True)

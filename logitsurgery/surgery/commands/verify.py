@@ -14,14 +14,14 @@ from logitsurgery.surgery.inference.server import Server, is_url
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.paths import command
 from logitsurgery.surgery.io.storage import PathLike, write_json
+from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.texts import TextOptions
 from logitsurgery.surgery.verify.checks import served
 from logitsurgery.surgery.verify.report.page import write_report
 from logitsurgery.surgery.verify.runs.checkpoint import verify_checkpoint
 from logitsurgery.surgery.verify.runs.drafter import verify_drafter
 from logitsurgery.surgery.verify.runs.request import Request
 from logitsurgery.surgery.verify.runs.server import ServerOptions, verify_server
-from logitsurgery.surgery.verify.scoring.texts import TextOptions
-from logitsurgery.surgery.verify.verdict.gates import Limits
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 _MISSED_SHOWN = 50

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from logitsurgery.surgery.corpus.corpus import as_list
 from logitsurgery.surgery.io.paths import command, new_output
-from logitsurgery.surgery.verify.scoring.texts import TextOptions
-from logitsurgery.surgery.verify.verdict.gates import Limits
+from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.texts import TextOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,14 +17,13 @@ from logitsurgery.surgery.checkpoint.schemes import Scheme
 from logitsurgery.surgery.io.blocks import RowBuffer
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.quantize.head import rounded_rows, rounded_states
-from logitsurgery.surgery.verify.runs.recording import DRAWS, TOP
-from logitsurgery.surgery.verify.scoring.copies import CopiedValue
-from logitsurgery.surgery.verify.scoring.positions import Positions, kl_from_draws
-from logitsurgery.surgery.verify.scoring.scores import FullLogits, TopLogprobs, chunks
-from logitsurgery.surgery.verify.scoring.texts import Text
-from logitsurgery.surgery.verify.verdict.copying import miss_rate, missed_values
-from logitsurgery.surgery.verify.verdict.damage import SizeCurves
-from logitsurgery.surgery.verify.verdict.figures import Figures, summarise_gated
+from logitsurgery.surgery.scoring.copies import CopiedValue
+from logitsurgery.surgery.scoring.copying import miss_rate, missed_values
+from logitsurgery.surgery.scoring.damage import SizeCurves
+from logitsurgery.surgery.scoring.figures import Figures, summarise_gated
+from logitsurgery.surgery.scoring.positions import Positions, kl_from_draws
+from logitsurgery.surgery.scoring.scores import DRAWS, TOP, FullLogits, TopLogprobs, chunks
+from logitsurgery.surgery.scoring.texts import Text
 
 _GATHERED = 16  # The listed rows of this many positions are gathered at a time, so that they stay in the cache.
 

@@ -8,7 +8,7 @@ from typing import Any
 from logitsurgery.surgery.compare.result import ComparedHead, CompareResult
 from logitsurgery.surgery.io.pages import write_page
 from logitsurgery.surgery.io.storage import PathLike
-from logitsurgery.surgery.verify.report.display import facts, number
+from logitsurgery.surgery.scoring.display import facts, number
 
 HEADER = ("Head", "top-1", "lost mass", "KL kept", "copy misses", "head speed", "decoding", "memory", "verdict")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 16, 300  # These are the edges of the plot's frame.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.verify.verdict.gates import Gate
-from logitsurgery.surgery.verify.verdict.setup import Tested
+from logitsurgery.surgery.scoring.gates import Gate
+from logitsurgery.surgery.scoring.tested import Tested
 
 LEAST_GAIN = 1.02  # A smaller gain in decoding is not worth a change.
 LARGE_GAIN = 1.15  # A head that changes answers must decode this much faster than the best one that does not.

@@ -9,7 +9,7 @@ from logitsurgery.surgery.compare.command_lines import CommandLines
 from logitsurgery.surgery.compare.quality import Quality
 from logitsurgery.surgery.compare.result import ComparedHead
 from logitsurgery.surgery.compare.speed import Speeds, pruned_name
-from logitsurgery.surgery.verify.verdict.gates import Limits
+from logitsurgery.surgery.scoring.gates import Limits
 
 
 @dataclass(frozen=True, kw_only=True)

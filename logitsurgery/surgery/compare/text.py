@@ -9,7 +9,7 @@ from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.keepset.counts import DEFAULT_HOLDOUT, count
 from logitsurgery.surgery.keepset.pins import required_tokens
 from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, rank_vocabulary, use_small_sources_whole
-from logitsurgery.surgery.verify.scoring.texts import Text, TextOptions, choose_text
+from logitsurgery.surgery.scoring.texts import Text, TextOptions, choose_text
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from logitsurgery.surgery.io.pages import write_page
 from logitsurgery.surgery.io.storage import PathLike
-from logitsurgery.surgery.verify.report import display
+from logitsurgery.surgery.scoring import display
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 230  # These are the edges of the plot's frame.

@@ -10,6 +10,7 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabula
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.rescue import rescue_settings
 from logitsurgery.surgery.inference.runner import CannotRun
+from logitsurgery.surgery.scoring.reference import Reference
 from logitsurgery.surgery.verify.checks import files, structure
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.runs.describe import bare_setup, describe
@@ -21,8 +22,7 @@ from logitsurgery.surgery.verify.runs.request import (
     open_reference,
     score_reference,
 )
-from logitsurgery.surgery.verify.scoring.reference import Reference
-from logitsurgery.surgery.verify.scoring.subject import from_checkpoint, kind_of
+from logitsurgery.surgery.verify.subject import from_checkpoint, kind_of
 from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict, unscored
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 

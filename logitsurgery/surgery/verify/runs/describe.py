@@ -10,11 +10,12 @@ from logitsurgery.surgery.checkpoint.origin import original_name, revision_of
 from logitsurgery.surgery.checkpoint.step_cost import StepCost
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head
 from logitsurgery.surgery.checkpoint.writer import CALIBRATION_KEY
+from logitsurgery.surgery.scoring.reference import Reference
+from logitsurgery.surgery.scoring.scores import FullLogits
+from logitsurgery.surgery.scoring.tested import Tested, today
 from logitsurgery.surgery.verify.runs.request import Request, name_of
-from logitsurgery.surgery.verify.scoring.reference import Reference
-from logitsurgery.surgery.verify.scoring.scores import FullLogits
-from logitsurgery.surgery.verify.scoring.subject import Subject
-from logitsurgery.surgery.verify.verdict.setup import Setup, Tested, today
+from logitsurgery.surgery.verify.subject import Subject
+from logitsurgery.surgery.verify.verdict.setup import Setup
 
 
 def bare_setup(request: Request, candidate: str, kind: str) -> Setup:

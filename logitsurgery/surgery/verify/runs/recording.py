@@ -11,15 +11,15 @@ from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.blocks import RowBuffer
+from logitsurgery.surgery.scoring.reference import Reference, from_model, from_server
+from logitsurgery.surgery.scoring.scores import DRAWS, TOP, FullLogits, TopLogprobs, chunks
+from logitsurgery.surgery.scoring.texts import Text, TextOptions, choose_text
 from logitsurgery.surgery.verify.checks import served
 from logitsurgery.surgery.verify.checks.structure import body_digest
-from logitsurgery.surgery.verify.scoring.reference import Reference, from_model, from_server
-from logitsurgery.surgery.verify.scoring.scores import FullLogits, TopLogprobs, chunks
-from logitsurgery.surgery.verify.scoring.texts import Text, TextOptions, choose_text
 
 # A listed or drawn token takes 8 bytes. 96 of them leave a quarter of a position's budget for the text and its prompts.
 BUDGET = 1000
-TOP, LEAST_TOP, MOST_TOP, DRAWS = 64, 16, 88, 32
+LEAST_TOP, MOST_TOP = 16, 88
 _ALREADY_PRUNED = "This model's head is already pruned. A reference should come from the original."
 
 

@@ -13,9 +13,9 @@ from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.origin import sources_of
-from logitsurgery.surgery.verify.scoring.reference import Reference, from_model, read_reference
-from logitsurgery.surgery.verify.scoring.texts import TextOptions, choose_text
-from logitsurgery.surgery.verify.verdict.gates import Limits
+from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.reference import Reference, from_model, read_reference
+from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
 
 
 @dataclass(frozen=True, kw_only=True)

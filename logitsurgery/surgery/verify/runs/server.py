@@ -9,12 +9,12 @@ from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary, stop_tokens
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.keepset.origin import read_with_sources
+from logitsurgery.surgery.scoring.reference import Reference
 from logitsurgery.surgery.verify.checks import served
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.runs.describe import describe
 from logitsurgery.surgery.verify.runs.request import Request, check_same_tokenizer, open_reference, score_reference
-from logitsurgery.surgery.verify.scoring.reference import Reference
-from logitsurgery.surgery.verify.scoring.subject import Asking, from_server
+from logitsurgery.surgery.verify.subject import Asking, from_server
 from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 

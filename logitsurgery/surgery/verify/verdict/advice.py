@@ -5,9 +5,9 @@ from collections import Counter
 
 from logitsurgery.surgery.checkpoint.schemes import GROUP_SIZES, SCHEMES
 from logitsurgery.surgery.io.paths import command, new_output
-from logitsurgery.surgery.verify.verdict.damage import AtSize, Damage, MissedToken
-from logitsurgery.surgery.verify.verdict.figures import Figures
-from logitsurgery.surgery.verify.verdict.gates import Gate
+from logitsurgery.surgery.scoring.damage import AtSize, Damage, MissedToken
+from logitsurgery.surgery.scoring.figures import Figures
+from logitsurgery.surgery.scoring.gates import Gate
 from logitsurgery.surgery.verify.verdict.setup import Setup
 
 # The Unicode names of these characters do not start with their script.

@@ -3,15 +3,13 @@
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.keepset.origin import seen_sources
-from logitsurgery.surgery.verify.scoring.reference import Reference
-from logitsurgery.surgery.verify.scoring.scores import TopLogprobs
-from logitsurgery.surgery.verify.scoring.subject import Subject
-from logitsurgery.surgery.verify.scoring.texts import BUILT_IN, Text
-from logitsurgery.surgery.verify.verdict.figures import Figures
-from logitsurgery.surgery.verify.verdict.gates import Limits
+from logitsurgery.surgery.scoring.figures import Figures, few_positions
+from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.reference import Reference
+from logitsurgery.surgery.scoring.scores import TopLogprobs
+from logitsurgery.surgery.scoring.texts import BUILT_IN, Text
+from logitsurgery.surgery.verify.subject import Subject
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
-
-_FEW_POSITIONS = 1000
 
 
 def unavailable(figures: Figures, reference: Reference, subject: Subject, has_copies: bool) -> dict[str, str]:
@@ -50,12 +48,6 @@ def overlap_warnings(keepset: Keepset | None, text: Text, vocabulary: Vocabulary
             "so the figures are too good. Verify on unseen text, or omit --corpus to use the held-out documents."
         )
     return warnings
-
-
-def few_positions(positions: int) -> list[str]:
-    if positions >= _FEW_POSITIONS:
-        return []
-    return [f"{positions} positions are too few to trust a rate of one in a hundred."]
 
 
 def cautions(result: VerifyResult, limits: Limits) -> list[str]:

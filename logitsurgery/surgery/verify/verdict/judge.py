@@ -9,18 +9,18 @@ import torch
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.keepset.origin import ranking_of
+from logitsurgery.surgery.scoring.copies import CopiedValue, find_copied_values
+from logitsurgery.surgery.scoring.copying import miss_rate, missed_values, show_misses
+from logitsurgery.surgery.scoring.damage import Damage, SizeCurves, assess
+from logitsurgery.surgery.scoring.figures import Figures, summarise, summarise_gated
+from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.positions import Positions, compare_positions
+from logitsurgery.surgery.scoring.reference import Reference
+from logitsurgery.surgery.scoring.texts import BUILT_IN, Text
 from logitsurgery.surgery.verify.checks.findings import Findings
-from logitsurgery.surgery.verify.scoring.copies import CopiedValue, find_copied_values
-from logitsurgery.surgery.verify.scoring.positions import Positions, compare_positions
-from logitsurgery.surgery.verify.scoring.reference import Reference
-from logitsurgery.surgery.verify.scoring.subject import Subject
-from logitsurgery.surgery.verify.scoring.texts import BUILT_IN, Text
+from logitsurgery.surgery.verify.subject import Subject
 from logitsurgery.surgery.verify.verdict.advice import advise
 from logitsurgery.surgery.verify.verdict.cautions import cautions, overlap_warnings, unavailable
-from logitsurgery.surgery.verify.verdict.copying import miss_rate, missed_values, show_misses
-from logitsurgery.surgery.verify.verdict.damage import Damage, SizeCurves, assess
-from logitsurgery.surgery.verify.verdict.figures import Figures, summarise, summarise_gated
-from logitsurgery.surgery.verify.verdict.gates import Limits
 from logitsurgery.surgery.verify.verdict.greedy import pair_up
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 from logitsurgery.surgery.verify.verdict.setup import Setup

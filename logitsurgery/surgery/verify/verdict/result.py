@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from logitsurgery.surgery.io.results import Readable
+from logitsurgery.surgery.scoring.copying import CopyMiss
+from logitsurgery.surgery.scoring.damage import AtSize, MissedToken
+from logitsurgery.surgery.scoring.figures import Figures
+from logitsurgery.surgery.scoring.gates import Gate
+from logitsurgery.surgery.scoring.tested import Tested
 from logitsurgery.surgery.verify.checks.findings import Problem
-from logitsurgery.surgery.verify.verdict.copying import CopyMiss
-from logitsurgery.surgery.verify.verdict.damage import AtSize, MissedToken
-from logitsurgery.surgery.verify.verdict.figures import Figures
-from logitsurgery.surgery.verify.verdict.gates import Gate
 from logitsurgery.surgery.verify.verdict.greedy import GreedyPair
-from logitsurgery.surgery.verify.verdict.setup import Tested
 
 
 @dataclass(frozen=True, kw_only=True)

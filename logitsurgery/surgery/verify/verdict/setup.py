@@ -1,31 +1,9 @@
-"""What was tested. The report states it, and the advice is fitted to it."""
+"""The candidate and its reference, as far as advice must be fitted to them."""
 
 from dataclasses import dataclass
-from datetime import date
 
-from logitsurgery import __version__
 from logitsurgery.surgery.checkpoint.step_cost import StepCost
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tested:
-    """None means unknown, or that it does not apply."""
-
-    kind: str  # This is "pruned", "rescue", "full", "server" or "drafter".
-    rows: int | None = None  # The head can emit so many tokens.
-    full_vocab: int | None = None
-    quantization: str | None = None
-    group_size: int | None = None
-    calibrated: bool | None = None
-    dtype: str | None = None  # The figures were computed in this.
-    revision: str | None = None  # This is the Hub commit of the original model.
-    estimated_speedup: float | None = None  # Decoding one sequence gains this, going by the bytes that a step reads.
-    version: str = __version__
-    date: str
-
-
-def today() -> str:
-    return date.today().isoformat()
+from logitsurgery.surgery.scoring.tested import Tested
 
 
 @dataclass(frozen=True, kw_only=True)

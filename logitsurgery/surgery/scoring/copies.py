@@ -7,7 +7,7 @@ import numpy as np
 
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.documents import Document
-from logitsurgery.surgery.verify.scoring.texts import BUILT_IN, BUILT_IN_FOLDER, Text
+from logitsurgery.surgery.scoring.texts import BUILT_IN, BUILT_IN_FOLDER, Text
 
 _FILE = BUILT_IN_FOLDER / "names.jsonl"
 

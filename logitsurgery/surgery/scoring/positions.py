@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from logitsurgery.surgery.io.progress import progress
-from logitsurgery.surgery.verify.scoring.scores import FullLogits, Scores, TopLogprobs, chunks
+from logitsurgery.surgery.scoring.scores import FullLogits, Scores, TopLogprobs, chunks
 
 _FLOAT_SLACK = 1e-5  # This is taken off lower bounds on KL, so that rounding alone never makes one positive.
 

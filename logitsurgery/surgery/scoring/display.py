@@ -2,8 +2,8 @@
 
 import math
 
-from logitsurgery.surgery.verify.verdict.figures import Figures
-from logitsurgery.surgery.verify.verdict.setup import Tested
+from logitsurgery.surgery.scoring.figures import Figures
+from logitsurgery.surgery.scoring.tested import Tested
 
 COLUMNS = {
     "top1_agreement": "top-1 agreement",

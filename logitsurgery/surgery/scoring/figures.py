@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from logitsurgery.surgery.verify.scoring.positions import Positions
-from logitsurgery.surgery.verify.scoring.texts import Text
+from logitsurgery.surgery.scoring.positions import Positions
+from logitsurgery.surgery.scoring.texts import Text
 
 _SIGMAS = 5  # A figure that is estimated from tail draws gets this many standard errors of room.
+_FEW_POSITIONS = 1000
 _PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
 
 Range = tuple[float | None, float | None]
@@ -90,6 +91,12 @@ def summarise(at: Positions, documents: np.ndarray) -> Figures:
         kl_percentiles=dict(zip(_PERCENTILES, map(_finite, percentiles), strict=False)),
         **text,
     )
+
+
+def few_positions(positions: int) -> list[str]:
+    if positions >= _FEW_POSITIONS:
+        return []
+    return [f"{positions} positions are too few to trust a rate of one in a hundred."]
 
 
 def _finite(value: float) -> float | None:

@@ -1,7 +1,6 @@
 """The subject is the model under test, a checkpoint or a server. It is scored on the reference's text."""
 
 import gc
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,13 +14,13 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.inference.apis import DROPPED
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.inference.server import Server
+from logitsurgery.surgery.scoring.copying import Greedy
+from logitsurgery.surgery.scoring.reference import Reference, sample_ids
+from logitsurgery.surgery.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
 from logitsurgery.surgery.verify.checks import structure
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.checks.served import TokenProbe, probe_tokens
-from logitsurgery.surgery.verify.scoring.reference import Reference, sample_ids
-from logitsurgery.surgery.verify.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
 
-Greedy = Callable[[Sequence[Sequence[int]], int], list[list[int]]]
 Reachable = tuple[int, ...] | range | None
 
 

@@ -16,8 +16,8 @@ from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.storage import staged_file
-from logitsurgery.surgery.verify.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
-from logitsurgery.surgery.verify.scoring.texts import BUILT_IN, Text
+from logitsurgery.surgery.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
+from logitsurgery.surgery.scoring.texts import BUILT_IN, Text
 
 FORMAT_VERSION = 1
 _SAMPLE = 48  # The whole model is checked against its head on this many tokens.

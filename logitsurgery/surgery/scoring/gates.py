@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from logitsurgery.errors import refuse_any
-from logitsurgery.surgery.verify.verdict.figures import Figures
+from logitsurgery.surgery.scoring.figures import Figures
 
 
 @dataclass(frozen=True)

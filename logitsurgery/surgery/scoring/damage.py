@@ -7,8 +7,8 @@ import numpy as np
 
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.keepset.coverage import STEP
-from logitsurgery.surgery.verify.scoring.copies import CopiedValue
-from logitsurgery.surgery.verify.verdict.gates import Limits
+from logitsurgery.surgery.scoring.copies import CopiedValue
+from logitsurgery.surgery.scoring.gates import Limits
 
 
 @dataclass(frozen=True)

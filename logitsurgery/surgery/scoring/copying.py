@@ -1,14 +1,15 @@
 """Which copied values the candidate can't write as the original does. No corpus shows this: it is in the prompt."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.verify.scoring.copies import CopiedValue
-from logitsurgery.surgery.verify.scoring.positions import Positions
-from logitsurgery.surgery.verify.scoring.subject import Greedy
+from logitsurgery.surgery.scoring.copies import CopiedValue
+from logitsurgery.surgery.scoring.positions import Positions
+
+Greedy = Callable[[Sequence[Sequence[int]], int], list[list[int]]]
 
 _DECODED = 12  # At most this many missed values are decoded, to show what the candidate writes for them.
 _MORE_TOKENS = 4  # The candidate may need more tokens than the original to spell the same value.

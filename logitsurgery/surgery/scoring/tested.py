@@ -1,0 +1,27 @@
+"""What was tested, as a report states it."""
+
+from dataclasses import dataclass
+from datetime import date
+
+from logitsurgery import __version__
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tested:
+    """None means unknown, or that it does not apply."""
+
+    kind: str  # This is "pruned", "rescue", "full", "server" or "drafter".
+    rows: int | None = None  # The head can emit so many tokens.
+    full_vocab: int | None = None
+    quantization: str | None = None
+    group_size: int | None = None
+    calibrated: bool | None = None
+    dtype: str | None = None  # The figures were computed in this.
+    revision: str | None = None  # This is the Hub commit of the original model.
+    estimated_speedup: float | None = None  # Decoding one sequence gains this, going by the bytes that a step reads.
+    version: str = __version__
+    date: str
+
+
+def today() -> str:
+    return date.today().isoformat()

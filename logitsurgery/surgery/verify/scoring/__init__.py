@@ -1,1 +1,0 @@
-"""Runs the reference and the candidate on text, and compares them position by position."""
