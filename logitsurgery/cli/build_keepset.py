@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def build_keepset(
     context: typer.Context,
-    model: options.Model,
+    model: options.ModelOrGguf,
     corpus: options.Corpus = None,
     size: Annotated[int | None, Option(metavar="K", help="Keep exactly this many tokens.")] = None,
     coverage: Annotated[float | None, Option(help="Or the fewest that cover this share of held-out text.")] = None,
@@ -27,7 +27,8 @@ def build_keepset(
     weights: Annotated[list[str] | None, Option("--weight", metavar="SRC=W", help="Weigh a source. Repeats.")] = None,
     holdout: Annotated[float, Option(help="The share of documents kept aside to measure coverage.")] = 0.1,
     keep: Annotated[list[str] | None, Option(help="Pin an id, a string, or a file of them. Repeats.")] = None,
-    keep_scripts: Annotated[list[str] | None, Option("--keep-script", help="Pin a script, such as Cyrillic.")] = None,
+    keep_scripts: Annotated[list[str] | None, Option("--keep-script", help="Pin a script, such as Latin.")] = None,
+    trim: Annotated[bool, Option("--trim", help="For prune --trim: count the pieces that lead to a token.")] = False,
     counts: Annotated[list[str] | None, Option(metavar="FILE", help="Saved counts to merge in. Repeats.")] = None,
     save_counts: Annotated[str | None, Option(metavar="FILE", help="Save the counts. With no K, only count.")] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Count part I (from 0) of N.")] = None,
@@ -47,7 +48,7 @@ def build_keepset(
     config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
-    """Choose the tokens to keep, from a corpus."""
+    """Choose the tokens to keep, from a corpus or by their script."""
     given = {**locals(), "weights": dict(map(_parse_weight, weights or ()))}
     yield_to_flags(context, given, ({"size"}, {"coverage"}))
     run("build_keepset", given, _show)
@@ -62,7 +63,8 @@ def _parse_weight(text: str) -> tuple[str, float]:
 
 
 def _show(result: "KeepsetResult") -> None:
-    _show_sources(result)
+    if result.sources:
+        _show_sources(result)
     if result.counts_file:
         say(f"\nWrote the counts to {result.counts_file}.")
     if result.output is None:

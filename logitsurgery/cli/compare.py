@@ -13,7 +13,7 @@ def compare(
     model: options.Model,
     corpus: options.Corpus = None,
     sizes: Annotated[
-        list[int] | None, Option("--size", metavar="K", help="Prune to this K. Repeats.", show_default="a few")
+        list[int] | None, Option("--size", metavar="K", help="Prune and trim to this K. Repeats.", show_default="a few")
     ] = None,
     max_tokens: options.MaxScored = None,
     fields: options.Fields = None,
@@ -24,6 +24,9 @@ def compare(
     max_lost_mass: options.MaxLostMass = 0.01,
     max_kl: options.MaxKl = 0.02,
     max_copy_misses: options.MaxCopyMisses = None,
+    max_bits_growth: options.MaxBitsGrowth = 0.10,
+    max_token_growth: options.MaxTokenGrowth = 0.10,
+    max_shattered: options.MaxShattered = 0.02,
     report: options.Report = None,
     device: options.Device = None,
     dtype: options.Dtype = None,

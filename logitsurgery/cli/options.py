@@ -7,6 +7,7 @@ from typer import Argument, Option
 from logitsurgery.cli.recipes import use_recipe
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")]
+ModelOrGguf = Annotated[str, Argument(metavar="MODEL", help="A folder, a Hub id or a GGUF file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Config = Annotated[
     str | None, Option(metavar="FILE", callback=use_recipe, is_eager=True, help="A YAML recipe. Flags override it.")
@@ -37,6 +38,9 @@ MaxCopyMisses = Annotated[
     float | None,
     Option(help="Gate: the share of values copied from a prompt that come out otherwise.", show_default="none"),
 ]
+MaxBitsGrowth = Annotated[float, Option(help="Gate for trimming: the growth in bits per byte.")]
+MaxTokenGrowth = Annotated[float, Option(help="Gate for trimming: the growth in tokens.")]
+MaxShattered = Annotated[float, Option(help="Gate for trimming: the share of text in documents that grow by 40%.")]
 Prompts = Annotated[int, Option(help="Prompts to decode greedily.")]
 NewTokens = Annotated[int, Option(help="Tokens to decode for each prompt.")]
 ServedModel = Annotated[str | None, Option(help="The model's name on the server.", show_default="its first")]

@@ -16,9 +16,12 @@ if TYPE_CHECKING:
 
 def prune(
     context: typer.Context,
-    model: options.Model,
+    model: options.ModelOrGguf,
     keepset: Annotated[str | None, Option(metavar="FILE", show_default="keepset.json")] = None,
-    output: Annotated[str | None, Option("--output", "-o", metavar="DIR", show_default="MODEL-pruned")] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="PATH", show_default="MODEL-pruned")] = None,
+    trim: Annotated[
+        bool, Option("--trim", help="Cut the tokenizer and the embedding too, so that no plugin is needed.")
+    ] = False,
     rescue: Annotated[
         bool, Option("--rescue/--no-rescue", help="Keep the model's own answers. It needs no keepset.")
     ] = False,
@@ -45,10 +48,10 @@ def prune(
     config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a checkpoint with a smaller head."""
+    """Write a checkpoint with a smaller head, or a smaller model."""
     given = dict(locals())
     quantizing = {"quantize", "group_size", "symmetric", "calibration"}
-    yield_to_flags(context, given, ({"keep_all"}, {"keepset"}), ({"rescue"} if rescue else set(), quantizing))
+    yield_to_flags(context, given, ({"keep_all"}, {"keepset", "trim"}), ({"rescue"} if rescue else set(), quantizing))
     if not given["rescue"]:
         yield_to_flags(context, given, ({"rescue", "quantize"}, {"candidates", "exact_top"}))
     run("prune", given, partial(_show, trust_remote_code=trust_remote_code))
@@ -61,9 +64,14 @@ def _show(result: "PruneResult", trust_remote_code: bool) -> None:
         say(f"Its screen is built at load, and takes {memory} of memory, or twice that in 4 bits.")
     else:
         _show_rows(result)
+    if result.model_bytes is not None:
+        before = result.model_bytes - result.added_bytes
+        say(f"Its weights go from {byte_size(before)} to {byte_size(result.model_bytes)}.")
+        say("Token ids have changed, so drafters, adapters and logit_bias tables for the source do not carry over.")
     if result.dry_run:
-        say(f"Would rewrite: {', '.join([*result.rewritten, 'config.json', 'README.md'])}")
-        say(f"Would copy: {', '.join(result.copied)}")
+        if result.rewritten or result.copied:
+            say(f"Would rewrite: {', '.join([*result.rewritten, 'config.json', 'README.md'])}")
+            say(f"Would copy: {', '.join(result.copied)}")
         say(f"Dry run: nothing was written to {result.output}.", "bold")
     else:
         flags = ["--trust-remote-code"] if trust_remote_code else []
@@ -77,4 +85,6 @@ def _show_rows(result: "PruneResult") -> None:
     say(f"{result.head}: {result.kept:,} of {result.full_vocab:,} rows{how}. {before} -> {after}.")
     if result.untied:
         say(f"The head was tied to the embedding. Untying adds its {result.kept:,} rows ({after}) to the model's size.")
-    say(f"The checkpoint {'grows' if result.added_bytes > 0 else 'shrinks'} by {byte_size(abs(result.added_bytes))}.")
+    if result.model_bytes is None:
+        change = "grows" if result.added_bytes > 0 else "shrinks"
+        say(f"The checkpoint {change} by {byte_size(abs(result.added_bytes))}.")

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 
 def verify(
-    candidate: Annotated[str, Argument(metavar="MODEL|URL", help="The checkpoint, or its server.")],
+    candidate: Annotated[
+        str, Argument(metavar="MODEL|URL", help="The checkpoint, a trimmed GGUF file, or its server.")
+    ],
     reference: Annotated[
         str | None, Option(metavar="MODEL|FILE", help="What to compare with.", show_default="its source model")
     ] = None,
@@ -27,13 +29,16 @@ def verify(
     max_lost_mass: options.MaxLostMass = 0.01,
     max_kl: options.MaxKl = 0.02,
     max_copy_misses: options.MaxCopyMisses = None,
+    max_bits_growth: options.MaxBitsGrowth = 0.10,
+    max_token_growth: options.MaxTokenGrowth = 0.10,
+    max_shattered: options.MaxShattered = 0.02,
     listed_only: Annotated[
         bool, Option("--listed-only", help="Where there are only bounds, gate on the better.")
     ] = False,
     prompts: options.Prompts = 4,
     new_tokens: options.NewTokens = 32,
     keepset: Annotated[
-        str | None, Option(metavar="DIR|FILE", help="The checkpoint or keepset that URL serves.")
+        str | None, Option(metavar="DIR|FILE", help="The checkpoint, file or keepset that URL serves.")
     ] = None,
     tokenizer: options.Tokenizer = None,
     served_model: options.ServedModel = None,
@@ -53,7 +58,7 @@ def verify(
 
 
 def _show(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.scoring.display import GATES, figure, number
+    from logitsurgery.surgery.scoring.display import gate_title, gate_value, number
 
     say(result.candidate + (f" against {result.reference}\n" if result.reference else "\n"))
     if result.tested.kind == "drafter" and not result.problems:
@@ -70,7 +75,7 @@ def _show(result: "VerifyResult") -> None:
     _show_copies(result)
     for gate in result.gates:
         limit = "no limit" if gate.limit is None else f"limit {number(gate.figure, gate.limit)}"
-        line = f"{'ok  ' if gate.passed else 'FAIL'}  {GATES[gate.figure]}: {figure(result, gate.figure)} ({limit})"
+        line = f"{'ok  ' if gate.passed else 'FAIL'}  {gate_title(gate)}: {gate_value(gate, result)} ({limit})"
         say(line, None if gate.passed else "red")
     for problem in result.problems:
         say(f"FAIL  {problem.cause}: {problem.message}", "red")
@@ -86,19 +91,23 @@ def _show_copies(result: "VerifyResult") -> None:
     missed = round(result.copy_miss_rate * result.copied_values)
     say(f"Values copied from a prompt: {missed} of {result.copied_values} can't be written as the original does.")
     for miss in result.copy_misses[:4]:
+        if result.tested.kind == "trimmed":
+            say(f"  {miss.value!r} is not in its answer, {miss.wrote[:160]!r}.")
+            continue
         respelt = ", which is right but in other tokens" if miss.respelt else ""
         say(f"  For {miss.value!r} it goes on {miss.wrote[:40]!r}{respelt}.")
     say()
 
 
 def _show_figures(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.scoring.display import COLUMNS, figure, interval, number
+    from logitsurgery.surgery.scoring.display import columns, figure, interval, number
 
+    shown = columns(result.tested)
     sources = result.by_source if len(result.by_source) > 1 else {}
     named = [*sources.items(), ("all", result), *((f"built-in {name}", one) for name, one in result.built_in.items())]
-    rows = [[name, f"{one.positions:,}", *(figure(one, column) for column in COLUMNS)] for name, one in named]
-    rows.insert(len(sources) + 1, ["  95% interval", "", *(interval(result, column) for column in COLUMNS)])
-    table(["Source", "positions", *COLUMNS.values()], rows)
+    rows = [[name, f"{one.positions:,}", *(figure(one, column) for column in shown)] for name, one in named]
+    rows.insert(len(sources) + 1, ["  95% interval", "", *(interval(result, column) for column in shown)])
+    table(["Source", "positions", *shown.values()], rows)
     say()
     if result.kl_percentiles:
         say("KL by position: " + ", ".join(f"{k} {number('kl_kept', v)}" for k, v in result.kl_percentiles.items()))

@@ -92,6 +92,19 @@ class Checkpoint:
         """The longest input that the model takes. Recurrent models name none."""
         return int(self.setting("max_position_embeddings", "n_positions") or 1 << 20)
 
+    @property
+    def piece_scores(self) -> dict[str, float]:
+        """The scores by which an engine merges tokens, if it goes by scores and not by a list of merges."""
+        return {}
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        # Left to itself, transformers prefers tekken.json to tokenizer.json wherever mistral-common is installed.
+        return AutoTokenizer.from_pretrained(
+            self.folder, trust_remote_code=self.trust_remote_code, mistral_format=False
+        )
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         path = self.folder / "generation_config.json"
@@ -261,7 +274,10 @@ def _list(folder: Path) -> tuple[str, ...]:
 
 def _no_safetensors(name: str, files: tuple[str, ...]) -> str:
     if any(file.endswith(".gguf") for file in files):
-        return f"{name} holds GGUF weights, which logitsurgery can't edit. Use the model's safetensors release."
+        return (
+            f"{name} holds GGUF weights. A GGUF file can be trimmed with `prune FILE --trim`, and rescued with `run`. "
+            "For anything else, use the model's safetensors release."
+        )
     if any(file.endswith(_PICKLES) for file in files) and not any(file.endswith(".safetensors") for file in files):
         return f"{name} holds only pickle weights, which can run code. Convert them to safetensors first."
     return f"{name} has neither {SINGLE} nor {INDEX}."

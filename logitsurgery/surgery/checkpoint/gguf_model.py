@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
+from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.checkpoint.gguf_file import Field, GgufTensor, read_gguf
 
-from logitsurgery.errors import SurgeryError, first_line
-
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _EMBEDDING, _OUTPUT, _MTP_HEAD = "token_embd.weight", "output.weight", ".nextn.shared_head_head.weight"
 RESCUED_TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16")  # engines/llama_cpp/screens.c has the same list.
 
@@ -18,19 +17,24 @@ RESCUED_TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16")  # engines/llama
 @dataclass(frozen=True)
 class GgufModel:
     parts: list[Path]
-    fields: dict[str, gguf.ReaderField]
-    tensors: dict[str, gguf.ReaderTensor]
+    fields: dict[str, Field]
+    tensors: dict[str, GgufTensor]
 
     @property
     def architecture(self) -> str:
-        return str(self.fields["general.architecture"].contents())
+        return str(self.value("general.architecture"))
+
+    def value(self, key: str, default: Any = None) -> Any:
+        return self.fields[key].value if key in self.fields else default
 
     def setting(self, key: str) -> Any:
-        field = self.fields.get(f"{self.architecture}.{key}")
-        return field.contents() if field else None
+        return self.value(f"{self.architecture}.{key}")
+
+    def tokenizer_setting(self, key: str, default: Any = None) -> Any:
+        return self.value(f"tokenizer.ggml.{key}", default)
 
     @property
-    def head(self) -> gguf.ReaderTensor | None:
+    def head(self) -> GgufTensor | None:
         """An adapter or a projector has none."""
         return self.tensors.get(_OUTPUT) or self.tensors.get(_EMBEDDING)
 
@@ -39,7 +43,7 @@ class GgufModel:
         return _OUTPUT not in self.tensors
 
     @property
-    def heads(self) -> list[gguf.ReaderTensor]:
+    def heads(self) -> list[GgufTensor]:
         """The model's own head, and those of its MTP layers."""
         of_mtp = [tensor for name, tensor in self.tensors.items() if name.endswith(_MTP_HEAD)]
         return [self.head, *of_mtp] if self.head else of_mtp
@@ -49,7 +53,7 @@ class GgufModel:
         """The type that holds most of the layers' bytes, unless that is a plain float."""
         sizes: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
-            sizes[tensor.tensor_type.name] += tensor.n_bytes if name.startswith("blk.") else 0
+            sizes[tensor.kind.name] += tensor.content.nbytes if name.startswith("blk.") else 0
         return next((kind for kind, _ in sizes.most_common(1) if kind not in ("F32", "F16", "BF16")), None)
 
     def body_bytes(self, batch: int) -> int:
@@ -60,33 +64,23 @@ class GgufModel:
         for name, tensor in self.tensors.items():
             is_mtp = name.startswith("blk.") and int(name.split(".")[1]) >= layers
             if name != _OUTPUT and not name.endswith(_EMBEDDING) and not is_mtp:
-                total += tensor.n_bytes * (1 - unused_share**batch if "_exps." in name else 1)
+                total += tensor.content.nbytes * (1 - unused_share**batch if "_exps." in name else 1)
         return round(total)
 
 
-def shape_of(head: gguf.ReaderTensor) -> tuple[int, int]:
+def shape_of(head: GgufTensor) -> tuple[int, int]:
     """The rows and the hidden size."""
-    return int(head.shape[1]), int(head.shape[0])
+    return head.shape[0], head.shape[1]
 
 
 def open_gguf(path: Path) -> GgufModel:
     """`path` may be any part of a split model."""
     parts = [path]
-    if match := _PART.fullmatch(path.name):
+    if match := PART.fullmatch(path.name):
         parts = [path.with_name(f"{match[1]}-{at:05}-of-{match[2]}.gguf") for at in range(1, int(match[2]) + 1)]
-    readers = [_read(part) for part in parts]
-    if not readers or "general.architecture" not in readers[0].fields:
-        raise SurgeryError(f"{path} names no architecture. If it is part of a split model, give it its own name back.")
-    tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
-    return GgufModel(parts, readers[0].fields, tensors)
-
-
-def _read(path: Path) -> gguf.GGUFReader:
-    try:
-        return gguf.GGUFReader(path)
-    except OSError as error:
-        raise SurgeryError(f"Can't read {path}: {error.strerror}.") from error
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise SurgeryError(
-            f"{path} is no GGUF file, is cut short, or is newer than the gguf package ({first_line(error)})."
-        ) from error
+    contents = [read_gguf(part) for part in parts]
+    fields = contents[0][0] if contents else {}
+    if "general.architecture" not in fields or ("split.count" in fields and fields["split.count"].value > len(parts)):
+        raise SurgeryError(f"{path} is no whole model. If it is part of a split model, give it its own name back.")
+    tensors = {tensor.name: tensor for _, of_part in contents for tensor in of_part}
+    return GgufModel(parts, fields, tensors)

@@ -12,8 +12,8 @@ from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored
 
 # For models that transformers has no class for, or whose stored names it translates.
-_HEAD_NAMES = ("lm_head", "embed_out", "output_layer", "output", "head")
-_EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
+HEAD_NAMES = ("lm_head", "embed_out", "output_layer", "output", "head")
+EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 _WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
 
 
@@ -66,12 +66,16 @@ def _modules(checkpoint: Checkpoint) -> _Modules:
         if type(hidden_size) is not int:
             raise SurgeryError(f"{checkpoint.name}/config.json gives no hidden_size.")
         return _Modules(None, None, flagged, hidden_size)
+    check_decoder(checkpoint, model)
     head = model.get_output_embeddings()
-    if model.config.is_encoder_decoder or not isinstance(head, torch.nn.Linear):
-        raise SurgeryError(_no_linear_head(checkpoint, model))
     names, embedding = {module: name for name, module in model.named_modules()}, model.get_input_embeddings()
     tied = flagged or head.weight is getattr(embedding, "weight", None)
     return _Modules(names[head], names[embedding], tied, head.in_features)
+
+
+def check_decoder(checkpoint: Checkpoint, model: Any) -> None:
+    if model.config.is_encoder_decoder or not isinstance(model.get_output_embeddings(), torch.nn.Linear):
+        raise SurgeryError(_no_linear_head(checkpoint, model))
 
 
 def _no_linear_head(checkpoint: Checkpoint, model: Any) -> str:
@@ -90,10 +94,10 @@ def find_layout(checkpoint: Checkpoint, tensors: dict[str, Stored] | None = None
     tensors = checkpoint.tensors if tensors is None else tensors
     modules, marker = _modules(checkpoint), checkpoint.marker
     head_prefix = (
-        marker.head if marker and marker.replaces_head else _find(checkpoint, tensors, modules.head, _HEAD_NAMES)
+        marker.head if marker and marker.replaces_head else _find(checkpoint, tensors, modules.head, HEAD_NAMES)
     )
     stored = _under(tensors, head_prefix) if head_prefix else {}
-    embedding_prefix = _find(checkpoint, tensors, modules.embedding, _EMBEDDING_NAMES) if modules.tied else None
+    embedding_prefix = _find(checkpoint, tensors, modules.embedding, EMBEDDING_NAMES) if modules.tied else None
     embedding = f"{embedding_prefix}.weight"
     rows = tensors.get(embedding)
     if head_prefix and stored.keys() & _WEIGHT_NAMES:

@@ -1,22 +1,41 @@
-"""The model that a checkpoint was made from, as the `source` field of its marker records it.
+"""The model that a checkpoint was made from, as the `source` field of its marker or its trim map records it.
 
 `source.model` is a Hub id or, in older files, an absolute path. A local model is recorded as `source.path`, relative to
 the checkpoint's folder, and `source.model` is then null. So a release that knows no `path` asks for --reference.
 """
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, open_model
+from logitsurgery.surgery.checkpoint.trim_map import read_trim_map
 from logitsurgery.surgery.io.paths import relative_to, resolved_from
 
 
+def home_of(checkpoint: Checkpoint, place: Path | None = None) -> Path:
+    """The folder to which a model's paths are relative. `place` is where a model of the same form will lie."""
+    place = place or checkpoint.folder
+    return place.parent if isinstance(checkpoint, GgufCheckpoint) else place
+
+
+def _source_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """A marker is the later of the two, if a model has both."""
+    record = checkpoint.marker or read_trim_map(checkpoint)
+    return record.source if record else {}
+
+
 def original_name(checkpoint: Checkpoint) -> str | None:
-    """The absolute path or the Hub id of the original model, if the marker names one."""
-    source = checkpoint.marker.source if checkpoint.marker else {}
+    """The absolute path or the Hub id of the original model, if the checkpoint names one."""
+    return name_in(_source_of(checkpoint), home_of(checkpoint))
+
+
+def name_in(source: Mapping[str, Any], home: Path) -> str | None:
     if isinstance(source.get("path"), str):
-        return resolved_from(source["path"], checkpoint.folder)
+        return resolved_from(source["path"], home)
     return source["model"] if isinstance(source.get("model"), str) else None
 
 
@@ -32,10 +51,13 @@ def revision_of(checkpoint: Checkpoint) -> str | None:
 
 def source_field(checkpoint: Checkpoint, output: Path) -> dict[str, str | None]:
     """What the marker of a checkpoint at `output` says, if that is made from `checkpoint`."""
-    name = name_to_credit(checkpoint)
+    return source_naming(name_to_credit(checkpoint), revision_of(checkpoint), output)
+
+
+def source_naming(name: str | None, revision: str | None, home: Path) -> dict[str, str | None]:
     if name and os.path.isabs(name):
-        return {"model": None, "path": relative_to(name, output), "revision": None}
-    return {"model": name, "revision": revision_of(checkpoint)}
+        return {"model": None, "path": relative_to(name, home), "revision": None}
+    return {"model": name, "revision": revision}
 
 
 def open_original(checkpoint: Checkpoint | None) -> Checkpoint:
@@ -44,7 +66,7 @@ def open_original(checkpoint: Checkpoint | None) -> Checkpoint:
     if not checkpoint or not name:
         raise SurgeryError("Nothing says which model this was made from. Name it with --reference, or pass --rescue.")
     try:
-        return open_checkpoint(name, checkpoint.trust_remote_code, revision_of(checkpoint)).with_weights()
+        return open_model(name, checkpoint.trust_remote_code, _source_of(checkpoint).get("revision")).with_weights()
     except SurgeryError as error:
         raise SurgeryError(
             f"The checkpoint's source model is not at hand. Name it with --reference. {error}"

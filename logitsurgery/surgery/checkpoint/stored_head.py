@@ -19,7 +19,7 @@ from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
 from logitsurgery.surgery.checkpoint.quantization import body_method, head_scheme
 from logitsurgery.surgery.checkpoint.schemes import decompress
-from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed, batches, read_header
+from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed, batches, read_header, row_blocks
 from logitsurgery.surgery.io.storage import PathLike
 
 _ACTIVATION_SCALES = {"input_scale", "input_zero_point", "input_global_scale"}
@@ -62,7 +62,7 @@ class StoredHead:
         selected: dict[str, Stored | Streamed] = {}
         for suffix, tensor in self.layout.tensors.items():
             if self._per_row(suffix):
-                blocks = partial(_row_blocks, tensor, rows)
+                blocks = partial(row_blocks, tensor, rows)
                 selected[suffix] = Streamed(tensor.dtype, (len(rows), *tensor.shape[1:]), blocks)
             else:
                 selected[suffix] = Streamed.of(self._slice(suffix, rows))
@@ -103,7 +103,7 @@ class StoredHead:
         if suffix == "weight_zero_point" and whole.dtype == torch.int32:  # These are packed along the rows.
             from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 
-            bits, shape = self.scheme.weights.num_bits, torch.Size((len(self), whole.shape[1]))
+            bits, shape = 32 * self.weight.shape[1] // self.layout.hidden_size, torch.Size((len(self), whole.shape[1]))
             return pack_to_int32(unpack_from_int32(whole, bits, shape, packed_dim=0)[list(rows)], bits, packed_dim=0)
         return whole
 
@@ -147,10 +147,6 @@ def refuse_broken_rows(weight: Tensor, tokens: Sequence[int], name: str) -> None
             f"In the head of {name}, the row of token {tokens[int(broken[0])]} holds NaN or infinity. "
             "The checkpoint is damaged: download or save it again."
         )
-
-
-def _row_blocks(tensor: Stored, rows: Sequence[int]) -> Iterable[Tensor]:
-    return map(tensor.rows, batches(rows, tensor.row_bytes))
 
 
 def open_head(checkpoint: Checkpoint) -> StoredHead:

@@ -105,11 +105,18 @@ class Streamed:
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
+    def chunks(self) -> Iterator[memoryview]:
+        return (block.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data for block in self.blocks())
+
 
 def batches(rows: Sequence[int], row_bytes: int) -> Iterator[Sequence[int]]:
     """`rows` in runs of about one chunk. Every run but the last is a multiple of 64 long, as packing needs."""
     step = max(1, CHUNK_BYTES // row_bytes // 64) * 64
     return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def row_blocks(tensor: Stored, rows: Sequence[int]) -> Iterable[Tensor]:
+    return map(tensor.rows, batches(rows, tensor.row_bytes))
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -158,12 +165,16 @@ def write_tensors(
     with path.open("wb") as out:
         out.write(len(encoded).to_bytes(8, "little") + encoded)
         for _, tensor in ordered:
-            if isinstance(tensor, Stored):
-                _copy_range(tensor.path, tensor.offset, tensor.nbytes, out, advance)
-                continue
-            for block in tensor.blocks():
-                advance(out.write(block.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data))
+            write_bytes_of(tensor, out, advance)
     read_header(path)
+
+
+def write_bytes_of(tensor: Stored | Streamed, out: BinaryIO, advance: Callable[[int], None]) -> None:
+    if isinstance(tensor, Stored):
+        _copy_range(tensor.path, tensor.offset, tensor.nbytes, out, advance)
+        return
+    for chunk in tensor.chunks():
+        advance(out.write(chunk))
 
 
 def copy_file(original: Path, target: Path, advance: Callable[[int], None]) -> None:

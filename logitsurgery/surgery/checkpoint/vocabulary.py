@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -80,20 +80,17 @@ class Vocabulary(Tokens):
     def encode(self, text: str) -> list[int]:
         return list(self.backend.encode(text, add_special_tokens=False).ids)
 
+    def spell(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(self.bytes_of.get(token) or f"<id {token}>".encode() for token in tokens)
+
     def text(self, *tokens: int) -> str:
         """Tokens as a person would read them."""
-        spelled = b"".join(self.bytes_of.get(token, f"<id {token}>".encode()) for token in tokens)
-        return spelled.decode(errors="backslashreplace")
+        return self.spell(tokens).decode(errors="backslashreplace")
 
 
 def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
-    from transformers import AutoTokenizer
-
     try:
-        # Left to itself, transformers prefers tekken.json to tokenizer.json wherever mistral-common is installed.
-        tokenizer = AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code, mistral_format=False
-        )
+        tokenizer = checkpoint.load_tokenizer()
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file.
         raise SurgeryError(f"Can't load the tokenizer of {checkpoint.name}: {first_line(error)}") from error
     # Without tokenizer files, transformers may build a tokenizer that holds only its special tokens.

@@ -1,8 +1,8 @@
 """Writes a checkpoint that equals another but for a few tensors, its config and its keepset."""
 
 import copy
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,11 @@ class Rewrite:
     checkpoint: Checkpoint
     removed: Collection[str] = ()
     adds_tensors: bool = False
+    side_files: Collection[str] | None = None  # Only these of its companions are copied. None means all.
 
     @property
     def rewritten(self) -> list[str]:
-        """New tensors join the first of these. If none is removed they get a file of their own, to spare a rewrite."""
+        """A tensor of a new name joins the first of these, or a file of its own if none is removed."""
         checkpoint = self.checkpoint
         paths = {checkpoint.tensors[name].path for name in self.removed}
         holding = [name for name in checkpoint.weights_files if checkpoint.folder / name in paths]
@@ -44,7 +45,8 @@ class Rewrite:
     @property
     def copied(self) -> list[str]:
         weights = [name for name in self.checkpoint.weights_files if name not in self.rewritten]
-        return weights + [name for name in self.checkpoint.companions if name not in _REPLACED]
+        side_files = self.checkpoint.companions if self.side_files is None else self.side_files
+        return weights + [name for name in side_files if name not in _REPLACED]
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Changes:
     tensors: Tensors
     config: dict[str, Any]
     keepset: dict[str, Any] | None
-    card: bytes | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)  # These small files are written as they are.
 
 
 def patched_config(config: dict[str, Any], marker: Marker, calibration_tokens: int | None = None) -> dict[str, Any]:
@@ -83,8 +85,10 @@ def write_checkpoint(rewrite: Rewrite, changes: Changes, output: Path) -> None:
         file: {name: tensor for name, tensor in kept.items() if tensor.path == checkpoint.folder / file}
         for file in checkpoint.weights_files
     }
-    if changes.tensors:
-        files.setdefault(rewrite.rewritten[0], {}).update(changes.tensors)
+    file_of = {checkpoint.folder / file: file for file in checkpoint.weights_files}
+    for name, tensor in changes.tensors.items():
+        file = file_of[checkpoint.tensors[name].path] if name in rewrite.removed else rewrite.rewritten[0]
+        files.setdefault(file, {})[name] = tensor
     size = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
 
     with staged_folder(output) as folder, progress("Writing", "bytes", size) as advance:
@@ -101,7 +105,7 @@ def write_checkpoint(rewrite: Rewrite, changes: Changes, output: Path) -> None:
             write_json(folder / INDEX, {"metadata": totals, "weight_map": weight_map})
         if changes.keepset is not None:
             write_json(folder / "keepset.json", changes.keepset, indent=None)
-        if changes.card is not None:
-            (folder / CARD).write_bytes(changes.card)
+        for name, content in changes.files.items():
+            (folder / name).write_bytes(content)
         # The config comes last, because nothing loads the folder until it exists.
         write_json(folder / "config.json", changes.config)

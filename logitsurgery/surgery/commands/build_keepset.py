@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from logitsurgery.errors import SurgeryError, refuse_any
-from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import is_gguf, open_model
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus, Specs, as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
@@ -34,8 +35,10 @@ from logitsurgery.surgery.keepset.counts import (
 from logitsurgery.surgery.keepset.coverage import CoverageAt, DroppedToken, most_frequent_dropped
 from logitsurgery.surgery.keepset.generate import generate_answers
 from logitsurgery.surgery.keepset.origin import folder_of, portable
-from logitsurgery.surgery.keepset.pins import named_tokens, required_tokens, script_tokens
+from logitsurgery.surgery.keepset.pieces import Pieces
+from logitsurgery.surgery.keepset.pins import common_tokens, named_tokens, required_tokens, script_tokens
 from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, Ranked, rank_vocabulary, use_small_sources_whole
+from logitsurgery.surgery.trim.keep import required_for_trimming
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ def build_keepset(
     holdout: float = DEFAULT_HOLDOUT,
     keep: Sequence[str | int | Path] = (),
     keep_scripts: Sequence[str] = (),
+    trim: bool = False,
     counts: Specs = (),
     save_counts: PathLike | None = None,
     shard: str | None = None,
@@ -101,12 +105,13 @@ def build_keepset(
     dtype: str | None = None,
     trust_remote_code: bool = False,
 ) -> KeepsetResult:
-    """Choose the tokens that a pruned head keeps. With `save_counts` and no size or coverage, only count."""
+    """Choose the tokens that a pruned head or a trimmed model keeps. With `save_counts` and no K, only count."""
     request = _Request(
         corpus=as_list(corpus), counts=as_list(counts), size=size, coverage=coverage, holdout=holdout,
         max_tokens=max_tokens, weights=weights or {}, keep=[keep] if isinstance(keep, str) else keep,
         keep_scripts=[keep_scripts] if isinstance(keep_scripts, str) else keep_scripts,
         output=output, save_counts=save_counts, plot=plot, draft_tokens=draft_tokens, acceptance=acceptance,
+        trim=trim or is_gguf(model),
     )  # fmt: skip
     generation = _Generation(answers, max_new_tokens, server, served_model, device, dtype)
     _check(request, generation, generate, shard)
@@ -114,7 +119,7 @@ def build_keepset(
         fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding,
         shard=_parse_shard(shard), by_line=generate,
     )  # fmt: skip
-    plan = _plan(open_checkpoint(model, trust_remote_code), request, reading, generation if generate else None)
+    plan = _plan(open_model(model, trust_remote_code), request, reading, generation if generate else None)
     return _carry_out(plan)
 
 
@@ -136,10 +141,15 @@ class _Request:
     plot: PathLike | None
     draft_tokens: int | None
     acceptance: float | None
+    trim: bool
+
+    @property
+    def only_scripts(self) -> bool:
+        return bool(self.keep_scripts) and not self.corpus and not self.counts
 
     @property
     def only_count(self) -> bool:
-        return self.size is None and self.coverage is None
+        return self.size is None and self.coverage is None and not self.only_scripts
 
 
 @dataclass(frozen=True)
@@ -165,13 +175,17 @@ class _Plan:
     saved_counts: list[Counts]
     weights: dict[str, float]  # The key is a source's name.
     pins: dict[str, set[int]]  # The key is the reason for pinning.
+    pieces: Pieces | None  # This is set if the keepset is for trimming.
 
 
 def _check(request: _Request, generation: _Generation, generate: bool, shard: str | None) -> None:
     corpus, coverage, max_tokens, plot = request.corpus, request.coverage, request.max_tokens, request.plot
     saves_counts = request.save_counts is not None
     refuse_any(
-        (not corpus and not request.counts, "Name the text to count with --corpus, or saved counts with --counts."),
+        (
+            not corpus and not request.counts and (not request.keep_scripts or saves_counts or coverage or plot),
+            "Name the text to count with --corpus, or saved counts with --counts. Only --keep-script needs neither.",
+        ),
         (request.size is not None and coverage is not None, "--size and --coverage exclude each other."),
         (request.only_count and (not saves_counts or plot), "Choose K with --size 16384 or --coverage 0.995."),
         (coverage is not None and not 0 < coverage <= 1, f"--coverage {coverage} must be a fraction, such as 0.995."),
@@ -201,14 +215,15 @@ def _check(request: _Request, generation: _Generation, generate: bool, shard: st
 def _plan(checkpoint: Checkpoint, request: _Request, reading: ReadOptions, generation: _Generation | None) -> _Plan:
     vocabulary = load_vocabulary(checkpoint)
     corpus = Corpus(request.corpus, vocabulary, options=reading)
-    inputs = [*corpus.paths, *map(str, request.keep), *request.counts]
+    inputs = [checkpoint.folder, *corpus.paths, *map(str, request.keep), *request.counts]
     outputs = [request.save_counts, request.plot, None if request.only_count else request.output]
     for index, output in enumerate(outputs):
         check_output_file(output, [*inputs, *outputs[:index]], checkpoint.folder)
     if generation:
         check_output(generation.answers, inputs, checkpoint.folder)
 
-    pins = _pins(checkpoint, vocabulary, request)
+    pieces = Pieces(vocabulary) if request.trim else None
+    pins = _pins(checkpoint, vocabulary, request, pieces)
     least, most = len(set().union(*pins.values())), len(vocabulary.pieces)
     if request.size is not None and not least <= request.size <= most:
         raise SurgeryError(
@@ -218,7 +233,7 @@ def _plan(checkpoint: Checkpoint, request: _Request, reading: ReadOptions, gener
     names = [source.name for counts in saved_counts for source in counts.sources]
     names += [source.name for source in corpus.sources]
     weights = _weights(list(dict.fromkeys(names)), request.weights)
-    return _Plan(request, generation, checkpoint, corpus, saved_counts, weights, pins)
+    return _Plan(request, generation, checkpoint, corpus, saved_counts, weights, pins, pieces)
 
 
 def _carry_out(plan: _Plan) -> KeepsetResult:
@@ -227,7 +242,7 @@ def _carry_out(plan: _Plan) -> KeepsetResult:
     new_counts = (
         [count(corpus, request.holdout, request.max_tokens, plan.corpus.options.shard)] if corpus.sources else []
     )
-    counts = merge([*plan.saved_counts, *new_counts])
+    counts = merge([*plan.saved_counts, *new_counts] or [Counts(vocabulary.fingerprint, request.holdout, [])])
     counts_file = None
     if request.save_counts is not None:
         counts_file = str(request.save_counts)
@@ -237,14 +252,14 @@ def _carry_out(plan: _Plan) -> KeepsetResult:
     result = KeepsetResult(vocabulary.size, summaries, warnings + corpus.warnings(), counts_file)
     if request.only_count:
         return result
-    return _write_keepset(plan, rank_vocabulary(vocabulary, counts, plan.weights, plan.pins), result)
+    return _write_keepset(plan, rank_vocabulary(vocabulary, counts, plan.weights, plan.pins, plan.pieces), result)
 
 
 def _corpus_to_count(plan: _Plan) -> tuple[Corpus, list[str]]:
     """The corpus itself; or with --generate the answers to its prompts, and the warnings of getting them."""
     generation, prompts = plan.generation, plan.corpus
     if generation is None:
-        return plan.corpus, []
+        return plan.corpus, plan.checkpoint.warnings if is_gguf(plan.checkpoint.name) else []
     answerer: Answerer
     if generation.server:
         server = Server(generation.server, generation.served_model)
@@ -270,8 +285,9 @@ def _write_keepset(plan: _Plan, ranked: Ranked, result: KeepsetResult) -> Keepse
     estimates = []
     if request.draft_tokens and curves:
         estimates = estimate_acceptance(curves.at(size), request.draft_tokens, request.acceptance or DEFAULT_ACCEPTANCE)
-    gate_warnings = [] if request.draft_tokens else ranked.gate_warnings(size)  # A drafter has no gates.
-    totals = np.sum([source.tokens for source in ranked.counts.sources], axis=0)
+    # A drafter has no gates, and those of a trimmed model do not follow from coverage.
+    gate_warnings = [] if request.draft_tokens or request.trim else ranked.gate_warnings(size)
+    totals = sum((source.tokens for source in ranked.counts.sources), np.zeros((2, ranked.vocabulary.size), np.int64))
     return replace(
         result,
         output=str(Path(request.output)),
@@ -295,7 +311,8 @@ def _choose_size(request: _Request, ranked: Ranked) -> int:
         )
     if request.size is not None:
         return request.size
-    assert ranked.curves is not None and request.coverage is not None
+    if ranked.curves is None or request.coverage is None:  # Only scripts were asked for.
+        return ranked.pinned
     return ranked.curves.smallest_size(request.coverage, ranked.pinned)
 
 
@@ -306,10 +323,19 @@ def _parse_shard(shard: str | None) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _pins(checkpoint: Checkpoint, vocabulary: Vocabulary, request: _Request) -> dict[str, set[int]]:
+def _pins(
+    checkpoint: Checkpoint, vocabulary: Vocabulary, request: _Request, pieces: Pieces | None
+) -> dict[str, set[int]]:
     by_script = {f"script:{script}": script_tokens(script, vocabulary) for script in request.keep_scripts}
-    named = named_tokens(request.keep, vocabulary)
-    return {**required_tokens(checkpoint, vocabulary), "user": named, **by_script}
+    if request.only_scripts:
+        by_script["script:Common"] = common_tokens(vocabulary)
+    asked = {"user": named_tokens(request.keep, vocabulary), **by_script}
+    if pieces is None:
+        return {**required_tokens(checkpoint, vocabulary), **asked}
+    required = required_for_trimming(checkpoint, vocabulary, pieces)
+    pins = {**{reason: tokens & vocabulary.pieces.keys() for reason, tokens in required.items()}, **asked}
+    pinned = set().union(*pins.values())
+    return {**pins, "piece": set(pieces.closed(pinned)) - pinned}
 
 
 def _weights(names: list[str], given: Mapping[str, float]) -> dict[str, float]:

@@ -22,6 +22,7 @@ from logitsurgery.surgery.compare.result import ComparedHead, CompareResult, rec
 from logitsurgery.surgery.compare.speed import Speeds, measure_speeds
 from logitsurgery.surgery.compare.table import Table
 from logitsurgery.surgery.compare.text import Workload, read_workload
+from logitsurgery.surgery.compare.trimmed import TrimmedModel, plan_trimmed_models, score_trimmed_models
 from logitsurgery.surgery.corpus.corpus import Specs, as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.rescue import rescue_settings
@@ -37,6 +38,7 @@ from logitsurgery.surgery.scoring.gates import Limits
 from logitsurgery.surgery.scoring.scores import FullLogits, run_body
 from logitsurgery.surgery.scoring.tested import Tested, today
 from logitsurgery.surgery.scoring.texts import TextOptions
+from logitsurgery.surgery.scoring.trimmed import TrimmedQuality
 
 
 def compare(
@@ -53,15 +55,20 @@ def compare(
     max_lost_mass: float = 0.01,
     max_kl: float = 0.02,
     max_copy_misses: float | None = None,
+    max_bits_growth: float = 0.10,
+    max_token_growth: float = 0.10,
+    max_shattered: float = 0.02,
     report: PathLike | None = None,
     device: str | None = None,
     dtype: str | None = None,
     trust_remote_code: bool = False,
 ) -> CompareResult:
-    """Compare the full head with rescue, pruning (given a `corpus`) and quantization. No checkpoint is written."""
+    """Compare the full head with rescue, quantization and, given a `corpus`, pruning and trimming."""
     reading = ReadOptions(fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding)
     text = TextOptions(corpus, max_tokens, reading, prompts=0, always_built_in=True)
-    limits = Limits(min_agreement, max_lost_mass, max_kl, max_copy_misses=max_copy_misses)
+    limits = Limits(
+        min_agreement, max_lost_mass, max_kl, False, max_copy_misses, max_bits_growth, max_token_growth, max_shattered
+    )
     placement = Placement.choose(device, dtype)
     is_read_once = any(os.fspath(spec) == "-" or is_stream(spec) for spec in as_list(corpus))
     refuse_any(
@@ -90,6 +97,7 @@ class _Plan:
     workload: Workload
     sizes: Sequence[int]  # The user asked for these K. If there are none, a few are chosen.
     schemes: list[Scheme]
+    trimmed: list[TrimmedModel]
     commands: CommandLines
     placement: Placement
     times_as_stored: bool  # Engines serve a model in its own dtype, though a CPU scores it faster in float32.
@@ -118,9 +126,13 @@ def _plan(
         )
     head.check_finite(range(len(head)), range(len(head)), name)
     schemes, left_out = _schemes(checkpoint, head.layout.hidden_size)
+    trimmed: list[TrimmedModel] = []
+    if workload.keepset:
+        trimmed, refused = plan_trimmed_models(checkpoint, vocabulary, workload.keepset, sizes)
+        left_out += refused
     return _Plan(
         checkpoint=checkpoint, head=head, vocabulary=vocabulary, workload=workload, sizes=sizes, schemes=schemes,
-        commands=commands, placement=placement, times_as_stored=times_as_stored,
+        trimmed=trimmed, commands=commands, placement=placement, times_as_stored=times_as_stored,
         warnings=[*checkpoint.warnings, *workload.warnings, *left_out],
     )  # fmt: skip
 
@@ -142,11 +154,10 @@ def _schemes(checkpoint: Checkpoint, hidden_size: int) -> tuple[list[Scheme], li
 
 def _carry_out(plan: _Plan) -> CompareResult:
     checkpoint, text, cost = plan.checkpoint, plan.workload.text, StepCost.of(plan.checkpoint, plan.head)
-    logits, not_rescued = _run_body(plan)
-    scored = quality.score(logits, text, find_copied_values(text, plan.vocabulary), cost.vocab)
-    heads, speeds = _heads(plan, scored, cost)
+    scored, of_trimmed, not_rescued = _run_body(plan)
+    heads, speeds = _heads(plan, scored, of_trimmed, cost)
     recommended, reason = recommend(heads, plan.commands.limits.max_copy_misses)
-    positions, dtype = int(text.gated.sum()), str(logits.hidden.dtype).removeprefix("torch.")
+    positions, dtype = int(text.gated.sum()), str(scored.logits.hidden.dtype).removeprefix("torch.")
     warnings = [*plan.warnings, *not_rescued, *few_positions(positions)]
     if scored.of_rescue and speeds.screen_bytes is None:
         warnings.append("On this machine rescue is no faster than the full head, so it would step aside.")
@@ -164,15 +175,20 @@ def _carry_out(plan: _Plan) -> CompareResult:
     )
 
 
-def _run_body(plan: _Plan) -> tuple[FullLogits, list[str]]:
+def _run_body(plan: _Plan) -> tuple[quality.Scored, list[TrimmedQuality], list[str]]:
     """Only the head outlives this call. The warning says why it is not rescued, if it is not."""
     runner = Runner(plan.checkpoint, plan.placement, rescue_settings(plan.checkpoint, True, None))
-    logits = FullLogits(run_body(runner, plan.workload.text.windows, "Running the model"), runner.head, runner.device)
+    text, vocabulary = plan.workload.text, plan.vocabulary
+    logits = FullLogits(run_body(runner, text.windows, "Running the model"), runner.head, runner.device)
+    scored = quality.score(logits, text, find_copied_values(text, vocabulary), vocabulary.size)
+    of_trimmed = score_trimmed_models(runner, plan.checkpoint, vocabulary, scored, plan.trimmed)
     reason = runner.not_rescued_because
-    return logits, [f"Rescue is not offered, because {reason}."] if reason else []
+    return scored, of_trimmed, [f"Rescue is not offered, because {reason}."] if reason else []
 
 
-def _heads(plan: _Plan, scored: quality.Scored, cost: StepCost) -> tuple[list[ComparedHead], Speeds]:
+def _heads(
+    plan: _Plan, scored: quality.Scored, of_trimmed: list[TrimmedQuality], cost: StepCost
+) -> tuple[list[ComparedHead], Speeds]:
     keepset, limits, head = plan.workload.keepset, plan.commands.limits, scored.logits.head
     stored_dtype = DTYPES[plan.head.weight.dtype]
     pruned, keepsets = {}, []
@@ -185,12 +201,23 @@ def _heads(plan: _Plan, scored: quality.Scored, cost: StepCost) -> tuple[list[Co
 
     gc.collect()  # The body is freed before the heads are built.
     weight = head.module.weight.detach().to(stored_dtype if plan.times_as_stored else head.module.weight.dtype)
-    speeds = measure_speeds(weight, head.transform, scored.logits.hidden, keepsets)
-    table = Table(cost=cost, tied=plan.head.layout.tied, speeds=speeds, limits=limits, commands=plan.commands)
+    speeds = measure_speeds(
+        weight, head.transform, scored.logits.hidden, keepsets, [model.ids.kept for model in plan.trimmed]
+    )
+    stored_bytes = sum(tensor.nbytes for tensor in plan.checkpoint.tensors.values())
+    table = Table(
+        cost=cost,
+        stored_bytes=stored_bytes,
+        tied=plan.head.layout.tied,
+        speeds=speeds,
+        limits=limits,
+        commands=plan.commands,
+    )
     heads = [table.full(quality.of_full(scored))]
     if scored.of_rescue:
         heads.append(table.rescue(quality.of_rescue(scored)))
     heads += [table.pruned(size, found) for size, found in pruned.items()]
+    heads += [table.trimmed(model, found) for model, found in zip(plan.trimmed, of_trimmed, strict=True)]
     return heads + [table.quantized(scheme, found) for scheme, found in quantized.items()], speeds
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logitsurgery.errors import refuse_any
-from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import open_model
 from logitsurgery.surgery.checkpoint.origin import open_original
+from logitsurgery.surgery.checkpoint.trim_map import read_trim_map
 from logitsurgery.surgery.corpus.corpus import Specs, as_list
 from logitsurgery.surgery.evaluate.harness import HarnessOptions, load_tasks, run_tasks
 from logitsurgery.surgery.evaluate.paired import TaskResult, compare_task
@@ -22,7 +24,7 @@ class EvaluateResult(Readable):
     passed: bool  # No metric shows a significant loss.
     candidate: str
     reference: str
-    kind: str  # The candidate's head is "rescue", "pruned" if it drops tokens, or else "other".
+    kind: str  # The candidate's head is "rescue", "pruned" if it drops tokens, "trimmed", or else "other".
     tasks: list[TaskResult]
     screened_steps: int  # So many of the candidate's decode steps went through rescue's screen.
     warnings: list[str]
@@ -57,7 +59,7 @@ def evaluate(
         limit=limit, num_fewshot=num_fewshot, max_new_tokens=max_new_tokens, batch_size=batch_size,
         chat_template=chat_template, placement=Placement.choose(device, dtype),
     )  # fmt: skip
-    checkpoint = open_checkpoint(candidate, trust_remote_code).with_weights()
+    checkpoint = open_model(candidate, trust_remote_code).with_weights()
     settings = rescue_settings(checkpoint, rescue, exact_top)
     original = _original(checkpoint, reference, rescue)
     check_output(cache, names, original.folder)
@@ -65,7 +67,7 @@ def evaluate(
 
     before = run_tasks(original, loaded, options, cache=None if cache is None else Path(cache))
     after = run_tasks(checkpoint, loaded, options, settings)
-    kind = "rescue" if settings else _kind_without_rescue(checkpoint)
+    kind = _kind(checkpoint, original, settings is not None)
     results = [compare_task(name, task, before, after, kind) for name, task in loaded.by_name.items()]
     passed = not any(metric.significant_loss for task in results for metric in task.metrics)
     warnings = [*checkpoint.warnings, *_warnings(results)]
@@ -74,11 +76,15 @@ def evaluate(
 
 def _original(checkpoint: Checkpoint, reference: PathLike | None, rescue: bool) -> Checkpoint:
     if reference is not None:
-        return open_checkpoint(reference, checkpoint.trust_remote_code).with_weights()
+        return open_model(reference, checkpoint.trust_remote_code).with_weights()
     return checkpoint if rescue and checkpoint.marker is None else open_original(checkpoint)
 
 
-def _kind_without_rescue(checkpoint: Checkpoint) -> str:
+def _kind(checkpoint: Checkpoint, original: Checkpoint, is_rescued: bool) -> str:
+    if read_trim_map(checkpoint) and checkpoint.vocab_size != original.vocab_size:
+        return "trimmed"
+    if is_rescued:
+        return "rescue"
     return "pruned" if checkpoint.marker and checkpoint.marker.drops_tokens else "other"
 
 

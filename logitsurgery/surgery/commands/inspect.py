@@ -170,7 +170,7 @@ def _inspect_gguf(path: Path, batch: int) -> InspectResult:
     model = open_gguf(path)
     if model.head is None:
         raise SurgeryError(f"{path} has no output head. Name a language model, not an adapter or a projector.")
-    head, kind = _HeadSize(*shape_of(model.head), model.head.n_bytes, batch), model.head.tensor_type.name
+    head, kind = _HeadSize(*shape_of(model.head), model.head.content.nbytes, batch), model.head.kind.name
     body = model.body_bytes(batch)
     share, warnings = head.nbytes / (body + head.nbytes), []
     verdict, rescued = _worth(share), head.rescued_bytes(0) if batch <= _LLAMA_CPP_STATES else head.nbytes

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.surgery.checkpoint.drafter import find_drafter
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, is_gguf, open_model
 from logitsurgery.surgery.corpus.corpus import Specs, as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
@@ -22,6 +23,7 @@ from logitsurgery.surgery.verify.runs.checkpoint import verify_checkpoint
 from logitsurgery.surgery.verify.runs.drafter import verify_drafter
 from logitsurgery.surgery.verify.runs.request import Request
 from logitsurgery.surgery.verify.runs.server import ServerOptions, verify_server
+from logitsurgery.surgery.verify.runs.trimmed import compares_with_untrimmed, served_trimmed_model, verify_trimmed
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 _MISSED_SHOWN = 50
@@ -43,6 +45,9 @@ def verify(
     max_lost_mass: float = 0.01,
     max_kl: float = 0.02,
     max_copy_misses: float | None = None,
+    max_bits_growth: float = 0.10,
+    max_token_growth: float = 0.10,
+    max_shattered: float = 0.02,
     listed_only: bool = False,
     prompts: int = 4,
     new_tokens: int = 32,
@@ -63,7 +68,16 @@ def verify(
     request = Request(
         reference=_named(reference),
         text=TextOptions(corpus, max_tokens, reading, prompts, new_tokens),
-        limits=Limits(min_agreement, max_lost_mass, max_kl, listed_only, max_copy_misses),
+        limits=Limits(
+            min_agreement,
+            max_lost_mass,
+            max_kl,
+            listed_only,
+            max_copy_misses,
+            max_bits_growth,
+            max_token_growth,
+            max_shattered,
+        ),
         placement=Placement.choose(device, dtype),
         trust_remote_code=trust_remote_code,
         outputs=(report, save_missed),
@@ -73,7 +87,7 @@ def verify(
     try:
         if is_url(name):
             options = replace(options, decode_steps=decode_steps or rescue)
-            result = verify_server(request, Server(name, served_model), options)
+            result = _verify_served(request, Server(name, served_model), options)
         else:
             result = _verify_local(request, name, rescue, exact_top)
     except CannotRun as error:
@@ -87,20 +101,43 @@ def _named(path: PathLike | None) -> str | None:
 
 def _check(name: str, request: Request, options: ServerOptions, served_model: str | None) -> None:
     refuse_any(
-        (is_url(request.reference), "--reference takes a model or a file. Store a server's with the record command."),
         (
             not is_url(name) and (options.keepset or options.decode_steps or served_model),
             "--keepset, --decode-steps and --served-model are for a URL. A checkpoint holds its own keepset.",
         ),
         (options.top < 1, f"--top {options.top} must be 1 or more."),
     )
-    inputs = [*as_list(request.text.corpus), request.reference, options.keepset]
+    inputs = [*as_list(request.text.corpus), request.reference, options.keepset, name if is_gguf(name) else None]
     for index, output in enumerate(request.outputs):
         check_output_file(output, [*inputs, *request.outputs[:index]], name)
 
 
+def _verify_served(request: Request, server: Server, options: ServerOptions) -> VerifyResult:
+    model = served_trimmed_model(request, server, options.keepset)
+    if model and compares_with_untrimmed(request, model, options.decode_steps):
+        return verify_trimmed(request, model, server)
+    _refuse_served_reference(request)
+    return verify_server(request, server, options)
+
+
+def _refuse_served_reference(request: Request) -> None:
+    if is_url(request.reference):
+        raise SurgeryError(
+            "--reference takes a model or a file. Store a server's with the record command. Only a trimmed model is "
+            "compared with a server, and if it is served too, --keepset names it."
+        )
+
+
 def _verify_local(request: Request, name: str, rescue: bool, exact_top: int | None) -> VerifyResult:
-    checkpoint = request.open(name).with_weights()
+    checkpoint = open_model(name, request.trust_remote_code).with_weights()
+    if compares_with_untrimmed(request, checkpoint, rescue):
+        refuse_any((rescue or exact_top is not None, "Verify trimming and rescue apart: give --rescue no --reference."))
+        return verify_trimmed(request, checkpoint, None)
+    _refuse_served_reference(request)
+    if isinstance(checkpoint, GgufCheckpoint):
+        raise SurgeryError(
+            f"{name} holds GGUF weights. verify takes such a file only if it was trimmed, and no --rescue."
+        )
     drafter = find_drafter(checkpoint)
     if drafter is None:
         return verify_checkpoint(request, checkpoint, rescue, exact_top)

@@ -24,10 +24,11 @@ class CommandLines:
         make = self._command("prune", self.model, *flags, "--keep-all", "-o", output)
         return make, self._verify(output, *self._corpus_flags())
 
-    def pruned(self, size: int) -> tuple[str, str]:
-        keepset, output = new_output(self.model, f"{size}.json"), new_output(self.model, str(size))
-        build = self._command("build-keepset", self.model, *self._corpus_flags(), "--size", size, "-o", keepset)
-        prune = self._command("prune", self.model, "--keepset", keepset, "-o", output)
+    def pruned(self, size: int, trim: bool = False) -> tuple[str, str]:
+        name, flags = (f"trimmed-{size}", ["--trim"]) if trim else (str(size), [])
+        keepset, output = new_output(self.model, f"{name}.json"), new_output(self.model, name)
+        build = self._command("build-keepset", self.model, *self._corpus_flags(), *flags, "--size", size, "-o", keepset)
+        prune = self._command("prune", self.model, *flags, "--keepset", keepset, "-o", output)
         return f"{build} && {prune}", self._verify(output)
 
     def _verify(self, output: str, *flags: object) -> str:

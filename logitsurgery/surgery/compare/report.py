@@ -10,20 +10,39 @@ from logitsurgery.surgery.io.pages import write_page
 from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.scoring.display import facts, number
 
-HEADER = ("Head", "top-1", "lost mass", "KL kept", "copy misses", "head speed", "decoding", "memory", "verdict")
+HEADER = (
+    "Head",
+    "top-1",
+    "lost mass",
+    "KL kept",
+    "bits/byte",
+    "tokens",
+    "copy misses",
+    "head speed",
+    "decoding",
+    "memory",
+    "size",
+    "verdict",
+)
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 16, 300  # These are the edges of the plot's frame.
 _LINE_HEIGHT = 13
+_TRIMMED_NOTE = (
+    "A trimmed model cuts text into more tokens. So its top-1 covers the tokens that are cut alike, its copy misses "
+    "come from free answers, and its gates are on the growth in bits per byte and in tokens."
+)
 
 
 def cells(head: ComparedHead) -> list[str]:
-    figures = ("top1_agreement", "lost_mass", "kl_kept", "copy_miss_rate")
+    figures = ("top1_agreement", "lost_mass", "kl_kept", "bits_growth", "token_growth", "copy_miss_rate")
+    blank = ("lost_mass", "kl_kept") if head.kind == "trimmed" else ("bits_growth", "token_growth")
     speed = f"{head.head_speedup:.2f}x" if head.measured else f"est. {head.head_speedup:.2f}x"
     return [
         head.name,
-        *(number(name, getattr(head, name)) for name in figures),
+        *("" if name in blank else number(name, getattr(head, name)) for name in figures),
         speed,
         f"{head.decode_speedup:.2f}x",
         f"{head.added_bytes / 1e6:+,.1f} MB",
+        f"{head.stored_bytes / 1e6:,.1f} MB",
         "pass" if head.passed else "FAIL",
     ]
 
@@ -35,8 +54,9 @@ def notes(result: CompareResult) -> list[str]:
         "head can't copy from a prompt as the original does. Quantized heads are not calibrated.",
         f"Head speed is for one sequence, against the fastest dense product ({result.baseline}) on {result.hardware}. "
         'Where it says "est.", the head could not be timed here, and the figure is the most that its bytes allow.',
-        f"Decoding is an estimate: the head is {result.head_share:.0%} of the bytes that a step reads. Memory is the "
-        "change from the original model.",
+        f"Decoding is an estimate of text per second: the head is {result.head_share:.0%} of the bytes that a step "
+        "reads. Memory is the change from the original model, and size is the checkpoint's.",
+        *([_TRIMMED_NOTE] if any(head.kind == "trimmed" for head in result.heads) else []),
     ]
 
 
@@ -50,7 +70,7 @@ def write_report(result: CompareResult, path: Path, private: Iterable[PathLike])
 def _plot(result: CompareResult) -> dict[str, Any]:
     """Coordinates for agreement against the gain in decoding."""
     heads = [(head, head.top1_agreement or 0) for head in result.heads]
-    gate = result.choice.gates[0].limit or 0
+    gate = result.heads[0].gates[0].limit or 0
     floor = math.floor(20 * min(0.95, gate, *(agreement for _, agreement in heads))) / 20
     speeds = [head.decode_speedup for head in result.heads]
     slowest, fastest = math.floor(20 * min(speeds)) / 20, math.floor(20 * max(speeds) + 1) / 20

@@ -22,12 +22,16 @@ class ComparedHead:
     measured: bool  # If not, this machine has no kernel for it, and `head_speedup` is the ratio of the bytes.
     lost_mass: float | None
     kl_kept: float | None
-    kind: str  # This is "full", "rescue", "pruned" or "quantized".
+    kind: str  # This is "full", "rescue", "pruned", "trimmed" or "quantized".
     rows: int
     added_bytes: int  # The model takes so much more memory than the original, or less if this is negative.
     gates: list[Gate]
     command: str | None  # This makes the checkpoint. The full head needs none.
     verify_command: str | None
+    stored_bytes: int = 0  # The checkpoint's tensors take so many bytes.
+    # A trimmed model needs more tokens for the same text, and its `decode_speedup` counts text.
+    token_growth: float | None = None
+    bits_growth: float | None = None
 
     @property
     def same_answers(self) -> bool:

@@ -29,8 +29,18 @@ def pruned_name(size: int) -> str:
     return f"pruned-{size}"
 
 
+def trimmed_name(size: int) -> str:
+    return f"trimmed-{size}"
+
+
 @torch.inference_mode()
-def measure_speeds(weight: Tensor, transform: Transform, hidden: Tensor, keepsets: Sequence[Sequence[int]]) -> Speeds:
+def measure_speeds(
+    weight: Tensor,
+    transform: Transform,
+    hidden: Tensor,
+    keepsets: Sequence[Sequence[int]],
+    trimmed: Sequence[Sequence[int]],
+) -> Speeds:
     """`weight` has the dtype to time in. `hidden` holds real states, since rescue's time depends on them."""
     contenders = build_contenders(weight, (0,), transform)
     heads = {"full": contenders.heads["full"], "w4a16": contenders.heads["int4"]}
@@ -40,6 +50,7 @@ def measure_speeds(weight: Tensor, transform: Transform, hidden: Tensor, keepset
     if weight.is_cpu and weight.shape[1] % 64 == 0:
         heads["w8a16"] = _int8_product(weight)
     heads |= {pruned_name(len(ids)): _pruned_product(weight, ids) for ids in keepsets}
+    heads |= {trimmed_name(len(ids)): FastestDense(weight[list(ids)]) for ids in trimmed}
     order = torch.randperm(len(hidden), generator=torch.Generator().manual_seed(0))
     states = hidden[order[:STATES]].to(weight.device, weight.dtype)
     timings = list(time_heads(replace(contenders, heads=heads), states, [1], _SECONDS))

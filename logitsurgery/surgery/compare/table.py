@@ -1,6 +1,6 @@
 """Puts each head's quality, speed, memory and commands together into the rows of `compare`'s table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.schemes import Scheme
@@ -8,13 +8,16 @@ from logitsurgery.surgery.checkpoint.step_cost import StepCost
 from logitsurgery.surgery.compare.command_lines import CommandLines
 from logitsurgery.surgery.compare.quality import Quality
 from logitsurgery.surgery.compare.result import ComparedHead
-from logitsurgery.surgery.compare.speed import Speeds, pruned_name
+from logitsurgery.surgery.compare.speed import Speeds, pruned_name, trimmed_name
+from logitsurgery.surgery.compare.trimmed import TrimmedModel
 from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.trimmed import TrimmedQuality
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
     cost: StepCost
+    stored_bytes: int  # These are the original's.
     tied: bool
     speeds: Speeds
     limits: Limits
@@ -33,6 +36,22 @@ class Table:
         read = size * self.cost.row
         return self._row(
             pruned_name(size), "pruned", quality, size, read, self._added(read), self.commands.pruned(size)
+        )
+
+    def trimmed(self, model: TrimmedModel, quality: TrimmedQuality) -> ComparedHead:
+        size, figures = len(model.ids.kept), quality.figures
+        row = self._row(
+            trimmed_name(size), "trimmed", Quality(figures, quality.copy_miss_rate), size, size * self.cost.row,
+            model.added_bytes, self.commands.pruned(size, trim=True),
+        )  # fmt: skip
+        gates = self.limits.judge_trimmed(quality.gated) + self.limits.judge_copies(quality.copy_miss_rate)
+        return replace(
+            row,
+            passed=all(gate.passed for gate in gates),
+            gates=gates,
+            decode_speedup=row.decode_speedup / (1 + (figures.token_growth or 0)),
+            token_growth=figures.token_growth,
+            bits_growth=figures.bits_growth,
         )
 
     def quantized(self, scheme: Scheme, quality: Quality) -> ComparedHead:
@@ -73,4 +92,5 @@ class Table:
             gates=gates,
             command=commands[0],
             verify_command=commands[1],
+            stored_bytes=self.stored_bytes + (0 if kind == "rescue" else round(added_bytes)),
         )

@@ -1,7 +1,7 @@
 """The one document type. Counting, calibration and verification all take it, so they agree on what counts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ class Document:
     counted: np.ndarray | None  # This marks the ids that the model would write. None means all of them.
     source: str
     key: int  # This is a hash of the record's content.
+    text: str | None = None  # The ids were cut from this, or are a window of those that were.
 
     @property
     def counted_ids(self) -> Sequence[int]:
@@ -54,7 +55,7 @@ class Document:
             mask[: first - begin] = False
             at = begin + int(np.flatnonzero(mask)[-1]) + 1
             mask = np.concatenate([np.zeros(len(start), bool), mask[: at - begin]])
-            window = Document(start + ids[begin:at], mask, self.source, self.key)
+            window = Document(start + ids[begin:at], mask, self.source, self.key, self.text)
             if window.positions:
                 yield window
 
@@ -62,7 +63,7 @@ class Document:
         if count >= len(self.positions):
             return self
         end = self.positions[count - 1] + 2
-        return Document(self.ids[:end], None if self.counted is None else self.counted[:end], self.source, self.key)
+        return replace(self, ids=self.ids[:end], counted=None if self.counted is None else self.counted[:end])
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def tokenize(batch: list[Untokenized], source: str, vocabulary: Vocabulary) -> l
     documents = []
     for item in batch:
         if isinstance(item.content, str):
-            documents.append(Document(next(fast).ids, None, source, item.key))
+            documents.append(Document(next(fast).ids, None, source, item.key, item.content))
         elif isinstance(item.content, Rendered):
             encoding = next(with_offsets)
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
@@ -114,7 +115,7 @@ def tokenize(batch: list[Untokenized], source: str, vocabulary: Vocabulary) -> l
             for start, end in item.content.spans:
                 # Some tokenizers trim a token's offsets of its spaces, down to nothing.
                 counted |= (ends > start) & ((starts < end) | (ends <= end))
-            documents.append(Document(encoding.ids, counted, source, item.key))
+            documents.append(Document(encoding.ids, counted, source, item.key, item.content.text))
         else:
             documents.append(item.content)
     if vocabulary.has_tokens_without_logit:
@@ -128,4 +129,4 @@ def _with_logits_only(document: Document, size: int) -> Document:
         return document
     ids = np.array(document.ids)
     counted = None if document.counted is None else document.counted[ids < size]
-    return Document(ids[ids < size].tolist(), counted, document.source, document.key)
+    return replace(document, ids=ids[ids < size].tolist(), counted=counted)

@@ -137,7 +137,7 @@ def _cache_key(checkpoint: Checkpoint, options: HarnessOptions) -> str:
     import torch
     import transformers
 
-    paths = [checkpoint.folder / name for name in checkpoint.files]
+    paths = [checkpoint.folder / name for name in checkpoint.files] or [checkpoint.folder]  # A GGUF is one file.
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
     versions = [library.__version__ for library in (lm_eval, torch, transformers)]
     identity = [files, versions, checkpoint.trust_remote_code, str(options)]

@@ -39,7 +39,7 @@ class TaskResult:
 
 
 def compare_task(name: str, task: Any, reference: Run, candidate: Run, kind: str) -> TaskResult:
-    """`kind` is the candidate's head: "rescue", "pruned" if it drops tokens, or else "other"."""
+    """`kind` is the candidate's head: "rescue", "pruned" if it drops tokens, "trimmed", or else "other"."""
     ours, theirs = (sorted(run.samples[name], key=lambda one: one["doc_id"]) for run in (reference, candidate))
     output_type, metrics = task.get_config("output_type"), []
     for filter_name in dict.fromkeys(sample["filter"] for sample in ours):

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from logitsurgery.errors import SurgeryError
+
 DROPPED = -9999.0  # JSON has no -inf, so vLLM sends this for a dropped token.
 
 Logprobs = dict[int, float]
@@ -86,8 +88,39 @@ class SglangApi:
         return {int(token): DROPPED if value is None else max(DROPPED, float(value)) for value, token, *_ in entries}
 
 
-def api_for(entry: dict[str, Any]) -> VllmApi | SglangApi:
+class LlamaApi:
+    """llama-server's own /completion. It gives logprobs only for the token that follows a prompt."""
+
+    reserved_tokens = 0
+
+    def prompt_logprobs(self, ids: Sequence[int], top: int) -> Call:
+        raise SurgeryError(
+            "llama-server gives no logprobs for a prompt, so it can be verified only with a trimmed model. Name the "
+            "trimmed file that it serves with --keepset."
+        )
+
+    def next_logprobs(self, prompts: Prompts, top: int) -> Call:
+        def read(reply: Any) -> Logprobs:
+            listed = reply["completion_probabilities"][0]["top_logprobs"]
+            return {int(entry["id"]): max(DROPPED, float(entry["logprob"])) for entry in listed}
+
+        # The server lists nothing for a token that ends inside a character, so it is made to write a plain one.
+        return self._call(prompts, {"n_predict": 1, "n_probs": top, "logit_bias": [["a", 1000]]}, read)
+
+    def greedy(self, prompts: Prompts, limit: int, stop_ids: Sequence[int]) -> Call:
+        return self._call(prompts, {"n_predict": limit, "return_tokens": True}, lambda reply: list(reply["tokens"]))
+
+    def _call(self, prompts: Prompts, options: dict[str, Any], read: Callable[[Any], Any]) -> Call:
+        def read_each(replies: Any) -> list[Any]:
+            replies = replies if isinstance(replies, list) else [replies]
+            return [read(reply) for reply in sorted(replies, key=lambda reply: reply["index"])]
+
+        body = {"prompt": [list(prompt) for prompt in prompts], "temperature": 0, "repeat_penalty": 1.0}
+        return Call("/completion", {**body, **options, "cache_prompt": True}, read_each)
+
+
+def api_for(entry: dict[str, Any]) -> VllmApi | SglangApi | LlamaApi:
     """`entry` is the model's entry in the reply of /v1/models."""
     if entry.get("owned_by") == "sglang":
         return SglangApi(entry["id"] if entry.get("parent") else None)
-    return VllmApi()
+    return LlamaApi() if entry.get("owned_by") == "llamacpp" else VllmApi()

@@ -17,6 +17,8 @@ from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.transformers_adapter import load_model
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint
+from logitsurgery.surgery.inference.gguf_loading import load_gguf
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -72,6 +74,22 @@ class Head:
         return logits
 
 
+def _load(checkpoint: Checkpoint, placement: Placement) -> tuple[Any, set[str]]:
+    """The model, and the names of its weights that the checkpoint lacks."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        return load_gguf(checkpoint.gguf, placement.dtype, placement.device)
+    model, info = load_model(
+        checkpoint.folder,
+        rescue=False,
+        dtype=placement.dtype,
+        device_map={"": placement.device},
+        trust_remote_code=checkpoint.trust_remote_code,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    return model, info["missing_keys"]
+
+
 class _Reached(Exception):
     """Stops a forward pass at the head."""
 
@@ -81,19 +99,11 @@ class Runner:
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, rescue: RescueSettings | None = None) -> None:
         self.name, self.device = checkpoint.name, placement.device
-        folder = checkpoint.with_weights().folder
+        checkpoint = checkpoint.with_weights()
         with self._failures():
-            self.model, info = load_model(
-                folder,
-                rescue=False,
-                dtype=placement.dtype,
-                device_map={"": placement.device},
-                trust_remote_code=checkpoint.trust_remote_code,
-                use_safetensors=True,
-                output_loading_info=True,
-            )
-            if info["missing_keys"]:
-                raise CannotRun(f"transformers found no weights for {min(info['missing_keys'])} in {checkpoint.name}.")
+            self.model, missing = _load(checkpoint, placement)
+            if missing:
+                raise CannotRun(f"transformers found no weights for {min(missing)} in {checkpoint.name}.")
             transform = measure_transform(self.model)
             if transform is None:
                 raise CannotRun(f"{self.name} changes its logits after the head by more than a scale and a soft cap.")
@@ -134,7 +144,9 @@ class Runner:
         return seen[0]
 
     @torch.inference_mode()
-    def greedy(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: Sequence[int]) -> list[list[int]]:
+    def greedy(
+        self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: Sequence[int], banned: Sequence[int] = ()
+    ) -> list[list[int]]:
         """Continue a batch of prompts, each up to and including its stop token."""
         from transformers import GenerationConfig
 
@@ -144,7 +156,9 @@ class Runner:
         ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=self.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=self.device)
         # With a fresh config, the checkpoint's sampling settings and penalties do not apply.
-        self.model.generation_config = GenerationConfig(eos_token_id=list(stop_ids) or None, pad_token_id=0)
+        self.model.generation_config = GenerationConfig(
+            eos_token_id=list(stop_ids) or None, pad_token_id=0, suppress_tokens=list(banned) or None
+        )
         with self._failures():
             output = self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limit, do_sample=False)
         return [_through_first(row, stop_ids.__contains__) for row in output[:, width:].tolist()]

@@ -1,4 +1,4 @@
-"""The one client for a running server: vLLM, SGLang, or for chat anything with OpenAI's API."""
+"""The one client for a running server: vLLM, SGLang, llama-server, or for chat anything with OpenAI's API."""
 
 import ipaddress
 import math
@@ -15,13 +15,14 @@ import httpx
 import tenacity
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.inference.apis import DROPPED, Call, Logprobs, api_for
+from logitsurgery.surgery.inference.apis import DROPPED, Call, LlamaApi, Logprobs, api_for
 
 KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")  # The last is sent only if asked for.
 _PAUSES = (0.5, 1.0, 2.0)  # The client waits so many seconds before each retry.
 _LONGEST_PAUSE = 300.0  # A longer Retry-After is cut to this many seconds.
 _RETRIED = (408, 429, 500, 502, 503, 504)
 _BAD_REQUEST = (400, 413, 422)
+_LIST_LENGTHS = (100, 3000, 30_000, 1 << 20)  # llama-server is asked for longer lists until one has the token.
 _LEAST_TOP_LOGPROB = -15.0  # The likeliest of V tokens has at least 1 / V, and this is the log of 1 in 3 million.
 
 
@@ -61,7 +62,9 @@ class Server:
         self.was_named = served_model is not None  # If not, `model` is simply the server's first.
         self.root: str = models[self.model].get("root") or self.model  # The server loaded it from here.
         self._api = api_for(models[self.model])
-        length = models[self.model].get("max_model_len")
+        facts = models[self.model].get("meta") or {}  # Only llama-server gives these.
+        self.vocab_size: int | None = facts.get("n_vocab")
+        length = models[self.model].get("max_model_len") or facts.get("n_ctx")
         self.context: int | None = length - self._api.reserved_tokens if length else None
         # vLLM signs every reply with the first of the names under which it serves one model.
         self._names = [name for name, entry in models.items() if (entry.get("root") or name) == self.root]
@@ -72,12 +75,28 @@ class Server:
         return any(wanted in re.split(r"/|--", name.lower()) for name in (self.model, self.root))
 
     def tokenize(self, text: str) -> list[int]:
-        request = {"prompt": text, "add_special_tokens": False}
+        request = (
+            {"content": text} if isinstance(self._api, LlamaApi) else {"prompt": text, "add_special_tokens": False}
+        )
         return list(self._call("/tokenize", request, lambda reply: reply["tokens"]))
 
     def prompt_logprobs(self, ids: Sequence[int], top: int) -> list[Logprobs]:
         """For each of `ids[1:]`: its logprob, and those of the `top` likeliest tokens in its place."""
         return self._checked_logprobs(self._ask(self._api.prompt_logprobs(ids, top), len(ids) - 1))
+
+    def target_logprobs(self, ids: Sequence[int], positions: Sequence[int]) -> list[Logprobs]:
+        """At each of these positions: the logprobs of the likeliest token, and of the one that follows in `ids`."""
+        if not isinstance(self._api, LlamaApi):
+            every = self.prompt_logprobs(ids, 1)
+            return [every[position] for position in positions]
+        steps = []
+        for position in positions:
+            for top in _LIST_LENGTHS:
+                (step,) = self.next_logprobs([ids[: position + 1]], top)
+                if ids[position + 1] in step:
+                    break
+            steps.append(step)
+        return steps
 
     def next_logprobs(self, prompts: Sequence[Sequence[int]], top: int) -> list[Logprobs]:
         """The `top` likeliest tokens after each prompt, from a decode step."""
@@ -140,7 +159,7 @@ class Server:
             raise
         except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
             raise SurgeryError(
-                f"{self.url}{path} did not answer as a vLLM server or an SGLang server does ({error!r})."
+                f"{self.url}{path} did not answer as a vLLM server, an SGLang server or llama-server does ({error!r})."
             ) from error
 
     def _add_openai_key(self) -> bool:

@@ -1,6 +1,8 @@
 """What a keepset remembers of its making, so that `verify` can tell seen text and say which K would pass."""
 
 import base64
+import hashlib
+import json
 import os
 import zlib
 from dataclasses import dataclass, replace
@@ -14,6 +16,8 @@ import numpy as np
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import files_read, read_keepset
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint
+from logitsurgery.surgery.checkpoint.gguf_tokenizer import SPACE
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.options import ReadOptions
@@ -61,9 +65,49 @@ def folder_of(path: PathLike) -> Path:
     return Path(os.path.realpath(files_read(path)[0])).parent
 
 
+def describe_form(vocabulary: Vocabulary, count: int | None = None) -> dict[str, Any]:
+    """What a model's folder and its GGUF file share: the first `count` tokens, by default up to the last ordinary one.
+
+    The converter may pad or cut the end of a vocabulary, and it writes the spaces in added tokens otherwise.
+    """
+    if count is None:
+        count = max(vocabulary.pieces.keys() - vocabulary.tokenizer.added_tokens_decoder.keys()) + 1
+    pieces = [piece.replace(SPACE, " ") for token, piece in vocabulary.pieces.items() if token < count]
+    name = "gguf" if isinstance(vocabulary.checkpoint, GgufCheckpoint) else "folder"
+    return {"name": name, "tokens": count, "digest": hashlib.sha256(json.dumps(pieces).encode()).hexdigest()}
+
+
+def read_for(path: PathLike, vocab: int, vocabulary: Vocabulary) -> Keepset:
+    """Read a keepset that was built for this model, in this form or in the other."""
+    try:
+        return read_keepset(path, vocab, vocabulary)
+    except SurgeryError as refusal:
+        try:
+            keepset = read_keepset(path)
+            theirs = keepset.origin["form"]
+            ours = describe_form(vocabulary, theirs["tokens"])
+        except (SurgeryError, KeyError, TypeError):
+            raise refusal from None
+        if ours["name"] == theirs.get("name") or ours["digest"] != theirs.get("digest"):
+            raise
+    tokens = list(vocabulary.pieces)
+    ranking = ranking_of(keepset, keepset.full_vocab or vocab)
+    return Keepset(
+        tuple(np.intersect1d(keepset.keep_ids, tokens).tolist()),
+        vocab,
+        vocabulary.fingerprint,
+        {reason: np.intersect1d(ids, tokens).tolist() for reason, ids in keepset.pinned.items()},
+        {
+            **keepset.origin,
+            "ranking": pack(ranking[np.isin(ranking, tokens)], "<u4"),
+            "form": describe_form(vocabulary),
+        },
+    )
+
+
 def read_with_sources(path: PathLike, vocab: int, vocabulary: Vocabulary) -> Keepset:
     """Read a keepset whose sources can then be opened from any working directory."""
-    keepset = read_keepset(path, vocab, vocabulary)
+    keepset = read_for(path, vocab, vocabulary)
     return replace(keepset, origin=anchored(keepset.origin, folder_of(path)))
 
 

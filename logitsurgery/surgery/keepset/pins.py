@@ -105,7 +105,8 @@ def script_tokens(script: str, vocabulary: Vocabulary) -> set[int]:
         letter = regex.compile(rf"\p{{Script={script if regex.fullmatch('[A-Za-z_ ]+', script) else '?'}}}")
     except regex.error as error:
         raise SurgeryError(
-            f"--keep-script {script} is no Unicode script. Try Cyrillic, Greek, Arabic, Han, Hiragana or Hangul."
+            f"--keep-script {script} is no Unicode script. English and Spanish are written in Latin. Others are "
+            "Cyrillic, Greek, Arabic, Han, Hiragana and Hangul."
         ) from error
     spelled = vocabulary.bytes_of
     tokens = {token for token in spelled if letter.search(spelled[token].decode(errors="ignore"))}
@@ -114,3 +115,11 @@ def script_tokens(script: str, vocabulary: Vocabulary) -> set[int]:
     for encoding in vocabulary.backend.encode_batch_fast(texts, add_special_tokens=False):
         tokens.update(encoding.ids)
     return tokens & spelled.keys()
+
+
+def common_tokens(vocabulary: Vocabulary) -> set[int]:
+    """What text in any script needs too: tokens of only digits, spaces, punctuation, symbols and stray bytes."""
+    common = regex.compile(r"[\p{Script=Common}\p{Script=Inherited}]*")
+    return {
+        token for token, spelled in vocabulary.bytes_of.items() if common.fullmatch(spelled.decode(errors="ignore"))
+    }

@@ -11,6 +11,7 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.keepset import origin
 from logitsurgery.surgery.keepset.counts import HELD_OUT, USED, Counts, SourceCounts
 from logitsurgery.surgery.keepset.coverage import Curves, tokens_to_tell
+from logitsurgery.surgery.keepset.pieces import Pieces
 from logitsurgery.surgery.keepset.ranking import Evidence, Smoothing, rank, scores, tokenizer_prior
 
 FEWEST_DOCUMENTS = 20  # A smaller source can't spare any to hold out.
@@ -32,6 +33,7 @@ class Ranked:
     def keepset(self, size: int, model: str) -> Keepset:
         made_from = {
             "model": model,
+            "form": origin.describe_form(self.vocabulary),
             "smoothing": asdict(Smoothing()),
             "sources": [self._describe(source) for source in self.counts.sources],
             "ranking": origin.pack(self.ranking, "<u4"),
@@ -79,13 +81,21 @@ class Ranked:
 
 
 def rank_vocabulary(
-    vocabulary: Vocabulary, counts: Counts, weights: Mapping[str, float], pins: Mapping[str, set[int]]
+    vocabulary: Vocabulary,
+    counts: Counts,
+    weights: Mapping[str, float],
+    pins: Mapping[str, set[int]],
+    pieces: Pieces | None = None,
 ) -> Ranked:
+    """With `pieces`, each token comes after those that lead to it. With no counts, the tokenizer's prior decides."""
     evidence = [Evidence(one.tokens[USED], one.spread[USED], weights[one.name]) for one in counts.sources]
-    if not any(one.weight and one.tokens.any() for one in evidence):
+    if evidence and not any(one.weight and one.tokens.any() for one in evidence):
         raise SurgeryError("No source with a weight above 0 gave any tokens.")
     pinned = set().union(*pins.values())
-    ranking = rank(scores(evidence, tokenizer_prior(vocabulary), Smoothing()), list(vocabulary.pieces), pinned)
+    prior = tokenizer_prior(vocabulary)
+    ranking = rank(scores(evidence, prior, Smoothing()) if evidence else prior, list(vocabulary.pieces), pinned)
+    if pieces:
+        ranking = np.array(pieces.closed(ranking.tolist()))
     held_out = {one.name: one.tokens[HELD_OUT] for one in counts.sources if one.tokens[HELD_OUT].any()}
     curves = Curves.measure(ranking, held_out, dict(weights))
     return Ranked(vocabulary, counts, weights, pins, len(pinned), ranking, curves)

@@ -65,7 +65,7 @@ def _build_screens(path: Path, note: Path, cache: Path) -> list[Path]:
     files = {file: _stamp(file) for file in (*(str(part.absolute()) for part in model.parts), str(library_path()))}
     screens = {}
     for head in model.heads:
-        if head.tensor_type.name not in RESCUED_TYPES:
+        if head.kind.name not in RESCUED_TYPES:
             continue
         name = name_screen(head)
         screens[name] = shape_of(head)

@@ -36,10 +36,10 @@ def _library() -> Any:
 
 
 def name_screen(head: Any) -> str:
-    """The file name for the screen of a `gguf.ReaderTensor`. It depends on the tensor's type, shape and every byte."""
+    """The file name for the screen of a `GgufTensor`. It depends on the tensor's type, shape and every byte."""
     name = ctypes.create_string_buffer(_NAME_BYTES)
-    rows, kind = int(head.shape[1]), int(head.tensor_type)
-    _library().logitsurgery_name_screen(head.data.ctypes.data, head.n_bytes, kind, rows, name)
+    content = head.mapped()
+    _library().logitsurgery_name_screen(content.ctypes.data, content.nbytes, head.kind, head.shape[0], name)
     return name.value.decode()
 
 

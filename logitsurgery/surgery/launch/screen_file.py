@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from logitsurgery.runtime_patch.heads.building import building
 from logitsurgery.runtime_patch.kernels.basis import SAMPLED_ROWS
 from logitsurgery.runtime_patch.kernels.choose import KERNELS
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Encoder, build_screen
+from logitsurgery.surgery.checkpoint.gguf_file import GgufTensor
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_file
 from logitsurgery.surgery.launch.library import seal_screen
@@ -18,7 +20,7 @@ _LINE = 64  # The header takes this many bytes, and each part starts at a multip
 _CHUNK_ROWS = 16 * ROW_TILE
 
 
-def write_screen(head: gguf.ReaderTensor, path: Path) -> None:
+def write_screen(head: GgufTensor, path: Path) -> None:
     content = bytearray(_LINE)
     for pieces in _build(head):
         for piece in pieces:
@@ -29,9 +31,9 @@ def write_screen(head: gguf.ReaderTensor, path: Path) -> None:
         partial.write_bytes(content)
 
 
-def _build(head: gguf.ReaderTensor) -> list[tuple[Tensor, ...]]:
+def _build(head: GgufTensor) -> list[tuple[Tensor, ...]]:
     """Each of `Screen.tensors()` in pieces. Only one chunk of the head is dequantized at a time."""
-    count, chunks = len(head.data), []
+    count, chunks = head.shape[0], []
     with building(head.name, torch.device("cpu")), progress("Building the screen", "rows", count) as advance:
         encoder = Encoder(_rows(head, slice(None, None, -(-count // SAMPLED_ROWS))))
         for start in range(0, count, _CHUNK_ROWS):
@@ -41,5 +43,5 @@ def _build(head: gguf.ReaderTensor) -> list[tuple[Tensor, ...]]:
     return [*zip(encoder.basis.tensors()), *zip(*chunks, strict=True)]
 
 
-def _rows(head: gguf.ReaderTensor, some: slice) -> Tensor:
-    return torch.from_numpy(gguf.dequantize(head.data[some].copy(), head.tensor_type))
+def _rows(head: GgufTensor, some: slice) -> Tensor:
+    return torch.from_numpy(gguf.dequantize(np.array(head.mapped()[some]), head.kind))

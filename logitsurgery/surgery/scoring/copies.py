@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,14 @@ class CopiedValue:
     positions: list[int]  # These predict its tokens. They count through all the positions of the text.
 
 
+def copying_records() -> list[dict[str, Any]]:
+    """Each has a `prompt`, and the values that its answer has `copied` from that."""
+    return [record for record in map(json.loads, _FILE.read_bytes().splitlines()) if "copied" in record]
+
+
 def find_copied_values(text: Text, vocabulary: Vocabulary) -> list[CopiedValue]:
     """They are found by their spelling, so a recorded reference needs no more than its tokens."""
-    records = [json.loads(line) for line in _FILE.read_bytes().splitlines()]
-    prompt_of = {value: record["prompt"] for record in records for value in record.get("copied", ())}
+    prompt_of = {value: record["prompt"] for record in copying_records() for value in record["copied"]}
     values, first = [], 0
     for window in text.windows:
         if window.source == BUILT_IN + _FILE.stem:

@@ -3,6 +3,7 @@
 import math
 
 from logitsurgery.surgery.scoring.figures import Figures
+from logitsurgery.surgery.scoring.gates import Gate
 from logitsurgery.surgery.scoring.tested import Tested
 
 COLUMNS = {
@@ -11,8 +12,42 @@ COLUMNS = {
     "target_miss_rate": "target misses",
     "kl_kept": "KL kept",
 }
-GATES = {**COLUMNS, "inexact_positions": "positions with an inexact top k", "copy_miss_rate": "copied values missed"}
-_KINDS = {"rescue": "a rescued head", "full": "an unchanged head", "server": "a server", "drafter": "a drafter"}
+TRIMMED_COLUMNS = {
+    "reference_bits_per_byte": "bits/byte, source",
+    "bits_per_byte": "trimmed",
+    "bits_growth": "growth",
+    "token_growth": "tokens",
+    "cut_alike": "cut alike",
+    "top1_agreement": "top-1 agreement there",
+    "shattered": "shattered",
+}
+GATES = {
+    **COLUMNS,
+    "inexact_positions": "positions with an inexact top k",
+    "copy_miss_rate": "copied values missed",
+    "bits_growth": "growth in bits per byte",
+    "token_growth": "growth in tokens",
+    "shattered": "text in shattered documents",
+}
+_KINDS = {
+    "rescue": "a rescued head",
+    "full": "an unchanged head",
+    "server": "a server",
+    "drafter": "a drafter",
+    "trimmed": "a trimmed model",
+}
+
+
+def columns(tested: Tested) -> dict[str, str]:
+    return TRIMMED_COLUMNS if tested.kind == "trimmed" else COLUMNS
+
+
+def gate_title(gate: Gate) -> str:
+    return GATES[gate.figure] + (f" (worst in {gate.source})" if gate.source else "")
+
+
+def gate_value(gate: Gate, figures: Figures) -> str:
+    return figure(figures, gate.figure) if gate.source is None else number(gate.figure, gate.value)
 
 
 def number(name: str, value: float | None) -> str:
@@ -22,7 +57,9 @@ def number(name: str, value: float | None) -> str:
         return f"{value:.4f}"
     if name in ("inexact_positions", "rows_rescored"):
         return f"{value:,.0f}"
-    return f"{value:.2%}" if name in GATES else f"{value:.4g}"
+    if name.endswith("_growth"):
+        return f"{value:+.1%}"
+    return f"{value:.2%}" if name in GATES or name == "cut_alike" else f"{value:.4g}"
 
 
 def figure(figures: Figures, name: str) -> str:

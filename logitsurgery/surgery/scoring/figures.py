@@ -32,6 +32,13 @@ class Figures:
     bounds: dict[str, Range] = field(default_factory=dict)  # The stored or served lists leave this open.
     intervals: dict[str, Range] = field(default_factory=dict)  # These are 95% confidence intervals.
     kl_percentiles: dict[str, float | None] = field(default_factory=dict)
+    # The next six are known for a trimmed model. Its `top1_agreement` covers the tokens that both models cut alike.
+    reference_bits_per_byte: float | None = None
+    bits_per_byte: float | None = None
+    bits_growth: float | None = None
+    token_growth: float | None = None
+    cut_alike: float | None = None  # This share of the reference's tokens are the trimmed model's too.
+    shattered: float | None = None  # This share of them lie in documents that need far more tokens.
     # The rest cover only the positions whose target both models can emit.
     reference_perplexity: float | None = None
     perplexity: float | None = None
@@ -55,7 +62,8 @@ def summarise(at: Positions, documents: np.ndarray) -> Figures:
     kl = _bounds(at.kl_low, at.kl_high, at.kl_variance)
     series = {"top1_agreement": agrees, "lost_mass": at.lost_high, "kl_kept": at.kl_high, "target_miss_rate": missed}
     intervals = {
-        name: _interval(values, documents, 0, math.inf if name == "kl_kept" else 1) for name, values in series.items()
+        name: interval_by_document(values, documents, 0, math.inf if name == "kl_kept" else 1)
+        for name, values in series.items()
     }
 
     for name in ("top1_agreement", "target_miss_rate"):
@@ -73,7 +81,7 @@ def summarise(at: Positions, documents: np.ndarray) -> Figures:
             "rms_delta_p": float(np.sqrt(np.square(change).mean())),
         }
         for name, values in (("perplexity", -theirs), ("perplexity_ratio", ours - theirs)):
-            low, high = _interval(values, documents[both], -math.inf, math.inf)
+            low, high = interval_by_document(values, documents[both], -math.inf, math.inf)
             intervals[name] = (_exp(low), _exp(high))
     percentiles = np.percentile(at.kl_high, list(_PERCENTILES.values())) if kl[1] is not None else ()
     return Figures(
@@ -81,14 +89,14 @@ def summarise(at: Positions, documents: np.ndarray) -> Figures:
         documents=len(np.unique(documents)),
         top1_agreement=float(agrees.mean()),
         lost_mass=lost[1],
-        target_miss_rate=_finite(missed.mean()),
+        target_miss_rate=finite(missed.mean()),
         kl_kept=kl[1],
-        max_logit_error=_finite(at.logit_error.max()),
+        max_logit_error=finite(at.logit_error.max()),
         inexact_positions=None if np.isnan(at.inexact).any() else int(at.inexact.sum()),
-        rows_rescored=_finite(at.rescored.mean()),
+        rows_rescored=finite(at.rescored.mean()),
         bounds={"lost_mass": lost, "kl_kept": kl},
         intervals=intervals,
-        kl_percentiles=dict(zip(_PERCENTILES, map(_finite, percentiles), strict=False)),
+        kl_percentiles=dict(zip(_PERCENTILES, map(finite, percentiles), strict=False)),
         **text,
     )
 
@@ -99,7 +107,7 @@ def few_positions(positions: int) -> list[str]:
     return [f"{positions} positions are too few to trust a rate of one in a hundred."]
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
@@ -109,10 +117,10 @@ def _exp(value: float | None) -> float | None:
 
 def _bounds(low: np.ndarray, high: np.ndarray, variance: np.ndarray) -> Range:
     margin = _SIGMAS * math.sqrt(variance.sum()) / len(variance)
-    return _finite(np.maximum(low.mean() - margin, 0)), _finite(high.mean() + margin)
+    return finite(np.maximum(low.mean() - margin, 0)), finite(high.mean() + margin)
 
 
-def _interval(values: np.ndarray, documents: np.ndarray, least: float, most: float) -> Range:
+def interval_by_document(values: np.ndarray, documents: np.ndarray, least: float, most: float) -> Range:
     """Positions of one document are alike, so the spread is taken between documents."""
     _, index, sizes = np.unique(documents, return_inverse=True, return_counts=True)
     if len(sizes) < 2 or not np.isfinite(values).all():

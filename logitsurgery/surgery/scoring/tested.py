@@ -10,7 +10,7 @@ from logitsurgery import __version__
 class Tested:
     """None means unknown, or that it does not apply."""
 
-    kind: str  # This is "pruned", "rescue", "full", "server" or "drafter".
+    kind: str  # This is "pruned", "trimmed", "rescue", "full", "server" or "drafter".
     rows: int | None = None  # The head can emit so many tokens.
     full_vocab: int | None = None
     quantization: str | None = None

@@ -3,10 +3,16 @@
 from logitsurgery import __version__
 from logitsurgery.surgery.checkpoint.card import card_with_section
 from logitsurgery.surgery.checkpoint.origin import name_to_credit, revision_of
+from logitsurgery.surgery.checkpoint.trim_map import FILE as TRIM_MAP
 from logitsurgery.surgery.writers.plan import Made, Request, Summary
 
 _PLUGIN = "With `logitsurgery` installed beside the engine, where MODEL is this folder or its Hub id:"
 _SERVE = "```sh\nvllm serve MODEL\npython -m sglang.launch_server --model-path MODEL\n```"
+_NEW_IDS = (
+    "**Its token ids differ from the original's.** So drafters, adapters, `logit_bias` tables and stored token ids "
+    f"don't carry over. `{TRIM_MAP}` has each token's old id. llama.cpp's converter knows a tokenizer by its ids, so "
+    "for a GGUF file, trim the original's with the same keepset."
+)
 
 
 def model_card(request: Request, summary: Summary, made: Made, warnings: list[str]) -> bytes:
@@ -18,10 +24,12 @@ def model_card(request: Request, summary: Summary, made: Made, warnings: list[st
     if is_local:
         model = f"the local model `{name.rpartition('/')[2]}`" if name else "a model that it does not name"
     done, cost, serving = _describe(summary, made.calibration_tokens)
+    is_trimmed = summary.kind == "trimmed" or TRIM_MAP in checkpoint.files
     paragraphs = [
-        "# This model's output head was changed",
+        "# This model's vocabulary was trimmed" if is_trimmed else "# This model's output head was changed",
         f"logitsurgery {__version__} made this checkpoint from {model}. {done}",
         f"**What it costs.** {cost}",
+        *([_NEW_IDS] if is_trimmed else []),
         f"**How to serve it.** {serving}",
         *warnings,
         "The original's licence still applies. Its card follows, and any results there are the original's.",
@@ -40,6 +48,8 @@ def _describe(summary: Summary, calibration_tokens: int) -> tuple[str, str, str]
             "unlikely tokens are estimates.",
             f"Without logitsurgery it runs as the original does. {_PLUGIN}\n\n{_SERVE}",
         )
+    if summary.kind == "trimmed":
+        return _describe_trimmed(summary)
     if summary.kind == "drafter":
         return (
             f"This drafter's head has rows for {rows} tokens.",
@@ -62,3 +72,22 @@ def _describe(summary: Summary, calibration_tokens: int) -> tuple[str, str, str]
     if summary.kept < summary.full_vocab:
         serving += " llama.cpp and Ollama can't load it."
     return f"{done}, which takes it from {sizes}.", " ".join(cost), serving
+
+
+def _describe_trimmed(summary: Summary) -> tuple[str, str, str]:
+    done = (
+        f"Its tokenizer, embedding and head keep {summary.kept:,} of {summary.full_vocab:,} tokens, which takes "
+        f"{-summary.added_bytes / 1e6:,.1f} MB off its weights."
+    )
+    cost = (
+        "It can still spell any text. But text that needs a dropped token is cut into more, smaller ones, which is "
+        "slower and which the model reads and writes less well. A language that the keepset lacked suffers most. "
+        "`logitsurgery verify MODEL --corpus TEXT` measures that on your own text."
+    )
+    serving = f"It is an ordinary checkpoint, and needs no plugin. MODEL is this folder or its Hub id:\n\n{_SERVE}"
+    if summary.quantization:
+        done += f" Its head is quantized to {summary.quantization}, which changes the logits."
+        serving = f"{_PLUGIN}\n\n{_SERVE}\n\nStock vLLM and transformers load it too."
+    if summary.rescue_bytes:
+        done += " Where `logitsurgery` is installed, its config asks for a rescued head."
+    return done, cost, serving

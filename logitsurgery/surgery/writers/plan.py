@@ -13,6 +13,7 @@ from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.keepset.origin import read_for
 
 DEFAULT_KEEPSET = "keepset.json"
 
@@ -59,6 +60,7 @@ class Summary:
     head_bytes_after: int
     rescue_bytes: int = 0
     added_bytes: int
+    model_bytes: int | None = None  # A trimmed model's tensors take so many bytes.
     left_out: int = 0  # The ids of the keepset for which a drafter's head has no row.
 
 
@@ -79,6 +81,7 @@ class Plan:
     rewrite: Rewrite
     warnings: list[str]  # These are about this run, and may name the user's files.
     engine_limits: list[str] = field(default_factory=list)  # These hold wherever it is served, so its card has them.
+    new_files: list[str] = field(default_factory=list)  # These are written beside the config and the card.
 
     def make(self) -> Made:
         """The slow part, which reads the head's rows. A dry run leaves it out."""
@@ -86,19 +89,19 @@ class Plan:
 
 
 def load_keepset(
-    path: PathLike | None, checkpoint: Checkpoint, vocab: int
+    path: PathLike | None, checkpoint: Checkpoint, vocab: int, vocabulary: Vocabulary | None = None
 ) -> tuple[Keepset, Vocabulary | None, list[str]]:
     """The keepset, checked against the tokenizer of `checkpoint`. One that names no tokenizer can do without."""
     if path is None and not Path(DEFAULT_KEEPSET).exists():
         raise SurgeryError("There is no keepset.json here. Run `logitsurgery build-keepset` first, or pass --keepset.")
     path = DEFAULT_KEEPSET if path is None else path
     try:
-        vocabulary = load_vocabulary(checkpoint)
+        vocabulary = vocabulary or load_vocabulary(checkpoint)
     except SurgeryError as error:
         keepset = read_keepset(path, vocab)
         if keepset.fingerprint:
             raise
         return keepset, None, [f"The keepset was not checked against the tokenizer. {error}"]
-    keepset = read_keepset(path, vocab, vocabulary)
+    keepset = read_for(path, vocab, vocabulary)
     warnings = [] if keepset.fingerprint else [f"{path} names no tokenizer, so only its size could be checked."]
     return keepset, vocabulary, warnings

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -52,11 +53,10 @@ class PrunedPlan(Plan):
     def make(self) -> Made:
         checkpoint, prefix = self.request.checkpoint, self.head.layout.head
         self.head.check_finite(self.rows, self.marker.keep_ids, checkpoint.name)
-        config, calibration = checkpoint.config, self._calibrate()
+        config, calibration = self.with_scheme(checkpoint.config), self._calibrate()
         tensors: Tensors = self.head.select(self.rows)
         if self.scheme:
             tensors = quantize_head(self.head, self.rows, self.scheme, _model_dtype(checkpoint, self.head), calibration)
-            config = with_quantized_head(config, self.scheme, prefix)
         named = {f"{prefix}.{suffix}": tensor for suffix, tensor in tensors.items()}
         positions = calibration.positions if calibration else 0
         changes = Changes(
@@ -65,6 +65,9 @@ class PrunedPlan(Plan):
         if calibration is None or self.corpus is None:
             return Made(changes)
         return Made(changes, calibration.positions, self.corpus.warnings())
+
+    def with_scheme(self, config: dict[str, Any]) -> dict[str, Any]:
+        return with_quantized_head(config, self.scheme, self.head.layout.head) if self.scheme else config
 
     def _calibrate(self) -> Calibration | None:
         checkpoint, quantizing = self.request.checkpoint, self.request.quantizing
@@ -75,12 +78,13 @@ class PrunedPlan(Plan):
         return calibrate(runner, windows, self.marker.keep_ids, self.head.layout.hidden_size)
 
 
-def plan_pruned(request: Request) -> PrunedPlan:
+def plan_pruned(request: Request, chosen: tuple[Keepset, Vocabulary] | None = None) -> PrunedPlan:
+    """`chosen` stands in for the keepset that the request names."""
     checkpoint, quantizing = request.checkpoint, request.quantizing
     if quantizing:
         check_quantizable(checkpoint)
     head, tokens = open_rows(checkpoint, request.source_keepset)
-    keepset, vocabulary, warnings = _choose_keepset(request, tokens)
+    keepset, vocabulary, warnings = (*chosen, []) if chosen else _choose_keepset(request, tokens)
     rows = row_numbers(tokens, keepset.keep_ids, checkpoint.name)
     if checkpoint.setting("norm_head") and len(rows) < checkpoint.vocab_size:
         raise SurgeryError(

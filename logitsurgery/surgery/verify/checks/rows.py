@@ -22,13 +22,13 @@ def check_rows(checkpoint: Checkpoint, head: StoredHead, original: StoredHead) -
     assert marker is not None
     if head.layout.hidden_size != original.layout.hidden_size:
         return [Problem("head rows", "The head's width differs from the source's.")]
-    problems = _compare(*open_rows(checkpoint), original)
+    problems = compare_rows(*open_rows(checkpoint), original)
     if marker.rescue and marker.replaces_head:  # Format 1 stores the kept rows a second time.
-        problems = _compare(head, marker.keep_ids, original) + problems
+        problems = compare_rows(head, marker.keep_ids, original) + problems
     return problems
 
 
-def _compare(head: StoredHead, ids: Sequence[int], original: StoredHead) -> list[Problem]:
+def compare_rows(head: StoredHead, ids: Sequence[int], original: StoredHead) -> list[Problem]:
     exact = head.method == original.method == "dense"
     wrong: list[int] = []
     slopes = []

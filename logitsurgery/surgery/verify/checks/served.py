@@ -7,6 +7,7 @@ import numpy as np
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.apis import DROPPED
@@ -33,7 +34,11 @@ def window_length(server: Server) -> int:
 def check_tokenizer(server: Server, vocabulary: Vocabulary, name: str) -> None:
     spread = list(vocabulary.pieces)[:: max(1, len(vocabulary.pieces) // 64)]
     text = "The naïve parser read 1,024 tokens:\n\tПривет, 世界! " + " ".join(map(vocabulary.text, spread))
-    if server.tokenize(text) != vocabulary.encode(text):
+    ours, theirs = vocabulary.encode(text), server.tokenize(text)
+    # Our tokenizer for a GGUF file may cut a text otherwise than llama.cpp does. Each id must still mean the same.
+    is_gguf = isinstance(vocabulary.checkpoint, GgufCheckpoint)
+    agrees = vocabulary.spell(ours).split() == vocabulary.spell(theirs).split() if is_gguf else ours == theirs
+    if not agrees or server.vocab_size not in (None, vocabulary.size):
         raise SurgeryError(
             f"{server.url} serves {server.model} with another tokenizer than that of {name}, so token ids would mean "
             "other text. Check the URL and the reference."

@@ -1,0 +1,73 @@
+"""One text as a trimmed model cuts it, lined up with its source's cut. All ids here are the source's.
+
+Positions no longer match, but both cuts spell the same bytes. A *span* is the text between two neighbouring places at
+which both have a boundary. Both models are scored on the same spans.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.corpus.corpus import CONTEXT
+from logitsurgery.surgery.corpus.documents import Document
+from logitsurgery.surgery.scoring.texts import Text
+
+LONGEST_WINDOW = 2 * CONTEXT  # A window may grow to so many tokens when it is cut anew.
+Encode = Callable[[str], list[int]]
+
+
+@dataclass(frozen=True)
+class Recut:
+    windows: list[Document]
+    span_of_source: np.ndarray  # This gives each position of the source's text its span, or -1 if it is not scored.
+    span_of_trimmed: np.ndarray  # The same for each position of `windows`. All of those are scored.
+    span_bytes: np.ndarray
+
+
+def recut(text: Text, vocabulary: Vocabulary, encode: Encode, context: int) -> Recut:
+    """`encode` is the trimmed tokenizer. A window that grows past `context` loses its end."""
+    encode = lru_cache(64)(encode)
+    windows, of_source, of_trimmed, sizes = [], [], [], []
+    count = 0
+    for window in text.windows:
+        one = _recut_window(window, vocabulary, encode, context)
+        windows += one.windows
+        of_source.append(np.where(one.span_of_source < 0, -1, one.span_of_source + count))
+        of_trimmed.append(one.span_of_trimmed + count)
+        sizes.append(one.span_bytes)
+        count += len(one.span_bytes)
+    return Recut(windows, *map(np.concatenate, (of_source, of_trimmed, sizes)))
+
+
+def _recut_window(window: Document, vocabulary: Vocabulary, encode: Encode, context: int) -> Recut:
+    start = vocabulary.start if window.ids[: len(vocabulary.start)] == vocabulary.start else []
+    old = window.ids[len(start) :]
+    new = encode(window.text if window.text is not None else vocabulary.backend.decode(old, skip_special_tokens=False))
+    old_edges, new_edges = _edges(old, vocabulary), _edges(new, vocabulary)
+    found = vocabulary.spell(new).find(vocabulary.spell(old))
+    # These index the tokens that follow each shared boundary.
+    edges, at_old, at_new = np.intersect1d(old_edges + found, new_edges, return_indices=True)
+    if found < 0 or len(edges) < 2:
+        nothing = np.zeros(0, np.int64)
+        return Recut([], np.full(len(window.positions), -1), nothing, nothing)
+    fits = at_new - at_new[0] <= context - len(start)
+    edges, at_old, at_new = edges[fits], at_old[fits], at_new[fits]
+
+    uncounted = np.append(0, np.cumsum(~window.mask[len(start) :]))
+    is_scored = np.diff(uncounted[at_old]) == 0
+    is_scored[:1] &= bool(start)  # Nothing predicts a window's first token.
+    numbers = np.where(is_scored, np.cumsum(is_scored) - 1, -1)
+    of_old = np.full(len(window.ids), -1)
+    of_old[len(start) + at_old[0] : len(start) + at_old[-1]] = np.repeat(numbers, np.diff(at_old))
+    of_new = np.append(np.full(len(start), -1), np.repeat(numbers, np.diff(at_new)))
+    trimmed = replace(window, ids=start + new[at_new[0] : at_new[-1]], counted=of_new >= 0)
+    of_source = of_old[np.array(window.positions) + 1]
+    return Recut([trimmed] if is_scored.any() else [], of_source, of_new[of_new >= 0], np.diff(edges)[is_scored])
+
+
+def _edges(tokens: list[int], vocabulary: Vocabulary) -> np.ndarray:
+    """The byte offset of each token, and last that of their end."""
+    return np.cumsum([0, *(len(vocabulary.spell([token])) for token in tokens)])

@@ -1,0 +1,144 @@
+"""A trimmed model's figures. Perplexity per token would mislead, since the text is cut into more tokens."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.corpus.chat import ChatTemplate
+from logitsurgery.surgery.scoring.copies import copying_records
+from logitsurgery.surgery.scoring.copying import CopyMiss
+from logitsurgery.surgery.scoring.figures import Figures, finite, interval_by_document
+from logitsurgery.surgery.scoring.recut import Encode, Recut, recut
+from logitsurgery.surgery.scoring.scorers import Predictions, Scorer
+from logitsurgery.surgery.scoring.texts import Text
+from logitsurgery.surgery.trim.ids import IdMap
+
+SHATTERED = 0.4  # A document is shattered if its tokens grow by more than this share, and by 10 or more.
+_LEAST_GROWTH = 10
+_ANSWER_TOKENS = 48  # The source has so many to copy the values, and the trimmed model twice as many.
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What the source model makes of the text."""
+
+    text: Text
+    vocabulary: Vocabulary
+    predictions: Predictions
+    answers: dict[str, str]  # These are its free answers, by the built-in prompt that asks it to copy values.
+    context: int
+
+
+@dataclass(frozen=True)
+class TrimmedQuality:
+    figures: Figures  # These are for all gated text.
+    by_source: dict[str, Figures]
+    gated: dict[str, Figures]  # These are the sources that the gates apply to.
+    copied_values: int  # The source copies so many values right.
+    copy_misses: list[CopyMiss]  # The trimmed model does not copy these of them.
+    unscored_share: float  # This share of the positions could not be lined up, or no longer fits the context.
+
+    @property
+    def copy_miss_rate(self) -> float | None:
+        return len(self.copy_misses) / self.copied_values if self.copied_values else None
+
+
+def source_answers(scorer: Scorer, vocabulary: Vocabulary, context: int) -> dict[str, str]:
+    prompts = [record["prompt"] for record in copying_records()]
+    return _answers(scorer, vocabulary, vocabulary.encode, prompts, _ANSWER_TOKENS, context)
+
+
+def _answers(
+    scorer: Scorer, vocabulary: Vocabulary, encode: Encode, prompts: list[str], limit: int, context: int
+) -> dict[str, str]:
+    template = ChatTemplate(vocabulary)
+    encoded = {prompt: encode(template.prompt([{"role": "user", "content": prompt}])) for prompt in prompts}
+    fitting = {prompt: ids for prompt, ids in encoded.items() if len(ids) + limit <= context}
+    answers = scorer.greedy(list(fitting.values()), limit)
+    return {prompt: vocabulary.text(*answer) for prompt, answer in zip(fitting, answers, strict=True)}
+
+
+def score_trimmed(baseline: Baseline, scorer: Scorer, tokenizer: Tokenizer, ids: IdMap, label: str) -> TrimmedQuality:
+    """`scorer` and `tokenizer` are the trimmed model's. The scorer takes and gives the source's ids."""
+
+    def encode(text: str) -> list[int]:
+        return [
+            ids.kept[token] for token in tokenizer.encode(text, add_special_tokens=False).ids if token < len(ids.kept)
+        ]
+
+    text, vocabulary = baseline.text, baseline.vocabulary
+    cut = recut(text, vocabulary, encode, baseline.context)
+    spans = _Spans.of(text, cut, baseline.predictions, scorer.run(cut.windows, label))
+    by_source = {name: spans.summarise(spans.source == index) for index, name in enumerate(text.sources)}
+    gated = {text.sources[index] for index in text.source_of[text.gated]}
+
+    values = [(value, record["prompt"]) for record in copying_records() for value in record["copied"]]
+    copied = [(value, prompt) for value, prompt in values if value in baseline.answers.get(prompt, "")]
+    prompts = list(dict.fromkeys(prompt for _, prompt in copied))
+    answers = _answers(scorer, vocabulary, encode, prompts, 2 * _ANSWER_TOKENS, baseline.context)
+    wrote = [CopyMiss(value, prompt, answers.get(prompt, ""), respelt=False) for value, prompt in copied]
+    return TrimmedQuality(
+        figures=spans.summarise(spans.gated),
+        by_source=by_source,
+        gated={name: figures for name, figures in by_source.items() if name in gated},
+        copied_values=len(copied),
+        copy_misses=[one for one in wrote if one.value not in one.wrote],
+        unscored_share=float((cut.span_of_source[text.gated] < 0).mean()),
+    )
+
+
+@dataclass(frozen=True)
+class _Spans:
+    """One value a span. Where there are two rows, the source's comes first."""
+
+    source: np.ndarray
+    document: np.ndarray
+    gated: np.ndarray
+    bytes: np.ndarray
+    tokens: np.ndarray  # [2, spans]
+    bits: np.ndarray  # [2, spans]
+    agrees: np.ndarray  # Both put the same token first where the span begins.
+
+    @classmethod
+    def of(cls, text: Text, cut: Recut, before: Predictions, after: Predictions) -> "_Spans":
+        scored = np.flatnonzero(cut.span_of_source >= 0)
+        sides = ((cut.span_of_source[scored], before.logprobs[scored]), (cut.span_of_trimmed, after.logprobs))
+        first, first_after = (np.unique(spans, return_index=True)[1] for spans, _ in sides)
+        first = scored[first]
+        return cls(
+            source=text.source_of[first],
+            document=text.document_of[first],
+            gated=text.gated[first],
+            bytes=cut.span_bytes,
+            tokens=np.array([np.bincount(spans) for spans, _ in sides]),
+            bits=np.array([np.bincount(spans, -logprobs / math.log(2)) for spans, logprobs in sides]),
+            agrees=before.best[first] == after.best[first_after],
+        )
+
+    def summarise(self, which: np.ndarray) -> Figures:
+        if not which.any():
+            return Figures()
+        tokens, bits, documents = self.tokens[:, which], self.bits[:, which], self.document[which]
+        alike, size = (tokens == 1).all(0), self.bytes[which].sum()
+        index = np.unique(documents, return_inverse=True)[1]
+        before, after = (np.bincount(index, side) for side in tokens)
+        is_shattered = after - before > np.maximum(SHATTERED * before, _LEAST_GROWTH - 1)
+        with np.errstate(all="ignore"):
+            growths = {"bits_growth": (bits[1] - bits[0]) / bits[0].mean()}
+        growths["token_growth"] = (tokens[1] - tokens[0]) / tokens[0].mean()
+        figures = Figures(
+            positions=int(before.sum()),
+            documents=len(before),
+            top1_agreement=float(self.agrees[which][alike].mean()) if alike.any() else None,
+            reference_bits_per_byte=finite(bits[0].sum() / size),
+            bits_per_byte=finite(bits[1].sum() / size),
+            bits_growth=finite(growths["bits_growth"].mean()),
+            token_growth=float(growths["token_growth"].mean()),
+            cut_alike=float(alike.sum() / before.sum()),
+            shattered=float(before[is_shattered].sum() / before.sum()),
+        )
+        intervals = {name: interval_by_document(values, documents, -1, math.inf) for name, values in growths.items()}
+        return replace(figures, intervals=intervals)

@@ -1,0 +1,40 @@
+"""The new numbering. It keeps the order of ids, so a token's new id is the number of kept ids below its old one."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from logitsurgery.errors import SurgeryError
+
+
+@dataclass(frozen=True)
+class IdMap:
+    """Some models have ids from `vocab` on, such as that of an image's placeholder. All of those stay."""
+
+    kept: Sequence[int]  # These old ids ascend, and lie below `vocab`.
+    vocab: int
+
+    @cached_property
+    def _kept_set(self) -> frozenset[int]:
+        return frozenset(self.kept)
+
+    def __contains__(self, old: int) -> bool:
+        return old in self._kept_set or not 0 <= old < self.vocab
+
+    def count_below(self, old: int) -> int:
+        """The new value of a size or an offset."""
+        return bisect_left(self.kept, old) + max(0, old - self.vocab)
+
+    def new(self, old: int) -> int:
+        """A negative id stands for no token, and stays as it is."""
+        if old not in self:
+            raise SurgeryError(f"The token {old} is needed, but the keepset drops it.")
+        return old if old < 0 else self.count_below(old)
+
+    def old(self, new: int) -> int:
+        return self.kept[new] if new < len(self.kept) else new - len(self.kept) + self.vocab
+
+    def rows(self, count: int) -> list[int]:
+        """The rows that stay of a table that has one for each of the first `count` ids."""
+        return [*self.kept[: bisect_left(self.kept, count)], *range(self.vocab, count)]

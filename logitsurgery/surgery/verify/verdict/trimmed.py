@@ -1,0 +1,65 @@
+"""The verdict on a trimmed model, and what to do about it."""
+
+from logitsurgery.surgery.scoring.figures import Figures, few_positions
+from logitsurgery.surgery.scoring.gates import Gate, Limits
+from logitsurgery.surgery.scoring.texts import BUILT_IN
+from logitsurgery.surgery.scoring.trimmed import SHATTERED, TrimmedQuality
+from logitsurgery.surgery.verify.checks.findings import Findings
+from logitsurgery.surgery.verify.verdict.result import VerifyResult
+from logitsurgery.surgery.verify.verdict.setup import Setup
+
+
+def judge_trimmed(setup: Setup, limits: Limits, findings: Findings, quality: TrimmedQuality | None) -> VerifyResult:
+    """`quality` is None if the model is too broken to score."""
+    quality = quality or TrimmedQuality(Figures(), {}, {"": Figures()}, 0, [], 0)
+    gates = limits.judge_trimmed(quality.gated) + limits.judge_copies(quality.copy_miss_rate)
+    each = quality.by_source
+    unavailable = {} if quality.copied_values else {"copy_miss_rate": "the source itself copies none of the values"}
+    return VerifyResult(
+        **vars(quality.figures),
+        passed=not findings.problems and all(gate.passed for gate in gates),
+        candidate=setup.candidate,
+        reference=setup.reference,
+        tested=setup.tested,
+        gates=gates,
+        problems=findings.problems,
+        kept=setup.tested.rows,
+        by_source={name: one for name, one in each.items() if not name.startswith(BUILT_IN)},
+        built_in={name.removeprefix(BUILT_IN): one for name, one in each.items() if name.startswith(BUILT_IN)},
+        copied_values=quality.copied_values,
+        copy_miss_rate=quality.copy_miss_rate,
+        copy_misses=quality.copy_misses,
+        unavailable=unavailable,
+        advice=[] if findings.problems else _advise(gates),
+        warnings=[*findings.warnings, *_cautions(quality, limits)],
+    )
+
+
+def _advise(gates: list[Gate]) -> list[str]:
+    failed = {gate.figure: gate for gate in gates if not gate.passed}
+    advice = []
+    if gate := failed.get("shattered"):
+        advice.append(
+            f"In {gate.source}, some documents need over {SHATTERED:.0%} more tokens. They are most likely in a "
+            "language that the keepset lacked. Build it again with --keep-script for their script, or with such text."
+        )
+    elif gate := failed.get("bits_growth") or failed.get("token_growth"):
+        advice.append(
+            f"{gate.source} uses many dropped tokens. Build the keepset with more text like it, or with a larger "
+            "--size. To leave a whole script as it was, use --keep-script."
+        )
+    if failed:
+        advice.append("If speed matters and size does not, rescue the source instead. That keeps its answers.")
+    return advice
+
+
+def _cautions(quality: TrimmedQuality, limits: Limits) -> list[str]:
+    found = few_positions(quality.figures.positions) if quality.by_source else []
+    if quality.unscored_share > 0.05:
+        found.append(
+            f"{quality.unscored_share:.0%} of the positions were left out, because they no longer fit the context or "
+            "the two cuts could not be lined up."
+        )
+    if (limits.max_lost_mass, limits.max_kl) != (Limits.max_lost_mass, Limits.max_kl):
+        found.append("--max-lost-mass and --max-kl do not apply to a trimmed model. Use --max-bits-growth.")
+    return found
