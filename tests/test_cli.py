@@ -115,8 +115,9 @@ def test_a_recipe_gives_the_model_and_refuses_unknown_keys(cli, saved, texts, tm
 
 @pytest.mark.parametrize("command", typer.main.get_command(app).commands.values(), ids=lambda command: command.name)
 def test_each_command_has_its_functions_arguments_and_defaults(command):
-    function = inspect.signature(getattr(logitsurgery, command.name.replace("-", "_"))).parameters
-    flags = {option.name: option for option in command.params if option.name not in ("config", "as_json")}
+    name = "prepare_run" if command.name == "run" else command.name.replace("-", "_")
+    function = inspect.signature(getattr(logitsurgery, name)).parameters
+    flags = {option.name: option for option in command.params if option.name not in ("config", "as_json", "print_env")}
     assert flags.keys() == function.keys()
     assert all(one.default == function[name].default for name, one in flags.items() if not one.required and one.default)
 

@@ -32,7 +32,7 @@ def test_each_row_is_what_verify_finds_after_its_commands(cli, trained, tmp_path
 
     full, *others = result["heads"]
     assert (full["name"], full["passed"], full["head_speedup"], full["command"]) == ("full", True, 1, None)
-    assert [head["name"] for head in others if head["kind"] != "pruned"] == ["rescue", *SCHEMES]
+    assert [head["name"] for head in others if head["kind"] != "pruned"] == ["rescue", "trimmed-512", *SCHEMES]
     assert {head["passed"] for head in others if head["kind"] == "pruned"} == {True, False}
     assert next(head for head in result["heads"] if head["name"] == result["recommended"])["passed"]
     for head in others:
@@ -46,6 +46,10 @@ def test_each_row_is_what_verify_finds_after_its_commands(cli, trained, tmp_path
         else:
             assert head["added_bytes"] == pytest.approx(added, rel=0.3)
         assert head["top1_agreement"] == pytest.approx(found["top1_agreement"], abs=0.02 if is_rounded else 1e-9)
+        if head["kind"] == "trimmed":
+            assert head["stored_bytes"] == made["model_bytes"] and head["token_growth"] == found["token_growth"] > 0
+            assert head["bits_growth"] == pytest.approx(found["bits_growth"], abs=1e-4)
+            continue
         assert head["lost_mass"] == pytest.approx(found["lost_mass"], abs=1e-5)
         assert head["kl_kept"] == pytest.approx(found["kl_kept"], rel=0.25, abs=2e-4)
         assert head["copy_miss_rate"] == pytest.approx(found["copy_miss_rate"], abs=0.07 if is_rounded else 0)

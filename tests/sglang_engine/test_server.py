@@ -6,7 +6,8 @@ import secrets
 import pytest
 import torch
 
-from tests import tiny
+import logitsurgery
+from tests import tiny, tiny_trim
 from tests.sglang_engine.conftest import DROPPED, KEPT, assert_right
 from tests.sglang_engine.server import StartError, serve
 
@@ -140,6 +141,18 @@ def test_without_the_plugin_the_server_fails(zoo):
     error = r"AssertionError: self.org_vocab_size=1024 .*loaded_weight.shape\[output_dim\]=500"
     with pytest.raises(StartError, match=error), serve(zoo.path("llama", "pruned"), SGLANG_PLUGINS="none"):
         pass
+
+
+def test_a_trimmed_model_needs_no_plugin(tmp_path):
+    source, keepset = tiny_trim.save(tmp_path / "model", "qwen3"), tiny_trim.write_keepset(tmp_path / "keepset.json")
+    small, prompt = logitsurgery.prune(source, trim=True, keepset=keepset, size=637).output, [5, 300, 20, 400]
+    with serve(small, SGLANG_PLUGINS="none") as client:
+        answer = generate(client, input_ids=prompt, return_logprob=True, token_ids_logprob=list(range(637)))
+        chat = {"model": "tiny", "messages": [{"role": "user", "content": "Größe?"}], "regex": "Größe: [a-z]{9}"}
+        (choice,) = post(client, "/v1/chat/completions", **chat, max_tokens=60)["choices"]
+    expected = tiny_trim.expected_logits(source, small, prompt + answer["output_ids"][:-1])[len(prompt) - 1 :]
+    assert_right(table(answer["meta_info"]["output_token_ids_logprobs"]), expected.log_softmax(-1))
+    assert choice["message"]["content"].startswith("Größe: ") and choice["finish_reason"] == "stop"
 
 
 @extended

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import tiny
+import logitsurgery
+from tests import tiny, tiny_trim
 from tests.vllm_engine import elsewhere, oracle
 from tests.vllm_engine.engine import PROMPTS, generate, rows, start
 from tests.vllm_engine.zoo import DROPPED, KEPT
@@ -27,9 +28,17 @@ def outcomes(folders):
 
 
 @pytest.fixture(scope="module")
-def stock(zoo):
+def trimmed(tmp_path_factory):
+    """A source, and the model trimmed from it."""
+    folder = tmp_path_factory.mktemp("trimming")
+    source, keepset = tiny_trim.save(folder / "model", "qwen3"), tiny_trim.write_keepset(folder / "keepset.json")
+    return source, logitsurgery.prune(source, trim=True, keepset=keepset, size=tiny_trim.SIZE - 3).output
+
+
+@pytest.fixture(scope="module")
+def stock(zoo, trimmed):
     folders = {"ordinary": zoo.source(), **{kind: zoo.get(kind) for kind in ("keep-all", "pruned", "rescued")}}
-    folders |= {"cohere": zoo.get("pruned", "cohere"), "opt": zoo.get("keep-all", "opt")}
+    folders |= {"cohere": zoo.get("pruned", "cohere"), "opt": zoo.get("keep-all", "opt"), "trimmed": trimmed[1]}
     return elsewhere.without_plugin(outcomes, folders)
 
 
@@ -41,6 +50,12 @@ def test_a_pruned_checkpoint_fails_as_the_manual_says(stock):
 
 def test_a_rescued_checkpoint_is_served_as_the_original(stock):
     assert (stock["rescued"][1] == stock["ordinary"][1]).all()
+
+
+def test_a_trimmed_model_has_its_sources_logits(stock, trimmed):
+    tokens, logits = stock["trimmed"]
+    expected = tiny_trim.expected_logits(*trimmed, PROMPTS[0] + tokens[:-1])[-len(tokens) :]
+    torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=0, atol=1e-3)
 
 
 def test_the_plugin_changes_no_bit_of_an_ordinary_model(zoo, stock):

@@ -17,9 +17,10 @@ from logitsurgery.surgery.trim.side_files import settings_files
 def required_for_trimming(checkpoint: Checkpoint, vocabulary: Vocabulary, pieces: Pieces) -> dict[str, set[int]]:
     """By reason. An id that a config names is among them even if it has no token."""
     if isinstance(checkpoint, GgufCheckpoint):
-        named = named_ids(settings_of(checkpoint.gguf)).union(DEFAULT_IDS)
+        named = named_ids(settings_of(checkpoint.gguf))
     else:
         named = set().union(*map(named_ids, [checkpoint.config, *settings_files(checkpoint).values()]))
+    named.update(DEFAULT_IDS)  # A folder keeps them too, so that its keepset serves the GGUF file unchanged.
     named.update(vocabulary.backend.encode("").ids)  # The post-processor adds these.
     required = required_tokens(checkpoint, vocabulary)
     required["special"] |= {token for token in named if 0 <= token < vocabulary.size}

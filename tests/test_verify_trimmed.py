@@ -1,0 +1,105 @@
+"""`verify` on trimmed models, against figures worked out in stock transformers."""
+
+import json
+import math
+
+import gguf
+import pytest
+import torch
+import transformers
+
+import logitsurgery
+from tests import tiny, tiny_trim
+from tests.checks import copy_of, edit_json, edit_tensors, stock
+
+
+@pytest.fixture(scope="module")
+def english(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("english")
+    keepset = logitsurgery.build_keepset(trained, keep_scripts="Latin", trim=True, output=folder / "keepset.json")
+    logitsurgery.prune(trained, trim=True, keepset=keepset, output=folder / "small")
+    return folder / "small"
+
+
+@torch.no_grad()
+def bits_and_tokens(folder, texts):
+    """Each text is scored after the first place at which the source's cut has a boundary."""
+    model, tokenizer, bits, tokens, size = stock(folder), transformers.AutoTokenizer.from_pretrained(folder), 0, 0, 0
+    for text in texts:
+        ids, start = torch.tensor(tokenizer.encode(text)), tiny.tokenizer().tokenize(text)[0]
+        first = next(at for at in range(len(ids)) if "".join(tokenizer.convert_ids_to_tokens(ids[:at])) == start)
+        logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[first - 1 :]
+        bits, tokens = bits - logprobs.sum().item() / math.log(2), tokens + len(logprobs)
+        size += len(text.encode()) - len(start)
+    return bits / size, tokens
+
+
+def test_a_missing_language_fails_and_the_figures_are_right(cli, trained, english, texts):
+    assert cli("verify", english, "--corpus", texts.unseen, "--json")["passed"]
+    result = cli("verify", english, "--corpus", texts.unseen, "--corpus", texts.russian, "--json", code=1)
+    assert {gate["source"] for gate in result["gates"] if not gate["passed"]} == {str(texts.russian)}
+    assert "--keep-script" in result["advice"][0]
+    for corpus in (texts.unseen, texts.russian):
+        lines = [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
+        (before, old), (after, new) = (bits_and_tokens(model, lines) for model in (trained, english))
+        found = result["by_source"][str(corpus)]
+        assert (found["reference_bits_per_byte"], found["bits_per_byte"]) == pytest.approx((before, after), rel=1e-4)
+        assert found["token_growth"] == pytest.approx(new / old - 1)
+    assert result["by_source"][str(texts.unseen)]["cut_alike"] == 1
+
+
+def test_a_little_of_a_missing_language_in_a_mixed_file_fails(cli, english, tmp_path):
+    lines = [*tiny.sentences(97, 7), *tiny.sentences(3, 8, "russian")]
+    corpus = tiny.write_jsonl(tmp_path / "mixed.jsonl", [{"text": line} for line in lines])
+    limits = ("--max-bits-growth", "inf", "--max-token-growth", "inf", "--report", "report.html")
+    assert "shattered" in cli("verify", english, "--corpus", corpus, *limits, code=1).stdout.lower()
+    assert "mixed.jsonl" in (tmp_path / "report.html").read_text()
+
+
+def swap_rows(folder):
+    def swap(tensors):
+        tensors["lm_head.weight"][[400, 401]] = tensors["lm_head.weight"][[401, 400]]
+
+    edit_tensors(folder, swap)
+
+
+def swap_ids(folder):
+    def swap(definition):
+        vocab = definition["model"]["vocab"]
+        vocab["a"], vocab["e"] = vocab["e"], vocab["a"]
+
+    edit_json(folder / "tokenizer.json", swap)
+
+
+FAULTS = {
+    "token rows": swap_rows,
+    "changed body": lambda folder: edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][3].add_(1e-3)),
+    "settings": lambda folder: edit_json(folder / "generation_config.json", lambda old: old.update(eos_token_id=7)),
+    "tokenizer": swap_ids,
+}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_each_fault_is_named(english, trained, texts, tmp_path, kind):
+    FAULTS[kind](copy := copy_of(english, tmp_path / "copy"))
+    result = logitsurgery.verify(copy, reference=trained, corpus=texts.unseen, max_tokens=200)
+    assert not result.passed and [problem.cause for problem in result.problems] == [kind]
+
+
+@pytest.mark.parametrize(("change", "words"), [({"format_version": 2}, "version"), ({"source_ids": [3, 2]}, "damaged")])
+def test_a_newer_or_a_damaged_map_is_refused(cli, english, tmp_path, change, words):
+    edit_json(copy_of(english, tmp_path / "copy") / "trim_map.json", lambda old: old.update(change))
+    assert words in cli("verify", "copy", code=2).stderr
+
+
+def test_a_gguf_file_is_checked_and_scored(cli, trained, english, texts, tmp_path):
+    file = tiny_trim.write_gguf(tmp_path / "model.gguf", trained, "F32")
+    cli("prune", file, "--trim", "--keepset", english.parent / "keepset.json", "-o", "small.gguf")
+    found, expected = (cli("verify", at, "--corpus", texts.russian, "--json", code=1) for at in ("small.gguf", english))
+    assert found["problems"] == []
+    for figure in ("reference_bits_per_byte", "bits_per_byte", "token_growth"):
+        assert found[figure] == pytest.approx(expected[figure], rel=1e-3)
+    head = next(one for one in gguf.GGUFReader(tmp_path / "small.gguf", "r+").tensors if one.name == "output.weight")
+    head.data[300, 0] += 1e-3
+    (problem,) = cli("verify", "small.gguf", "--corpus", texts.unseen, "--json", code=1)["problems"]
+    assert problem["cause"] == "token rows"
