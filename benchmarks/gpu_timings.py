@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from benchmarks.common import table, target
-from logitsurgery.runtime_patch.engines.transformers.rescue import attach_rescue
+from logitsurgery.runtime_patch.engines.transformers.handle import rescue_with
+from logitsurgery.runtime_patch.engines.transformers.rescue import rescue_of
 from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.runtime_patch.heads.audit import inexact_states
 from logitsurgery.runtime_patch.heads.demand import Demand, Need
@@ -145,8 +146,8 @@ def show_decoding(vocab, hidden_size, device, seconds, tokens):
     print(f"Greedy, on a random model whose head is {vocab:,} x {hidden_size:,} and {share:.0%} of its bytes.\n")
     for name, settings in (("rescue", RescueSettings()), ("rescue, forced", RescueSettings(max_states=8))):
         models[name] = copy.deepcopy(models["dense"])
-        reason = attach_rescue(models[name], name, settings)
-        head = None if reason else models[name].lm_head.rescue.head
+        reason = rescue_with(models[name], name, settings).not_rescued_because
+        head = None if reason else rescue_of(models[name]).screened.rescue.head
         print(f"- {name}: {head.describe() if head else f'declined, because {reason}.'}")
     rows = []
     for batch in (1, 8):

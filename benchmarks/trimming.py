@@ -14,14 +14,8 @@ from pathlib import Path
 
 import logitsurgery
 from benchmarks.common import GRANITE, parser, read_records, scratch, split_corpora, table, target, write_records
+from benchmarks.copying import ORDERS, copied_values
 from benchmarks.llama_cpp import RELEASE, gguf_of
-from logitsurgery.surgery.checkpoint.folder import open_checkpoint
-from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary, stop_tokens
-from logitsurgery.surgery.corpus.corpus import CONTEXT
-from logitsurgery.surgery.inference.runner import Placement, Runner
-from logitsurgery.surgery.scoring.copies import copying_records
-from logitsurgery.surgery.scoring.scorers import local_scorer
-from logitsurgery.surgery.scoring.trimmed import source_answers
 from tests.llama_engine.server import serve
 
 TOOL_CALLS_SEEN, QUESTIONS, TOKENS = 200, 8, 96
@@ -67,29 +61,21 @@ def speed(model, keepset, folder):
     target("text a second, in the worst domain", min(ratios), 1.1, at_least=True)
 
 
-def copied_values(model):
-    """The built-in values that a model copies right in its free answers."""
-    checkpoint = open_checkpoint(model)
-    vocabulary, runner = load_vocabulary(checkpoint), Runner(checkpoint, Placement.choose())
-    scorer = local_scorer(runner, sorted(stop_tokens(checkpoint, vocabulary)), vocabulary.size)
-    answers = source_answers(scorer, vocabulary, CONTEXT)
-    return {value for record in copying_records() for value in record["copied"] if value in answers[record["prompt"]]}
-
-
 def quality(model, keepset, unseen, folder, positions):
     small = logitsurgery.prune(model, trim=True, keepset=keepset, output=folder / "trimmed")
     result = logitsurgery.verify(small, corpus=list(unseen.values()), max_tokens=positions)
-    columns = {"bits_growth": "{:+.1%}", "token_growth": "{:+.1%}", "shattered": "{:.1%}", "top1_agreement": "{:.1%}"}
+    columns = {"reference_bits_per_byte": "{:.2f}", "added_bits": "{:+.2f}"}
+    columns |= {"bits_growth": "{:+.1%}", "token_growth": "{:+.1%}", "shattered": "{:.1%}", "top1_agreement": "{:.1%}"}
     rows = [
         [name, *(form.format(getattr(one, name)) for one in result.by_source.values())]
         for name, form in columns.items()
     ]
     table(["", *unseen], rows)
-    by_source = copied_values(model)
-    by_pruned = by_source & copied_values(logitsurgery.prune(model, keepset=keepset, output=folder / "pruned"))
-    right = result.copied_values - len(result.copy_misses)
-    print(f"Copied right: {right} of {result.copied_values} trimmed, and {len(by_pruned)} of {len(by_source)} pruned.")
-    target("the share of values that the trimmed model copies", 1 - result.copy_miss_rate, 0.8, at_least=True)
+    print(f"Of verify's own values, {len(result.copy_misses)} of {result.copied_values} are missed.")
+    pruned = logitsurgery.prune(model, keepset=keepset, output=folder / "pruned")
+    copied = [copied_values(one) for one in (model, small.output, pruned.output)]
+    table(["", "the source", "trimmed", "pruned"], [[f"names copied into tool calls, of {3 * len(ORDERS)}", *copied]])
+    target("the share of names that the trimmed model copies", copied[1] / (3 * len(ORDERS)), 0.8, at_least=True)
 
 
 def main():

@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from logitsurgery.errors import SurgeryError
-    from logitsurgery.runtime_patch.transformers_adapter import load_model
+    from logitsurgery.runtime_patch.transformers_adapter import RescueHandle, allow_estimates, load_model, rescue
     from logitsurgery.surgery.commands.bench import bench
     from logitsurgery.surgery.commands.build_keepset import build_keepset
     from logitsurgery.surgery.commands.compare import compare
@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from logitsurgery.surgery.io.progress import quiet
 
 _HOMES = {
+    "RescueHandle": "runtime_patch.transformers_adapter",
     "SurgeryError": "errors",
+    "allow_estimates": "runtime_patch.transformers_adapter",
     "bench": "surgery.commands.bench",
     "build_keepset": "surgery.commands.build_keepset",
     "compare": "surgery.commands.compare",
@@ -39,10 +41,13 @@ _HOMES = {
     "prune": "surgery.commands.prune",
     "quiet": "surgery.io.progress",
     "record": "surgery.commands.record",
+    "rescue": "runtime_patch.transformers_adapter",
     "verify": "surgery.commands.verify",
 }
 __all__ = [
+    "RescueHandle",
     "SurgeryError",
+    "allow_estimates",
     "bench",
     "build_keepset",
     "compare",
@@ -55,6 +60,7 @@ __all__ = [
     "prune",
     "quiet",
     "record",
+    "rescue",
     "verify",
 ]
 

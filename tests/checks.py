@@ -9,6 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from logitsurgery.runtime_patch.engines.transformers.rescue import rescue_of
+
 IDS = torch.tensor([[5, 300, 20, 700, 9, 512, 77]])
 
 
@@ -49,6 +51,17 @@ def stock(folder, **options):
 @torch.no_grad()
 def logits_of(model, ids=IDS):
     return model(input_ids=ids).logits[0].float()
+
+
+def screen_of(model):
+    """A transformers model's rescued head, or None."""
+    state = rescue_of(model)
+    return state.screened.rescue.head if state and state.screened else None
+
+
+def used_screen(model):
+    """Whether the last call of the head went through the screen."""
+    return screen_of(model).rescored is not None
 
 
 def check_checkpoint(source, output, keep_ids):

@@ -22,7 +22,7 @@ from logitsurgery.runtime_patch.engines.common.contract import Attributes, Funct
 from logitsurgery.runtime_patch.engines.common.foreign_code import CodePath
 from logitsurgery.runtime_patch.engines.common.hooks import wrap
 from logitsurgery.runtime_patch.engines.common.steps import StepPlanner
-from logitsurgery.runtime_patch.heads.checksums import checksums, row_checksums
+from logitsurgery.runtime_patch.heads.checksums import checksums, portable_checksums, row_checksums
 from logitsurgery.runtime_patch.heads.demand import Sampling
 from logitsurgery.runtime_patch.heads.dense import DenseHead
 from logitsurgery.runtime_patch.heads.lifecycle import Rescue
@@ -95,14 +95,14 @@ def test_a_contract_checks_every_function_that_it_names(engine):
 def test_the_contract_holds_in_transformers():
     from logitsurgery.runtime_patch.engines.transformers import contract
 
-    assert contract.TRANSFORMERS.breach(contract.PRUNED + contract.RESCUE) is None
+    assert contract.TRANSFORMERS.breach(contract.PRUNED + contract.RESCUE + contract.GENERATE) is None
 
 
 @contextmanager
 def renamed_methods():
-    """Rescue overrides the first, and a pruned model the second."""
+    """Rescue calls the first, and a pruned model the second."""
     with (
-        breaches.renamed(transformers.GenerationMixin, "_sample"),
+        breaches.renamed(transformers.modeling_outputs, "BaseModelOutput"),
         breaches.renamed(transformers.PreTrainedModel, "resize_token_embeddings"),
     ):
         yield
@@ -112,7 +112,7 @@ def renamed_methods():
     ("change", "named"),
     [
         (lambda: breaches.added_parameter(transformers.PreTrainedModel, "get_output_embeddings"), "now takes .*added"),
-        (renamed_methods, "(_sample|resize_token_embeddings) is gone"),
+        (renamed_methods, "(BaseModelOutput|resize_token_embeddings) is gone"),
         (
             lambda: breaches.renamed(transformers.dynamic_module_utils, "get_class_from_dynamic_module"),
             "module is gone",
@@ -144,6 +144,11 @@ def test_checksums_show_any_change_to_a_row(dtype, count, width, random):
     for changed in (flipped, negated, swapped):
         expected = (changed.view(torch.uint8) != rows.view(torch.uint8)).any(1)
         assert (row_checksums(changed) != row_checksums(rows)).any(1).equal(expected)
+        assert (
+            (portable_checksums(changed.view(torch.uint8)) != portable_checksums(rows.view(torch.uint8)))
+            .any(1)
+            .equal(expected)
+        )
         assert checksums([changed]).equal(checksums([rows])) == (not expected.any())
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 import logitsurgery
-from tests.checks import logits_of, read, stock
+from tests.checks import logits_of, read, screen_of, stock
 
 V1 = Path(__file__).parent / "stored" / "v1"
 IDS = torch.tensor([[5, 260, 20, 290, 9]])
@@ -42,9 +42,9 @@ def test_a_rescued_checkpoint_of_format_1_gets_the_new_head(monkeypatch):
         200 * torch.eye(model.config.hidden_size, dtype=model.dtype)[:8],
         read(V1 / "keepset.json")["keep_ids"],
     )
-    with torch.no_grad():
+    with torch.no_grad(), logitsurgery.allow_estimates():
         assert model.lm_head(states)[:, kept].equal(original.lm_head(states)[:, kept])
-    assert model.lm_head.rescue.head.rescored.min() >= len(kept)
+    assert screen_of(model).rescored.min() >= len(kept)
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
@@ -57,7 +57,7 @@ def test_a_rescued_checkpoint_of_format_1_can_be_written_anew(tmp_path):
 def test_a_rescued_checkpoint_of_format_2(monkeypatch):
     monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "8")
     model = logitsurgery.load_model(V1.with_name("v2") / "rescued")
-    settings = model.lm_head.rescue.settings
+    settings = screen_of(model).settings
     assert (settings.exact_top, settings.candidates) == (5, 9)
     assert list(settings.kept) == read(V1 / "keepset.json")["keep_ids"]
     assert logits_of(model, IDS).equal(logits_of(stock(V1 / "model"), IDS))

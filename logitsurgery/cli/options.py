@@ -38,9 +38,9 @@ MaxCopyMisses = Annotated[
     float | None,
     Option(help="Gate: the share of values copied from a prompt that come out otherwise.", show_default="none"),
 ]
-MaxBitsGrowth = Annotated[float, Option(help="Gate for trimming: the growth in bits per byte.")]
+MaxAddedBits = Annotated[float, Option(help="Gate for trimming: the rise in bits per byte.")]
 MaxTokenGrowth = Annotated[float, Option(help="Gate for trimming: the growth in tokens.")]
-MaxShattered = Annotated[float, Option(help="Gate for trimming: the share of text in documents that grow by 40%.")]
+MaxShattered = Annotated[float, Option(help="Gate for trimming: the share of text in documents that grow by 25%.")]
 Prompts = Annotated[int, Option(help="Prompts to decode greedily.")]
 NewTokens = Annotated[int, Option(help="Tokens to decode for each prompt.")]
 ServedModel = Annotated[str | None, Option(help="The model's name on the server.", show_default="its first")]

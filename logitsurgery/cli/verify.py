@@ -29,9 +29,9 @@ def verify(
     max_lost_mass: options.MaxLostMass = 0.01,
     max_kl: options.MaxKl = 0.02,
     max_copy_misses: options.MaxCopyMisses = None,
-    max_bits_growth: options.MaxBitsGrowth = 0.10,
-    max_token_growth: options.MaxTokenGrowth = 0.10,
-    max_shattered: options.MaxShattered = 0.02,
+    max_added_bits: options.MaxAddedBits = 0.3,
+    max_token_growth: options.MaxTokenGrowth = 0.15,
+    max_shattered: options.MaxShattered = 0.05,
     listed_only: Annotated[
         bool, Option("--listed-only", help="Where there are only bounds, gate on the better.")
     ] = False,

@@ -6,9 +6,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from logitsurgery.runtime_patch.heads.dense import NoGain
 from logitsurgery.runtime_patch.kernels.basis import fit_basis, suits
@@ -18,6 +20,7 @@ from logitsurgery.runtime_patch.kernels.screen import Encoder, Screen, build_scr
 
 LOG = logging.getLogger("logitsurgery")
 _QUIET_SECONDS = 2.0  # A build that takes longer says that it is under way.
+_PRODUCTS = frozenset({"__matmul__", "matmul", "mm", "bmm", "addmm", "addmm_"})
 
 
 @dataclass(frozen=True)
@@ -71,21 +74,35 @@ def with_peaked_states(step: Step, batch: int, mean: Tensor) -> Step:
     return replace(step, states=states.clamp(-1e4, 1e4).to(rows.dtype))
 
 
+class FullPrecision(TorchFunctionMode):
+    """The bounds assume that a screen is built in true fp32, and a process may have asked torch for TF32 or bf16.
+
+    That setting belongs to the whole process, so it is left alone. This thread's products run in float64 instead.
+    """
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+        if name not in _PRODUCTS or args[0].dtype != torch.float32 or not _is_reduced(args[0].device):
+            return function(*args, **kwargs)
+        out = args[0] if name.endswith("mm_") else kwargs.pop("out", None)
+        product = function(*(tensor.double() for tensor in args), **kwargs)
+        return product.float() if out is None else out.copy_(product)
+
+
+def _is_reduced(device: torch.device) -> bool:
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("ieee", "none")
+
+
 @contextmanager
 def building(name: str, device: torch.device) -> Iterator[None]:
-    """The bounds assume that a screen is built in true fp32, whatever the process has asked of its products."""
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
+    """Leaves the caller's autocast, autograd and inference modes, and logs if the build takes long."""
     notice = threading.Timer(_QUIET_SECONDS, LOG.info, ("logitsurgery: building and checking a screen for %s.", name))
     notice.start()
     try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
         # Tensors made in inference mode could not be refreshed outside it.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
     finally:
         notice.cancel()
         notice.join()
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision

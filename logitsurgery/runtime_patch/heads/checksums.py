@@ -4,24 +4,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitsurgery.runtime_patch.kernels.cpu import native_checksums
+
 _SUMS = 4  # A changed row escapes one sum with a chance of at most 1 in 512, for rows of up to 32 KB.
 _CHUNK_BYTES = {"cpu": 1 << 21, "cuda": 1 << 24}  # A chunk's float64 copy is twice this size.
 _BLOCK_BYTES = 4096
 
 
 def row_checksums(rows: Tensor) -> Tensor:
-    """[len(rows), 4] on the CPU: sums of each row's 32-bit words, times seeded random whole numbers.
+    """One or more sums for each row, on the CPU. They can be compared only with those of the same device."""
+    data = rows.detach().contiguous().view(torch.uint8)
+    sums = native_checksums(data) if data.is_cpu else None
+    return portable_checksums(data) if sums is None else sums
+
+
+def portable_checksums(data: Tensor) -> Tensor:
+    """[N, 4] for bytes [N, B]: sums of each row's 32-bit words, times seeded random whole numbers.
 
     Every sum stays below 2^53, so float64 holds it exactly, whatever the device and the order of the additions.
     """
-    data = rows.detach().contiguous().view(torch.uint8)
     padding = -data.shape[1] % 4
     words = (data.shape[1] + padding) // 4
     bound = 2**22 // words
     generator = torch.Generator("cpu").manual_seed(0)
     factors = torch.randint(1, bound + 1, (words, _SUMS), generator=generator, dtype=torch.float64, device="cpu")
-    factors, sums = factors.to(rows.device), []
-    for chunk in data.split(max(1, _CHUNK_BYTES.get(rows.device.type, 1 << 21) // data.shape[1])):
+    factors, sums = factors.to(data.device), []
+    for chunk in data.split(max(1, _CHUNK_BYTES.get(data.device.type, 1 << 21) // data.shape[1])):
         if padding or chunk.storage_offset() % 4:
             chunk = F.pad(chunk, (0, padding)).clone()
         sums.append(chunk.view(torch.int32).double() @ factors)

@@ -33,6 +33,8 @@ class DenseHead:
     product: Callable[[Tensor], Tensor]  # The engine's own way from [M, H] states to [M, rows] logits.
     transform: Transform
     tokens: range  # The token of each real row.
+    multiplies_by_weight: bool = False  # If not, `product` may use a copy that an edit of `weight` does not reach.
+    rounds_to: torch.dtype | None = None  # Set if the engine rounds its product to this dtype before it adds the bias.
 
     @property
     def rows(self) -> Tensor:

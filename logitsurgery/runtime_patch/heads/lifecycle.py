@@ -1,7 +1,8 @@
 """Builds a model's rescued head, keeps it true to the weights, and falls back to the dense head on any failure."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -33,12 +34,13 @@ class Rescue:
         settings: RescueSettings,
         hides_host_time: bool = False,
         note: str = "",
+        counts: StepCounts | None = None,
     ) -> None:
         self.name, self.current_head, self.settings = name, current_head, settings
         self.hides_host_time, self.note = hides_host_time, note
         self.head: RescuedHead | None = None
         self.reason: str | None = None  # Why `head` is None.
-        self.counts = StepCounts(name)
+        self.counts = counts or StepCounts(name)
         self.may_have_changed = False  # Set this after anything that could have written to the head or its screen.
         self.rebuild()
 
@@ -90,13 +92,31 @@ class Rescue:
             self.release(describe_cause(error))
         self.may_have_changed = False
 
+    @contextmanager
+    def borrowing(self) -> Iterator[DenseHead | None]:
+        """Take the engine's head as it is now, catch up with it, and hold none of it after this block."""
+        head = self.head
+        if head is None:
+            yield None
+            return
+        try:
+            head.borrow(self.current_head())
+        except Exception as error:
+            self.release(describe_cause(error))
+        try:
+            self.catch_up()
+            yield head.dense if self.head else None
+        finally:
+            head.give_back()
+
     def release(self, reason: str) -> None:
         """Serve on the dense head from now on."""
         self.head, self.reason = None, decline(self.name, reason)
 
     def _remember(self, head: RescuedHead, row_sums: Tensor) -> None:
         self._row_sums, self._screen_sums = row_sums, checksums(head.tensors())
-        self._probe_logits = _probe_logits(head.dense)
+        if not head.dense.multiplies_by_weight:
+            self._probe_logits = _probe_logits(head.dense)
 
     def _check_product(self, dense: DenseHead, changed: Tensor) -> None:
         """vLLM on a CPU multiplies by a repacked copy, which an edit of the weight does not reach."""
@@ -112,7 +132,8 @@ class Rescue:
         if is_intact and not has_moved and torch.equal(row_sums, self._row_sums):
             head.dense = dense  # The engine may have put new Parameter objects round the same memory.
             return
-        if row_sums.shape == self._row_sums.shape and len(changed := (row_sums != self._row_sums).any(1).nonzero()):
+        may_lag = not dense.multiplies_by_weight and row_sums.shape == self._row_sums.shape
+        if may_lag and len(changed := (row_sums != self._row_sums).any(1).nonzero()):
             self._check_product(dense, changed[:, 0])
         head.refresh(dense, screen_is_intact=is_intact)
         self._remember(head, row_sums)

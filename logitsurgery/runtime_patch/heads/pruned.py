@@ -54,11 +54,16 @@ class Scatter(nn.Module):
             out = logits.new_empty((*logits.shape[:-1], self.full_vocab))
         return write_columns(out.fill_(self.fill), self.keep_ids.to(out.device), logits)
 
+    def widen(self, logits: Tensor) -> Tensor:
+        """[..., K] -> [..., V]. Logits that are V wide already stay as they are, and any other width is refused."""
+        return self(logits) if logits.shape[-1] == self.kept else self.check_width(logits)
+
     def check_width(self, logits: Tensor) -> Tensor:
         if logits.shape[-1] != self.full_vocab:
             raise SurgeryError(
                 f"This model returned {logits.shape[-1]} logits for a vocabulary of {self.full_vocab}: its class "
-                "reads the head in a way that logitsurgery can't follow. Serve the original checkpoint."
+                "reads the head in a way that logitsurgery can't follow. Serve the original checkpoint, or make a "
+                "smaller one with `logitsurgery prune --trim`."
             )
         return logits
 

@@ -30,6 +30,7 @@ class Dense:
 
     reason: Reason
     detail: str = ""  # It must not vary from step to step, since each new text is logged.
+    warns: bool = False  # Whether to warn, though the reason is an ordinary one.
 
     def __str__(self) -> str:
         return f"{self.reason.value}: {self.detail}" if self.detail else self.reason.value
@@ -39,11 +40,11 @@ class StepCounts:
     def __init__(self, name: str) -> None:
         self.name, self.screened = name, 0
         self.dense: Counter[Reason] = Counter()
-        self._logged: set[Dense] = set()
+        self.by_detail: Counter[Dense] = Counter()
 
     def count_dense(self, dense: Dense) -> None:
         self.dense[dense.reason] += 1
-        if dense not in self._logged:
-            self._logged.add(dense)
-            level = logging.INFO if dense.reason in _ORDINARY else logging.WARNING
+        self.by_detail[dense] += 1
+        if self.by_detail[dense] == 1:
+            level = logging.INFO if dense.reason in _ORDINARY and not dense.warns else logging.WARNING
             LOG.log(level, "logitsurgery: a step of %s takes the dense product, because %s.", self.name, dense)

@@ -1,6 +1,6 @@
 """A rescued head: it estimates every logit from a screen, and rescores those that matter from the engine's own rows."""
 
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from logitsurgery.runtime_patch.heads import tuning
 from logitsurgery.runtime_patch.heads.audit import Audit
 from logitsurgery.runtime_patch.heads.building import (
+    FullPrecision,
     Option,
     build_options,
     building,
@@ -46,7 +47,7 @@ class RescuedHead:
             raise NoGain(self.remark)
         with building(name, dense.weight.device):
             self._adopt(dense)
-            self.roles = self._standing_roles()
+            self.roles, self.head_bytes = self._standing_roles(), dense.rows.nbytes
             self.greedy_table, self.full_table = self._build(kernels)
         self.largest_batch = _largest_batch(self.greedy_table + self.full_table)  # No larger step is ever screened.
         if not self.largest_batch:
@@ -73,7 +74,7 @@ class RescuedHead:
 
     def describe(self) -> str:
         kernels = " and ".join(option.kernel.name for option in self.options)
-        share = self.nbytes / self.rows.nbytes
+        share = self.nbytes / self.head_bytes
         full, greedy = _describe_batches(self.full_table), _describe_batches(self.greedy_table)
         return (
             f"a rescued head, with kernel {kernels}. Its screen takes {self.nbytes / 1e6:.1f} MB ({share:.0%} of the "
@@ -115,11 +116,21 @@ class RescuedHead:
             roles = self._standing_roles()
             if self.roles is not None and roles is not None:
                 self.roles.copy_(roles)
-            refill_options(self.options, self._step(dense.probe_state(), _GREEDY), screen_is_intact)
+            with FullPrecision():
+                refill_options(self.options, self._step(dense.probe_state(), _GREEDY), screen_is_intact)
+
+    def borrow(self, dense: DenseHead) -> None:
+        """Rescore from this head. It must hold the values that the screens were made from, or else be refreshed."""
+        self.dense, self.rows, self.bias = dense, dense.rows, dense.real_bias
+
+    def give_back(self) -> None:
+        """Hold no reference to the engine's head until the next `borrow`."""
+        for name in ("dense", "rows", "bias"):
+            vars(self).pop(name, None)
 
     def _adopt(self, dense: DenseHead) -> None:
         self.dtype = dense.checked_dtype()
-        self.dense, self.rows, self.bias = dense, dense.rows, dense.real_bias
+        self.borrow(dense)
 
     def _standing_roles(self) -> Tensor | None:
         """[rows] the roles that tokens have in every step."""
@@ -133,12 +144,14 @@ class RescuedHead:
 
     def _build(self, kernels: list[Kernel]) -> tuple[Table, Table]:
         """Build and check the screens. Returns the tables of `tuning.tune`."""
-        encoder, largest = Encoder(self.rows), self.settings.max_states
-        template = with_peaked_states(self._step(self.dense.probe_state(), _GREEDY), max(tuning.BATCHES), encoder.mean)
-        options = build_options(self.name, kernels, encoder, template)
+        largest, step = self.settings.max_states, self._step(self.dense.probe_state(), _GREEDY)
+        with FullPrecision():
+            encoder = Encoder(self.rows)
+            template = with_peaked_states(step, max(tuning.BATCHES), encoder.mean)
+            options = list(islice(build_options(self.name, kernels, encoder, template), None if largest is None else 1))
         if largest is None:
-            return tuning.tune(list(options), self.dense.product, template, self.hides_host_time)
-        table = [Choice(largest, next(options), most_edited=largest)]
+            return tuning.tune(options, self.dense.product, template, self.hides_host_time)
+        table = [Choice(largest, options[0], most_edited=largest)]
         return table, table
 
     def _describe_timing(self) -> str:
@@ -190,6 +203,7 @@ class RescuedHead:
             scale=transform.scale,
             cap=transform.cap or 0.0,
             dtype=self.dtype,
+            rounds_to=self.dense.rounds_to,
             padding=self.dense.weight.shape[0] - len(tokens),
             standing=self.roles,
             edited=edited,

@@ -134,4 +134,33 @@ EXPORT int64_t logitsurgery_certify(Job *job) {
     return failed;
 }
 
+typedef struct {
+    const uint8_t *rows, *key;
+    int64_t row_bytes;
+    uint64_t *sums;
+} ChecksumJob;
+
+/* The NH hash of UMAC, by Black, Halevi, Krawczyk, Krovetz and Rogaway. Two rows share it with a chance of 2^-32. */
+__attribute__((target("avx2"))) static void checksum_rows(int64_t begin, int64_t end, void *argument) {
+    const ChecksumJob *job = argument;
+    for (int64_t row = begin; row < end; row++) {
+        const uint8_t *bytes = job->rows + row * job->row_bytes;
+        __m256i sums = _mm256_setzero_si256();
+        for (int64_t at = 0; at < job->row_bytes; at += sizeof(__m256i)) {
+            __m256i words = _mm256_setzero_si256();
+            if (job->row_bytes - at >= (int64_t)sizeof words) words = _mm256_loadu_si256((const void *)(bytes + at));
+            else memcpy(&words, bytes + at, job->row_bytes - at);
+            words = _mm256_add_epi32(words, _mm256_loadu_si256((const void *)(job->key + at)));
+            sums = _mm256_add_epi64(sums, _mm256_mul_epu32(words, _mm256_srli_epi64(words, 32)));
+        }
+        job->sums[row] = sums[0] + sums[1] + sums[2] + sums[3];
+    }
+}
+
+EXPORT int64_t logitsurgery_checksums(ParallelFor parallel_for, const void *rows, int64_t count, int64_t row_bytes,
+                                      const void *key, uint64_t *sums) {
+    ChecksumJob job = {rows, key, row_bytes, sums};
+    return parallel_for(0, count, 64, checksum_rows, &job);
+}
+
 #endif

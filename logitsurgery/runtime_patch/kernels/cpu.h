@@ -99,3 +99,7 @@ EXPORT int64_t logitsurgery_paths(void);
 /* Both entry points return 0 if they succeed. */
 EXPORT int64_t logitsurgery_estimate(Job *job);
 EXPORT int64_t logitsurgery_certify(Job *job);
+
+/* One checksum for each row. It needs AVX2. `key` holds random bytes, as many as a row has and 32 more. */
+EXPORT int64_t logitsurgery_checksums(ParallelFor parallel_for, const void *rows, int64_t count, int64_t row_bytes,
+                                      const void *key, uint64_t *sums);

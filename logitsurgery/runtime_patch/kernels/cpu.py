@@ -106,6 +106,20 @@ class NativeKernel(Kernel):
         return job
 
 
+def native_checksums(data: Tensor) -> Tensor | None:
+    """[N, 1] for contiguous bytes [N, B] on the CPU, as fast as they can be read. None if the kernel can't run."""
+    entry_point = getattr(_library(), "logitsurgery_checksums", None)
+    if entry_point is None or not _library().logitsurgery_paths():
+        return None
+    (count, row_bytes), generator = data.shape, torch.Generator("cpu").manual_seed(0)
+    key = torch.randint(256, (row_bytes + 32,), generator=generator, dtype=torch.uint8, device="cpu")
+    sums = data.new_empty((count, 1), dtype=torch.int64)
+    arguments = (_parallel_for() or 0, data.data_ptr(), count, row_bytes, key.data_ptr(), sums.data_ptr())
+    if entry_point(*map(ctypes.c_int64, arguments)):
+        raise RuntimeError("torch could not run the checksums on its threads.")
+    return sums
+
+
 def _call(entry_point: Any, job: _Job) -> None:
     if entry_point(ctypes.byref(job)):
         raise RuntimeError("The screen's kernel ran out of memory, or torch could not run it on its threads.")

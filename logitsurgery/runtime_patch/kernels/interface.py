@@ -50,6 +50,7 @@ class Step:
     standing: Tensor | None = None  # [V] uint8. The roles that tokens have for every state.
     edited: tuple[int, ...] = ()  # The states that have a mask or a penalty, in ascending order.
     probe: Tensor | None = None  # [len(edited), V] fp32, as the sampler left it. Each row is contiguous.
+    rounds_to: torch.dtype | None = None  # A coarser dtype that the logits pass through on their way to the sampler.
 
     @property
     def groups(self) -> int:
@@ -58,7 +59,7 @@ class Step:
 
     @property
     def rounding(self) -> float:
-        return rounding_of(self.dtype)
+        return rounding_of(self.rounds_to or self.dtype)
 
     @property
     def is_uniform(self) -> bool:

@@ -88,9 +88,13 @@ class Checkpoint:
         return size
 
     @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.config.get("is_encoder_decoder") or getattr(self.hf_config, "is_encoder_decoder", False))
+
+    @property
     def context_length(self) -> int:
         """The longest input that the model takes. Recurrent models name none."""
-        return int(self.setting("max_position_embeddings", "n_positions") or 1 << 20)
+        return int(self.setting("max_position_embeddings", "n_positions", "max_target_positions") or 1 << 20)
 
     @property
     def piece_scores(self) -> dict[str, float]:
@@ -201,9 +205,20 @@ class Checkpoint:
         return replace(self, has_weights=True)
 
 
+def model_name(model: object) -> str:
+    """A command's `model` argument as text."""
+    if not isinstance(model, str | os.PathLike):
+        raise SurgeryError(
+            f"A command takes a model's folder or Hub id, and was given a {type(model).__name__}. Pass its "
+            "name_or_path, or the folder that save_pretrained wrote. To speed up a loaded model, use "
+            "logitsurgery.rescue(model)."
+        )
+    return os.fspath(model)
+
+
 def open_checkpoint(model: PathLike, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
     """Open a folder, or fetch a Hub model's small files. No weight is read or downloaded yet."""
-    name = os.fspath(model)
+    name = model_name(model)
     path = Path(name).expanduser()
     if path.is_dir():
         folder = path.resolve()

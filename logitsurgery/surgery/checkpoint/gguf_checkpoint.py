@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, model_name, open_checkpoint
 from logitsurgery.surgery.checkpoint.gguf_model import GgufModel, open_gguf
 from logitsurgery.surgery.checkpoint.gguf_tokenizer import WORD_PATTERNS, build_tokenizer, tokens_of
 from logitsurgery.surgery.io.storage import PathLike
@@ -25,6 +25,10 @@ class GgufCheckpoint(Checkpoint):
         ids = {key.rpartition(".")[2]: gguf.value(key) for key in gguf.fields if key.endswith("_token_id")}
         vocab = len(gguf.tokenizer_setting("tokens"))
         return {**ids, "vocab_size": vocab, "max_position_embeddings": gguf.setting("context_length")}
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return any(name.startswith("enc.") for name in self.gguf.tensors)
 
     @property
     def warnings(self) -> list[str]:
@@ -47,7 +51,7 @@ class GgufCheckpoint(Checkpoint):
 
 
 def is_gguf(model: PathLike) -> bool:
-    return Path(model).suffix.lower() == ".gguf"
+    return Path(model_name(model)).suffix.lower() == ".gguf"
 
 
 def as_checkpoint(gguf: GgufModel) -> GgufCheckpoint:
@@ -59,7 +63,7 @@ def as_checkpoint(gguf: GgufModel) -> GgufCheckpoint:
 
 def open_model(model: PathLike, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
     """A GGUF file, a folder or a Hub id."""
-    path = Path(model).expanduser()
+    path = Path(model_name(model)).expanduser()
     if is_gguf(path) and not path.is_dir():
         return as_checkpoint(open_gguf(path))
     return open_checkpoint(model, trust_remote_code, revision)

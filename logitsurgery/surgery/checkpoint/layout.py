@@ -13,7 +13,7 @@ from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored
 
 # For models that transformers has no class for, or whose stored names it translates.
 HEAD_NAMES = ("lm_head", "embed_out", "output_layer", "output", "head")
-EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
+EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings", "shared")
 _WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
 
 
@@ -66,15 +66,23 @@ def _modules(checkpoint: Checkpoint) -> _Modules:
         if type(hidden_size) is not int:
             raise SurgeryError(f"{checkpoint.name}/config.json gives no hidden_size.")
         return _Modules(None, None, flagged, hidden_size)
-    check_decoder(checkpoint, model)
+    check_linear_head(checkpoint, model)
     head = model.get_output_embeddings()
     names, embedding = {module: name for name, module in model.named_modules()}, model.get_input_embeddings()
     tied = flagged or head.weight is getattr(embedding, "weight", None)
     return _Modules(names[head], names[embedding], tied, head.in_features)
 
 
-def check_decoder(checkpoint: Checkpoint, model: Any) -> None:
-    if model.config.is_encoder_decoder or not isinstance(model.get_output_embeddings(), torch.nn.Linear):
+def refuse_encoder_decoder(checkpoint: Checkpoint) -> None:
+    if checkpoint.is_encoder_decoder:
+        raise SurgeryError(
+            f"{checkpoint.name} is an encoder-decoder model, not a decoder. It can only be rescued, with "
+            "logitsurgery.rescue or load_model. inspect, bench and verify --rescue take it too."
+        )
+
+
+def check_linear_head(checkpoint: Checkpoint, model: Any) -> None:
+    if not isinstance(model.get_output_embeddings(), torch.nn.Linear):
         raise SurgeryError(_no_linear_head(checkpoint, model))
 
 

@@ -14,6 +14,8 @@ from logitsurgery.surgery.checkpoint.tensors import DTYPES, Stored
 # A vision or audio tower runs once for a prompt, and a lookup table gives one row a step.
 _TOWER = re.compile(r"vision|visual|audio|multi_modal")
 _LOOKUP = re.compile(r"(^|\.)(embed_tokens\w*|wte|wpe|embed_in|\w*embeddings?|embed_positions)\.")
+# An encoder runs once too, as do the keys and values by which the decoder attends to its output.
+_ENCODER = re.compile(r"(^|\.)(encoder|shared|encoder_attn\.[kv]_proj|EncDecAttention\.[kv])\.")
 _EXPERT = re.compile(r"(^|\.)experts\.")
 _MTP = re.compile(r"(^|\.)mtp[._]")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
@@ -46,7 +48,7 @@ def step_bytes(checkpoint: Checkpoint, tensors: dict[str, Stored], layout: Layou
 
 
 def read_in_a_step(checkpoint: Checkpoint, name: str, tensor: Stored, batch: int = 1) -> float:
-    if _TOWER.search(name) or _LOOKUP.search(name):
+    if _TOWER.search(name) or _LOOKUP.search(name) or (_ENCODER.search(name) and checkpoint.is_encoder_decoder):
         return 0
     if not _EXPERT.search(name):
         return tensor.nbytes

@@ -9,6 +9,7 @@ from pathlib import Path
 from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.surgery.checkpoint.drafter import find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.checkpoint.quantization import check_quantizable
 from logitsurgery.surgery.checkpoint.schemes import SCHEMES, Scheme, choose_scheme
 from logitsurgery.surgery.checkpoint.step_cost import StepCost
@@ -55,9 +56,9 @@ def compare(
     max_lost_mass: float = 0.01,
     max_kl: float = 0.02,
     max_copy_misses: float | None = None,
-    max_bits_growth: float = 0.10,
-    max_token_growth: float = 0.10,
-    max_shattered: float = 0.02,
+    max_added_bits: float = 0.3,
+    max_token_growth: float = 0.15,
+    max_shattered: float = 0.05,
     report: PathLike | None = None,
     device: str | None = None,
     dtype: str | None = None,
@@ -67,7 +68,7 @@ def compare(
     reading = ReadOptions(fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding)
     text = TextOptions(corpus, max_tokens, reading, prompts=0, always_built_in=True)
     limits = Limits(
-        min_agreement, max_lost_mass, max_kl, False, max_copy_misses, max_bits_growth, max_token_growth, max_shattered
+        min_agreement, max_lost_mass, max_kl, False, max_copy_misses, max_added_bits, max_token_growth, max_shattered
     )
     placement = Placement.choose(device, dtype)
     is_read_once = any(os.fspath(spec) == "-" or is_stream(spec) for spec in as_list(corpus))
@@ -108,6 +109,7 @@ def _plan(
     checkpoint: Checkpoint, commands: CommandLines, sizes: Sequence[int], placement: Placement, times_as_stored: bool
 ) -> _Plan:
     name = checkpoint.name
+    refuse_encoder_decoder(checkpoint)
     refuse_any(
         (checkpoint.marker, f"The head of {name} was already changed. Give compare the original, or verify this one."),
         (find_drafter(checkpoint), f"{name} is a drafter, which writes no answers. Give compare its target."),

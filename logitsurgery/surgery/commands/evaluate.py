@@ -7,6 +7,7 @@ from pathlib import Path
 from logitsurgery.errors import refuse_any
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import open_model
+from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.checkpoint.origin import open_original
 from logitsurgery.surgery.checkpoint.trim_map import read_trim_map
 from logitsurgery.surgery.corpus.corpus import Specs, as_list
@@ -60,6 +61,7 @@ def evaluate(
         chat_template=chat_template, placement=Placement.choose(device, dtype),
     )  # fmt: skip
     checkpoint = open_model(candidate, trust_remote_code).with_weights()
+    refuse_encoder_decoder(checkpoint)
     settings = rescue_settings(checkpoint, rescue, exact_top)
     original = _original(checkpoint, reference, rescue)
     check_output(cache, names, original.folder)

@@ -13,6 +13,7 @@ from logitsurgery.runtime_patch.kernels.cost import typical_rescored
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import is_gguf
 from logitsurgery.surgery.checkpoint.gguf_model import RESCUED_TYPES, open_gguf, shape_of
 from logitsurgery.surgery.checkpoint.gpu_cost import H100_GB_PER_S, GpuCost
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
@@ -118,7 +119,7 @@ def inspect(
         (type(batch) is not int or not 1 <= batch <= 2**20, f"--batch is {batch!r}. Use a whole number of sequences."),
         (not 20 <= gpu_bandwidth < math.inf, f"--gpu-bandwidth is {gpu_bandwidth}. Give it in GB/s, such as 900."),
     )
-    if Path(model).suffix.lower() == ".gguf" and Path(model).expanduser().is_file():
+    if is_gguf(model) and Path(model).expanduser().is_file():
         return _inspect_gguf(Path(model).expanduser(), batch)
     checkpoint = open_checkpoint(model, trust_remote_code)
     drafter, marker, warnings = find_drafter(checkpoint), checkpoint.marker, list(checkpoint.warnings)
@@ -137,7 +138,7 @@ def inspect(
     if _can_rescue(checkpoint, stored) and batch > 1 and stored.rescued_bytes(0) == stored.nbytes:
         warnings.append(f"At {batch} sequences a screen would lose, so rescue takes the dense product.")
     share = head_bytes / (head_bytes + step.body)
-    body_us = cost.body(step.body, checkpoint.setting("num_hidden_layers", "n_layer") or 1)
+    body_us = cost.body(step.body, checkpoint.setting("decoder_layers", "num_hidden_layers", "n_layer") or 1)
     estimates = [
         Estimate(kept, name, (step.body + head_bytes) / (step.body + size), (body_us + head_us) / (body_us + taken))
         for kept, name, size, taken in _options(checkpoint, stored, cost, only_dense=drafter is not None)
@@ -223,6 +224,8 @@ def _options(
     def product(kept: int, name: str) -> tuple[int, str, float, float]:
         return kept, name, kept * row_bytes[name], cost.head(kept * row_bytes[name], kept < checkpoint.vocab_size)
 
+    if checkpoint.is_encoder_decoder:
+        return [(0, "rescue", head.rescued_bytes(0), head.rescued_us(0, cost))] if _can_rescue(checkpoint, head) else []
     options = [product(size, name) for size in head.smaller_sizes for name in row_bytes]
     if _can_rescue(checkpoint, head) and not only_dense:
         sizes = (0, *head.smaller_sizes)

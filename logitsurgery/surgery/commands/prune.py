@@ -15,6 +15,7 @@ from logitsurgery.surgery.checkpoint.drafter import find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, is_gguf, open_model
 from logitsurgery.surgery.checkpoint.gguf_model import PART
+from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.checkpoint.origin import name_in, source_naming
 from logitsurgery.surgery.checkpoint.writer import Changes, files_left_behind, write_checkpoint
 from logitsurgery.surgery.corpus.corpus import Specs
@@ -96,6 +97,7 @@ def prune(
     checkpoint = open_model(model, trust_remote_code)
     if isinstance(checkpoint, GgufCheckpoint) and not trim:
         raise SurgeryError(f"{model} holds GGUF weights, which prune can only trim. Pass --trim. {_GGUF_TOOLS}")
+    refuse_encoder_decoder(checkpoint)
     folder = _checked_output(output, model, checkpoint, "trimmed" if trim else "pruned")
     # A dry run of an ordinary model reads only tensor headers, so a Hub model's weights are not downloaded.
     if not dry_run or checkpoint.marker or find_drafter(checkpoint):

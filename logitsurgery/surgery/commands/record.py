@@ -7,6 +7,7 @@ from pathlib import Path
 
 from logitsurgery.errors import refuse_any
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
+from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.corpus.corpus import Specs, as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
@@ -67,6 +68,7 @@ def record(
         checkpoint = served_checkpoint(server, trust_remote_code)
     else:
         checkpoint = open_checkpoint(tokenizer or model, trust_remote_code)
+    refuse_encoder_decoder(checkpoint)
     check_output_file(output, as_list(corpus), checkpoint.folder)
 
     if server:

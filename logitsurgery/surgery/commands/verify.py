@@ -1,13 +1,14 @@
 """`verify`: compare a candidate with its reference, on structure first and then on text."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.surgery.checkpoint.drafter import find_drafter
+from logitsurgery.surgery.checkpoint.folder import model_name
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, is_gguf, open_model
+from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.corpus.corpus import Specs, as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
@@ -45,9 +46,9 @@ def verify(
     max_lost_mass: float = 0.01,
     max_kl: float = 0.02,
     max_copy_misses: float | None = None,
-    max_bits_growth: float = 0.10,
-    max_token_growth: float = 0.10,
-    max_shattered: float = 0.02,
+    max_added_bits: float = 0.3,
+    max_token_growth: float = 0.15,
+    max_shattered: float = 0.05,
     listed_only: bool = False,
     prompts: int = 4,
     new_tokens: int = 32,
@@ -63,7 +64,7 @@ def verify(
     trust_remote_code: bool = False,
 ) -> VerifyResult:
     """Compare a checkpoint or a server's URL with a model or a recorded file. A failed gate sets `passed` false."""
-    name = os.fspath(candidate)
+    name = model_name(candidate)
     reading = ReadOptions(fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding)
     request = Request(
         reference=_named(reference),
@@ -74,7 +75,7 @@ def verify(
             max_kl,
             listed_only,
             max_copy_misses,
-            max_bits_growth,
+            max_added_bits,
             max_token_growth,
             max_shattered,
         ),
@@ -96,7 +97,7 @@ def verify(
 
 
 def _named(path: PathLike | None) -> str | None:
-    return None if path is None else os.fspath(path)
+    return None if path is None else model_name(path)
 
 
 def _check(name: str, request: Request, options: ServerOptions, served_model: str | None) -> None:
@@ -137,6 +138,13 @@ def _verify_local(request: Request, name: str, rescue: bool, exact_top: int | No
     if isinstance(checkpoint, GgufCheckpoint):
         raise SurgeryError(
             f"{name} holds GGUF weights. verify takes such a file only if it was trimmed, and no --rescue."
+        )
+    if not rescue:
+        refuse_encoder_decoder(checkpoint)
+    elif checkpoint.is_encoder_decoder and checkpoint.setting("num_mel_bins", "input_feat_per_channel"):
+        raise SurgeryError(
+            f"{name} takes sound, and verify has only text. To check rescue on your own recordings, transcribe them "
+            "with LOGITSURGERY_AUDIT=1."
         )
     drafter = find_drafter(checkpoint)
     if drafter is None:

@@ -90,19 +90,8 @@ def run_tasks(
     runner = Runner(checkpoint, options.placement, rescue)
     if runner.not_rescued_because:
         raise SurgeryError(f"{checkpoint.name} can't be rescued, because {runner.not_rescued_because}.")
-    screened_steps = 0
-
-    def count_step(*_: Any) -> None:
-        nonlocal screened_steps
-        rescued = runner.head.rescued
-        if rescued is not None and rescued.rescored is not None:
-            screened_steps += 1
-            rescued.rescored = None
-
     model = _for_harness(runner, tokenizer, options.batch_size)
-    # Each step is counted when the next begins. A hook that ran after the head would make it take the dense product.
-    counting = runner.head.module.register_forward_pre_hook(count_step)
-    with counting, _harness_errors(f"run the tasks on {checkpoint.name}"):
+    with _harness_errors(f"run the tasks on {checkpoint.name}"):
         output = simple_evaluate(
             model=model,
             tasks=list(tasks.by_name.values()),
@@ -114,8 +103,7 @@ def run_tasks(
             use_cache=str(cache / _cache_key(checkpoint, options)) if cache else None,
             bootstrap_iters=0,
         )
-    count_step()
-    return Run(output["results"], output["samples"], screened_steps)
+    return Run(output["results"], output["samples"], runner.handle.screened_steps if runner.handle else 0)
 
 
 def _for_harness(runner: Runner, tokenizer: Any, batch_size: int) -> Any:

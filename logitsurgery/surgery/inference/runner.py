@@ -5,13 +5,17 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError, first_line
-from logitsurgery.runtime_patch.engines.transformers.rescue import RescuedLinear, attach_rescue, measure_transform
+from logitsurgery.runtime_patch.engines.transformers.handle import rescue_with
+from logitsurgery.runtime_patch.engines.transformers.head import decoder_inputs, logits_bias, measure_transform
+from logitsurgery.runtime_patch.engines.transformers.rescue import rescue_of
+from logitsurgery.runtime_patch.heads.dense import DenseHead
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
@@ -52,20 +56,25 @@ class Head:
 
     module: Any
     transform: Transform
-
-    @property
-    def rescued(self) -> RescuedHead | None:
-        return self.module.rescue.head if isinstance(self.module, RescuedLinear) else None
+    bias: Tensor | None = None  # The model adds this after its head.
+    rescued: RescuedHead | None = None
+    screened: DenseHead | None = None  # This is the head as the screen sees it.
 
     @torch.inference_mode()
     def __call__(self, hidden: Tensor) -> Tensor:
         """[N, H] -> [N, V] fp32, with dropped tokens at -inf whatever the checkpoint's fill."""
-        return self._finish(self.module(hidden))
+        if self.rescued is None or self.screened is None:
+            return self.dense(hidden)
+        self.rescued.borrow(self.screened)  # `generate` gives the weight back after each step.
+        logits = self.rescued(hidden, self.rescued.contract)
+        return self.dense(hidden) if logits is None else self._finish(logits)
 
     @torch.inference_mode()
     def dense(self, hidden: Tensor) -> Tensor:
         """The same, but never through a screen."""
-        return self._finish(self.rescued.dense.product(hidden) if self.rescued else self.module(hidden))
+        if self.screened:
+            return self._finish(self.screened.product(hidden))
+        return self._finish(self.module(hidden) if self.bias is None else self.module(hidden).float() + self.bias)
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = self.transform(logits.float())
@@ -107,10 +116,22 @@ class Runner:
             transform = measure_transform(self.model)
             if transform is None:
                 raise CannotRun(f"{self.name} changes its logits after the head by more than a scale and a soft cap.")
-            self.not_rescued_because = None
-            if rescue:
-                self.not_rescued_because = attach_rescue(self.model, self.name, replace(rescue, max_states=sys.maxsize))
-            self.head = Head(self.model.get_output_embeddings(), transform)
+            self.head = Head(self.model.get_output_embeddings(), transform, logits_bias(self.model))
+            self.handle = rescue and rescue_with(self.model, self.name, replace(rescue, max_states=sys.maxsize))
+            state = rescue_of(self.model)
+            if state and state.screened and (screen := state.screened.rescue).head:
+                self.head = replace(self.head, rescued=screen.head, screened=screen.current_head())
+
+    @property
+    def not_rescued_because(self) -> str | None:
+        return self.handle.not_rescued_because if self.handle else None
+
+    def _inputs(self, ids: Sequence[int]) -> dict[str, Any]:
+        """An encoder-decoder is given the text on both sides. If its encoder takes sound, that has no output."""
+        tokens = torch.tensor([ids], device=self.device)
+        if self.model.config.is_encoder_decoder and self.model.main_input_name == "input_ids":
+            return {"input_ids": tokens, "decoder_input_ids": tokens, "use_cache": False}
+        return {**decoder_inputs(self.model, tokens), "use_cache": False}
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
@@ -124,7 +145,7 @@ class Runner:
     @torch.inference_mode()
     def logits(self, ids: Sequence[int]) -> Tensor:
         """[len(ids), V] from the whole model, as a user would call it."""
-        return self.model(input_ids=torch.tensor([ids], device=self.device), use_cache=False).logits[0].float()
+        return self.model(**self._inputs(ids)).logits[0].float()
 
     @torch.inference_mode()
     def hidden(self, ids: Sequence[int]) -> Tensor:
@@ -135,8 +156,8 @@ class Runner:
             seen.append(inputs[0][0])
             raise _Reached
 
-        with self._failures(), self.head.module.register_forward_pre_hook(stop), suppress(_Reached):
-            self.model(input_ids=torch.tensor([ids], device=self.device), use_cache=False)
+        with self._failures(), self.head.module.register_forward_pre_hook(stop, prepend=True), suppress(_Reached):
+            self.model(**self._inputs(ids))
         if not seen:
             raise CannotRun(f"{self.name} never calls its output head.")
         if not seen[0].isfinite().all():
@@ -148,7 +169,7 @@ class Runner:
         self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: Sequence[int], banned: Sequence[int] = ()
     ) -> list[list[int]]:
         """Continue a batch of prompts, each up to and including its stop token."""
-        from transformers import GenerationConfig
+        from transformers import GenerationConfig, GenerationMixin
 
         if not prompts:
             return []
@@ -156,11 +177,20 @@ class Runner:
         ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=self.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=self.device)
         # With a fresh config, the checkpoint's sampling settings and penalties do not apply.
-        self.model.generation_config = GenerationConfig(
-            eos_token_id=list(stop_ids) or None, pad_token_id=0, suppress_tokens=list(banned) or None
+        model, inputs = self.model, {"input_ids": ids, "attention_mask": mask}
+        model.generation_config = GenerationConfig(
+            eos_token_id=list(stop_ids) or None,
+            pad_token_id=0,
+            suppress_tokens=list(banned) or None,
+            decoder_start_token_id=model.generation_config.decoder_start_token_id,
         )
+        generate = model.generate
+        if model.config.is_encoder_decoder:
+            generate, width = partial(GenerationMixin.generate, model), 1  # Its answer starts with one fixed token.
+            if model.main_input_name != "input_ids":
+                inputs = {"encoder_outputs": decoder_inputs(model, ids)["encoder_outputs"]}
         with self._failures():
-            output = self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limit, do_sample=False)
+            output = generate(**inputs, max_new_tokens=limit, do_sample=False)
         return [_through_first(row, stop_ids.__contains__) for row in output[:, width:].tolist()]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.heads.building import building
+from logitsurgery.runtime_patch.heads.building import FullPrecision, building
 from logitsurgery.runtime_patch.kernels.basis import SAMPLED_ROWS
 from logitsurgery.runtime_patch.kernels.choose import KERNELS
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Encoder, build_screen
@@ -34,7 +34,11 @@ def write_screen(head: GgufTensor, path: Path) -> None:
 def _build(head: GgufTensor) -> list[tuple[Tensor, ...]]:
     """Each of `Screen.tensors()` in pieces. Only one chunk of the head is dequantized at a time."""
     count, chunks = head.shape[0], []
-    with building(head.name, torch.device("cpu")), progress("Building the screen", "rows", count) as advance:
+    with (
+        building(head.name, torch.device("cpu")),
+        FullPrecision(),
+        progress("Building the screen", "rows", count) as advance,
+    ):
         encoder = Encoder(_rows(head, slice(None, None, -(-count // SAMPLED_ROWS))))
         for start in range(0, count, _CHUNK_ROWS):
             rows = _rows(head, slice(start, start + _CHUNK_ROWS))

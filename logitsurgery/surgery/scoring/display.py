@@ -25,7 +25,7 @@ GATES = {
     **COLUMNS,
     "inexact_positions": "positions with an inexact top k",
     "copy_miss_rate": "copied values missed",
-    "bits_growth": "growth in bits per byte",
+    "added_bits": "bits added to a byte",
     "token_growth": "growth in tokens",
     "shattered": "text in shattered documents",
 }
@@ -57,6 +57,8 @@ def number(name: str, value: float | None) -> str:
         return f"{value:.4f}"
     if name in ("inexact_positions", "rows_rescored"):
         return f"{value:,.0f}"
+    if name == "added_bits":
+        return f"{value:+.2f}"
     if name.endswith("_growth"):
         return f"{value:+.1%}"
     return f"{value:.2%}" if name in GATES or name == "cut_alike" else f"{value:.4g}"

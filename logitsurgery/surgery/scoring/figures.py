@@ -32,9 +32,10 @@ class Figures:
     bounds: dict[str, Range] = field(default_factory=dict)  # The stored or served lists leave this open.
     intervals: dict[str, Range] = field(default_factory=dict)  # These are 95% confidence intervals.
     kl_percentiles: dict[str, float | None] = field(default_factory=dict)
-    # The next six are known for a trimmed model. Its `top1_agreement` covers the tokens that both models cut alike.
+    # The next seven are known for a trimmed model. Its `top1_agreement` covers the tokens that both models cut alike.
     reference_bits_per_byte: float | None = None
     bits_per_byte: float | None = None
+    added_bits: float | None = None  # This is their difference.
     bits_growth: float | None = None
     token_growth: float | None = None
     cut_alike: float | None = None  # This share of the reference's tokens are the trimmed model's too.

@@ -24,16 +24,16 @@ class Limits:
     max_kl: float = 0.02
     listed_only: bool = False  # The gates take what the listed tokens show, which is the better bound.
     max_copy_misses: float | None = None
-    max_bits_growth: float = 0.10
-    max_token_growth: float = 0.10
-    max_shattered: float = 0.02
+    max_added_bits: float = 0.3
+    max_token_growth: float = 0.15
+    max_shattered: float = 0.05
 
     def __post_init__(self) -> None:
         refuse_any(
             (not 0 <= self.min_agreement <= 1, f"--min-agreement {self.min_agreement} must be a fraction, like 0.99."),
             (not 0 <= self.max_lost_mass <= 1, f"--max-lost-mass {self.max_lost_mass} must be a fraction, like 0.01."),
             (not self.max_kl >= 0, f"--max-kl {self.max_kl} must be 0 or more."),
-            (not self.max_bits_growth >= 0, f"--max-bits-growth {self.max_bits_growth} must be 0 or more, like 0.1."),
+            (not self.max_added_bits >= 0, f"--max-added-bits {self.max_added_bits} must be 0 or more, like 0.1."),
             (
                 not self.max_token_growth >= 0,
                 f"--max-token-growth {self.max_token_growth} must be 0 or more, like 0.1.",
@@ -74,7 +74,7 @@ class Limits:
     def judge_trimmed(self, by_source: Mapping[str, Figures]) -> list[Gate]:
         """Each source must pass by itself, because a mean would hide a language that the keepset lacked."""
         gates = []
-        for name in ("bits_growth", "token_growth", "shattered"):
+        for name in ("added_bits", "token_growth", "shattered"):
             values = {source: getattr(figures, name) for source, figures in by_source.items()}
             source, value = max(values.items(), key=lambda item: math.inf if item[1] is None else item[1])
             limit = getattr(self, f"max_{name}")

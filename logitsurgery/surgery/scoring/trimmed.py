@@ -16,7 +16,7 @@ from logitsurgery.surgery.scoring.scorers import Predictions, Scorer
 from logitsurgery.surgery.scoring.texts import Text
 from logitsurgery.surgery.trim.ids import IdMap
 
-SHATTERED = 0.4  # A document is shattered if its tokens grow by more than this share, and by 10 or more.
+SHATTERED = 0.25  # A document is shattered if its tokens grow by more than this share, and by 10 or more.
 _LEAST_GROWTH = 10
 _ANSWER_TOKENS = 48  # The source has so many to copy the values, and the trimmed model twice as many.
 
@@ -47,15 +47,15 @@ class TrimmedQuality:
 
 
 def source_answers(scorer: Scorer, vocabulary: Vocabulary, context: int) -> dict[str, str]:
-    prompts = [record["prompt"] for record in copying_records()]
-    return _answers(scorer, vocabulary, vocabulary.encode, prompts, _ANSWER_TOKENS, context)
+    return _answers(scorer, vocabulary, vocabulary.encode, _ANSWER_TOKENS, context)
 
 
-def _answers(
-    scorer: Scorer, vocabulary: Vocabulary, encode: Encode, prompts: list[str], limit: int, context: int
-) -> dict[str, str]:
-    template = ChatTemplate(vocabulary)
-    encoded = {prompt: encode(template.prompt([{"role": "user", "content": prompt}])) for prompt in prompts}
+def _answers(scorer: Scorer, vocabulary: Vocabulary, encode: Encode, limit: int, context: int) -> dict[str, str]:
+    """Each answer is begun for the model, up to its first value. A small model would often refuse the request."""
+    template, encoded = ChatTemplate(vocabulary), {}
+    for record in copying_records():
+        opening = record["completion"].partition(record["copied"][0])[0].rstrip()
+        encoded[record["prompt"]] = encode(template.prompt([{"role": "user", "content": record["prompt"]}]) + opening)
     fitting = {prompt: ids for prompt, ids in encoded.items() if len(ids) + limit <= context}
     answers = scorer.greedy(list(fitting.values()), limit)
     return {prompt: vocabulary.text(*answer) for prompt, answer in zip(fitting, answers, strict=True)}
@@ -77,8 +77,7 @@ def score_trimmed(baseline: Baseline, scorer: Scorer, tokenizer: Tokenizer, ids:
 
     values = [(value, record["prompt"]) for record in copying_records() for value in record["copied"]]
     copied = [(value, prompt) for value, prompt in values if value in baseline.answers.get(prompt, "")]
-    prompts = list(dict.fromkeys(prompt for _, prompt in copied))
-    answers = _answers(scorer, vocabulary, encode, prompts, 2 * _ANSWER_TOKENS, baseline.context)
+    answers = _answers(scorer, vocabulary, encode, 2 * _ANSWER_TOKENS, baseline.context) if copied else {}
     wrote = [CopyMiss(value, prompt, answers.get(prompt, ""), respelt=False) for value, prompt in copied]
     return TrimmedQuality(
         figures=spans.summarise(spans.gated),
@@ -135,6 +134,7 @@ class _Spans:
             top1_agreement=float(self.agrees[which][alike].mean()) if alike.any() else None,
             reference_bits_per_byte=finite(bits[0].sum() / size),
             bits_per_byte=finite(bits[1].sum() / size),
+            added_bits=finite((bits[1] - bits[0]).sum() / size),
             bits_growth=finite(growths["bits_growth"].mean()),
             token_growth=float(growths["token_growth"].mean()),
             cut_alike=float(alike.sum() / before.sum()),

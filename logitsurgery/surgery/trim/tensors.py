@@ -11,7 +11,7 @@ from torch import nn
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
-from logitsurgery.surgery.checkpoint.layout import EMBEDDING_NAMES, HEAD_NAMES, Layout, check_decoder, skeleton
+from logitsurgery.surgery.checkpoint.layout import EMBEDDING_NAMES, HEAD_NAMES, Layout, check_linear_head, skeleton
 from logitsurgery.surgery.checkpoint.quantization import body_method
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.tensors import Stored, read_header
@@ -34,7 +34,7 @@ def built_class(checkpoint: Checkpoint) -> Any:
             f"Can't trim {checkpoint.name}: transformers can't build its class, so nothing says which tensors are "
             "indexed by token id. If the class comes with the model, pass --trust-remote-code."
         )
-    check_decoder(checkpoint, model)
+    check_linear_head(checkpoint, model)
     return model
 
 

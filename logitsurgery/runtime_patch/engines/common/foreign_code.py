@@ -78,7 +78,7 @@ class CodePath:
             if is_called and any(map(lookups.note_size, (owner._forward_hooks, owner._forward_pre_hooks))):
                 return f"a forward hook on {kind}"
             for name, layer in _reachable_code(owner, ["__call__", method] if is_called else [method], lookups):
-                if (package := _package_of(layer)) not in self.packages:
+                if (package := package_of(layer)) not in self.packages:
                     return f"{kind} runs {name} from {package}"
         return None
 
@@ -142,7 +142,7 @@ def _reachable_code(owner: Any, entries: list[str], lookups: _Lookups) -> Iterat
                 functions.append(lookups.note(getattr, kind, name))
         for layer in (layer for function in functions if function is not None for layer in layers_of(function)):
             yield name, layer
-            if isinstance(layer, FunctionType) and _package_of(layer) not in EVERY_ENGINE_USES:
+            if isinstance(layer, FunctionType) and package_of(layer) not in EVERY_ENGINE_USES:
                 names, module = layer.__code__.co_names, layer.__globals__
                 waiting += [(None, one) for one in names if _is_method(kind, one) and namespace is None]
                 waiting += [(module, one) for one in names if _is_function(module.get(one), layer, namespace)]
@@ -161,7 +161,7 @@ def _is_function(value: Any, caller: FunctionType, callers_namespace: dict[str, 
     return is_near and callable(value) and not isinstance(value, type)
 
 
-def _package_of(layer: Any) -> str:
+def package_of(layer: Any) -> str:
     """`functools.wraps` copies `__module__`, so a function is placed by its globals."""
     if isinstance(layer, FunctionType):
         return str(layer.__globals__.get("__name__")).partition(".")[0]

@@ -24,22 +24,28 @@ PRUNED: Terms = (
     Attributes("transformers.loss.loss_utils", "ForCausalLMLoss"),
 )
 
-_MIXIN = "transformers:GenerationMixin"
 RESCUE: Terms = (
     *_ANY_MODEL,
+    Attributes("transformers:PreTrainedConfig", "is_encoder_decoder"),
+    Attributes("transformers.modeling_outputs", "BaseModelOutput"),
+    Attributes("torch.nn:Module", "_call_impl"),
+)
+
+# `callers.py` reads the parameters of `_sample` from its frame. `input_ids` grows by a token at each step.
+_MIXIN = "transformers:GenerationMixin"
+GENERATE: Terms = (
     Function(
         _MIXIN,
         "_sample",
         "self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, "
         "**model_kwargs",
     ),
-    Attributes(_MIXIN, "generate"),
-    Attributes("transformers:PreTrainedConfig", "is_encoder_decoder"),
-    Attributes("transformers:GenerationConfig", "output_scores output_logits do_sample"),
+    Attributes(_MIXIN, "_prefill _update_model_kwargs_for_generation"),
+    Attributes("transformers:GenerationConfig", "output_scores output_logits do_sample is_assistant"),
     Attributes("transformers:TemperatureLogitsWarper", "temperature"),
     Attributes("transformers:TopKLogitsWarper", "top_k filter_value"),
     Attributes("transformers:TopPLogitsWarper", "filter_value"),
     Attributes("transformers:MinPLogitsWarper", "filter_value"),
-    Attributes("transformers:Cache", "get_seq_length"),
-    Attributes("transformers", "LogitsProcessorList StoppingCriteria"),
+    Attributes("transformers:SuppressTokensAtBeginLogitsProcessor", "begin_index"),
+    Attributes("transformers:WhisperTimeStampLogitsProcessor", "timestamp_begin _detect_timestamp_from_logprob"),
 )

@@ -2,25 +2,24 @@
 
 import copy
 import os
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.common.contract import refusal
 from logitsurgery.runtime_patch.engines.transformers import contract
+from logitsurgery.runtime_patch.engines.transformers.handle import rescue_with
 from logitsurgery.runtime_patch.engines.transformers.pruned import attach_short_head, with_short_head
-from logitsurgery.runtime_patch.engines.transformers.rescue import attach_rescue
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import NO_STOCK_LOAD
 from logitsurgery.runtime_patch.heads.choose import HeadChoice, choose_head
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "subfolder")
+_TASKS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM")
 
 
 def load_model(
@@ -32,6 +31,8 @@ def load_model(
     environment say, and `exact_top` is the number of best tokens that it keeps exact. `kwargs` (`dtype`, `device_map`,
     ...) go to `from_pretrained`.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise SurgeryError("load_model takes a folder or a Hub id. For a loaded model, use logitsurgery.rescue(model).")
     hub: dict[str, Any] = {key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key) is not None}
     files = ModelFiles(os.fspath(path), **hub)
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
@@ -49,14 +50,12 @@ def load_model(
     wants_info = kwargs.pop("output_loading_info", False)
     base = model_class(config, files.model, **access)
     build = with_short_head(base, short, files) if short else base
-    # A weight that was made in inference mode has no version counter, by which a rescued head notices a write.
-    with torch.inference_mode(False) if settings else nullcontext():
-        model, info = build.from_pretrained(files.model, output_loading_info=True, **kwargs)
-        _decompress(model)
-        if short:
-            attach_short_head(model, choice, info["missing_keys"])
-        if settings:
-            attach_rescue(model, files.model, settings)
+    model, info = build.from_pretrained(files.model, output_loading_info=True, **kwargs)
+    _decompress(model)
+    if short:
+        attach_short_head(model, choice, info["missing_keys"])
+    if settings:
+        rescue_with(model, files.model, settings)
     return (model, info) if wants_info else model
 
 
@@ -102,7 +101,8 @@ def model_class(config: Any, path: str, trust_remote_code: bool = False, **hub: 
         named = getattr(transformers, name, None)
         if named is not None and named.can_generate():
             return named
-    for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    for task in _TASKS if config.is_encoder_decoder else _TASKS[-2:]:
+        mapping = getattr(transformers, f"MODEL_FOR_{task}_MAPPING")
         if type(config) in mapping:
             return mapping[type(config)]
     raise SurgeryError(f"transformers has no language model for {path} (model_type {config.model_type!r}).")

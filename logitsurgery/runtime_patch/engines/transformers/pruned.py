@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ import transformers
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.engines.transformers.row_guard import WAY_OUT, Bypass, PrunedLinear, check_replacement
 from logitsurgery.runtime_patch.format.config import levels
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import KEY, Marker
 from logitsurgery.runtime_patch.heads.choose import HeadChoice
 from logitsurgery.runtime_patch.heads.pruned import Scatter, announce
+
+_CHECKED_HEADS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def attach_short_head(model: Any, choice: HeadChoice, missing_keys: set[str]) -> None:
@@ -31,7 +35,13 @@ def attach_short_head(model: Any, choice: HeadChoice, missing_keys: set[str]) ->
         return
     device = next(head.parameters()).device
     head.scatter = Scatter(marker, "cpu" if device.type == "meta" else device)
-    head.register_forward_hook(_scatter_output)
+    head.register_forward_hook(_scatter_output)  # accelerate and quantizers go round the class's `forward`.
+    if marker.drops_tokens:
+        head.bypass = model.bypass = Bypass()
+        if type(head) is nn.Linear:
+            head.__class__ = PrunedLinear
+        for body in {model.base_model, model.get_decoder()} - {model}:
+            body.register_forward_hook(head.bypass.note_body)
     model.needs_remask = marker.drops_tokens and _revives_dropped_tokens(model, head.scatter)
     announce(choice.name, marker, head)
 
@@ -47,7 +57,11 @@ def _restore_original_head(head: Any, embedding: Any, choice: HeadChoice) -> Non
 
 
 def _scatter_output(head: Any, _inputs: Any, logits: Tensor) -> Tensor:
-    return head.scatter(logits)
+    if not hasattr(head, "scatter"):
+        raise SurgeryError(f"A {type(head).__name__} has taken the place of this model's pruned head. {WAY_OUT}")
+    if hasattr(head, "bypass") and not torch.compiler.is_compiling():
+        head.bypass.states = None
+    return head.scatter.widen(logits)
 
 
 @torch.no_grad()
@@ -65,6 +79,7 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
 
     class Pruned(base):
         needs_remask = False
+        bypass: Bypass | None = None  # This is set if the head drops tokens.
 
         def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
             for level in (*levels(config), config.get_text_config()):
@@ -81,11 +96,22 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
 
         @functools.wraps(base.forward)  # `generate` reads the signature.
         def forward(self, *args: Any, **kwargs: Any) -> Any:
+            if self.bypass and not torch.compiler.is_compiling():
+                _check_head(self, marker.full_vocab)
             output = super().forward(*args, **kwargs)
             return _remask(self, output, kwargs) if self.needs_remask else output
 
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            output = super().__call__(*args, **kwargs)
+            if self.bypass and not torch.compiler.is_compiling():
+                _check_head_ran(self, output, marker.kept)
+            return output
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _new_pruned, (base, marker, files), self.__getstate__()
+
         def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
-            raise SurgeryError("A pruned head can't be resized. Resize the source model, then prune it.")
+            raise SurgeryError(f"A pruned head can't be resized. Resize the source model, then prune it. {WAY_OUT}")
 
         def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
             if marker.rescue or getattr(self, "hf_quantizer", None):
@@ -104,12 +130,42 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
     return Pruned
 
 
+def _new_pruned(base: Any, marker: Marker, files: ModelFiles) -> Any:
+    """Pickle can't find the subclass by its name, so it makes an empty model through this function."""
+    return object.__new__(with_short_head(base, marker, files))
+
+
+def _check_head(model: Any, vocab: int) -> None:
+    head = model.get_output_embeddings()
+    if not hasattr(head, "scatter") and head not in _CHECKED_HEADS:
+        like = next(head.parameters(), model.get_input_embeddings().weight)
+        dtype = like.dtype if like.is_floating_point() else model.dtype
+        width = getattr(head, "in_features", None) or model.config.get_text_config().hidden_size
+        check_replacement(head, torch.zeros((1, 1, width), dtype=dtype, device=like.device), vocab)
+        _CHECKED_HEADS.add(head)
+
+
+def _check_head_ran(model: Any, output: Any, kept: int) -> None:
+    """A `forward` that was patched in may compute a loss or logits from the head's weight."""
+    is_patched = "forward" in vars(model) and hasattr(model.get_output_embeddings(), "scatter")
+    logits = getattr(output, "logits", None)
+    has_loss = getattr(output, "loss", None) is not None or (isinstance(output, Tensor) and output.ndim == 0)
+    has_rows = isinstance(logits, Tensor) and logits.shape[-1] == kept
+    if has_rows or (is_patched and has_loss and model.bypass.states is not None):
+        raise SurgeryError(
+            f"This model's forward pass did not call its pruned head, and took rows for tokens. {WAY_OUT}"
+        )
+
+
 def _remask(model: Any, output: Any, call: dict[str, Any]) -> Any:
     """Drop the dropped tokens again in a model's output, and compute its loss anew."""
     labels = call.get("labels")
     as_tuple = isinstance(output, tuple)
     logits = output[labels is not None] if as_tuple else output.logits
-    logits = model.get_output_embeddings().scatter.remask(logits)
+    scatter = next((one for one in model.get_output_embeddings().modules() if isinstance(one, Scatter)), None)
+    if scatter is None:  # A head with all its rows has taken the pruned one's place.
+        return output
+    logits = scatter.remask(logits)
     changed = {"logits": logits}
     if labels is not None:
         # The model's own loss saw the capped values.

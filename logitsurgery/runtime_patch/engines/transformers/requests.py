@@ -1,13 +1,21 @@
 """Works out what transformers' `generate` will do with the next step's logits."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, Sampling, need_of, probe_roles
+from logitsurgery.runtime_patch.engines.transformers.callers import foreign_package
+from logitsurgery.runtime_patch.heads.demand import Demand, Need, Roles, Sampling, need_of, probe_roles
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+
+Edit = Callable[[Tensor, Tensor], Tensor]  # From the tokens so far and the logits, to the logits.
 
 # These treat each logit on its own and keep no state, so they can be probed. A subclass may do anything.
 _EDITS = (
@@ -27,25 +35,55 @@ _EDITS = (
 _CUT_OFFS = ("TopPLogitsWarper", "MinPLogitsWarper")
 
 
-@dataclass(frozen=True)
+@dataclass
 class DecodingPlan:
     need: Need
-    edits: list[Any]
     vocab: int
+    constant_edits: list[Edit]  # These come first, and do the same at every decode step. So they are probed once.
+    edits: list[Edit]
+    _constant_roles: Roles | None = field(default=None, init=False)
+
+    def demand(self, tokens: Tensor) -> Demand:
+        """`tokens` are the sequences so far."""
+        if not self.constant_edits and not self.edits:
+            return Demand((self.need,))
+        if self._constant_roles is None:
+            edit = partial(_apply, self.constant_edits, tokens)
+            self._constant_roles = probe_roles(edit, range(len(tokens)), self.vocab, tokens.device)
+        roles = self._constant_roles
+        if self.edits:
+            roles = Roles(roles.states, _apply(self.edits, tokens, roles.probe.clone()).contiguous())
+        return Demand((self.need,), roles)
 
 
-def decoding_plan(processors: Any, generation_config: Any, exact_top: int, vocab: int) -> DecodingPlan | None:
-    """None if a processor is unknown, or if whole rows of logits are returned. Those take the dense product."""
-    if generation_config.output_scores or generation_config.output_logits:
-        return None
-    edits, temperature, top_k = [], 1.0, None
-    is_warped = is_cut = False
+def _apply(edits: list[Edit], tokens: Tensor, logits: Tensor) -> Tensor:
+    for edit in edits:
+        logits = edit(tokens, logits)
+    return logits
+
+
+def decoding_plan(loop: dict[str, Any], exact_top: int, vocab: int) -> DecodingPlan | Dense:
+    """`loop` holds the variables of `GenerationMixin._sample` at its first decode step."""
+    processors, config = loop["logits_processor"], loop["generation_config"]
+    if config.is_assistant:
+        return Dense(Reason.SETTING, "assisted generation reads all of a drafter's logits")
+    if config.output_scores or config.output_logits:
+        return Dense(Reason.REQUEST, "output_scores or output_logits is set")
+    for reader in (type(processors).__call__, loop["self"]._update_model_kwargs_for_generation):
+        if package := foreign_package(reader):
+            return Dense(Reason.FOREIGN_CODE, f"it is in {package}")
+    edits: list[Any] = []
+    temperature, top_k = 1.0, None
+    is_warped = is_cut = False  # No edit may follow once the first is set, and no temperature or top-k the second.
     for processor in processors:
         name = type(processor).__name__
-        if type(processor) is not getattr(transformers, name, None):
-            return None
+        if type(processor) is not getattr(transformers, name, None) or foreign_package(type(processor).__call__):
+            return Dense(Reason.FOREIGN_CODE, f"the logits processor {name}")
         if name in _EDITS and not is_warped:
             edits.append(processor)
+        elif name == "WhisperTimeStampLogitsProcessor" and not is_warped:
+            edits.append(partial(_probe_timestamps, processor))
+            is_warped = True
         elif name == "TemperatureLogitsWarper" and not is_cut:
             temperature, is_warped = temperature * processor.temperature, True
         elif name == "TopKLogitsWarper" and not is_cut and processor.filter_value == -torch.inf:
@@ -53,33 +91,29 @@ def decoding_plan(processors: Any, generation_config: Any, exact_top: int, vocab
         elif name in _CUT_OFFS and processor.filter_value == -torch.inf:
             is_warped = is_cut = True
         else:
-            return None
-    if not generation_config.do_sample:
-        temperature = 0.0
-    need = need_of(Sampling(temperature, top_k if top_k and top_k < vocab else None, edits=bool(edits)), exact_top)
-    return None if need is None else DecodingPlan(need, edits, vocab)
+            return Dense(Reason.SETTING, f"the logits processor {name}")
+    sampling = Sampling(temperature if config.do_sample else 0.0, top_k if top_k and top_k < vocab else None)
+    need = need_of(sampling, exact_top)
+    if need is None:
+        return Dense(Reason.REQUEST)
+    constant = list(takewhile(partial(_is_constant, length=loop["input_ids"].shape[1]), edits))
+    return DecodingPlan(need, vocab, constant, edits[len(constant) :])
 
 
-class DemandUpdater(transformers.StoppingCriteria):
-    """A stopping criterion that never stops. It sees each sequence's tokens just before the next step."""
+def _is_constant(edit: Any, length: int) -> bool:
+    """Whether an edit does the same to every step from this length on."""
+    if type(edit) is transformers.SuppressTokensAtBeginLogitsProcessor:
+        return edit.begin_index < length
+    return type(edit) is transformers.SuppressTokensLogitsProcessor
 
-    def __init__(self, plan: DecodingPlan | None) -> None:
-        self.plan = plan
-        self._tokens: Tensor | None = None
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        self._tokens = input_ids
-        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+def _probe_timestamps(processor: Any, tokens: Tensor, probe: Tensor) -> Tensor:
+    """Whisper masks some tokens, and then all text if the timestamps together outweigh the best text token.
 
-    @property
-    def demand(self) -> Demand | None:
-        plan, tokens = self.plan, self._tokens
-        if plan is None or tokens is None:
-            return None
-        if not plan.edits:
-            return Demand((plan.need,))
-
-        def edit(probe: Tensor) -> Tensor:
-            return transformers.LogitsProcessorList(plan.edits)(tokens, probe)
-
-        return Demand((plan.need,), probe_roles(edit, range(len(tokens)), plan.vocab, tokens.device))
+    That choice is right if every timestamp is exact. So only the masks are probed, and timestamps count as changed.
+    """
+    masks = copy.copy(processor)
+    masks._detect_timestamp_from_logprob = False
+    probe = masks(tokens, probe)
+    probe[:, processor.timestamp_begin :] *= 2
+    return probe

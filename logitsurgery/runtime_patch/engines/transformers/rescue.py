@@ -1,216 +1,203 @@
-"""Rescue in transformers. The model keeps its own head, whose `forward` uses the screen where that is safe."""
+"""Rescue in transformers. The model keeps its classes and its parameters, and gains three forward hooks.
 
-import functools
-from contextvars import ContextVar
+The hook before the head computes the logits from the screen if their reader is known, and gives the head no states to
+multiply. The hook after the head returns those logits. The hook before the model notices a new head.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from logitsurgery.runtime_patch.engines.common.hooks import setting
-from logitsurgery.runtime_patch.engines.common.rescue import UNKNOWN_CALLER
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.engines.common.foreign_code import package_of
 from logitsurgery.runtime_patch.engines.transformers import contract
-from logitsurgery.runtime_patch.engines.transformers.requests import DemandUpdater, decoding_plan
+from logitsurgery.runtime_patch.engines.transformers.callers import Callers
+from logitsurgery.runtime_patch.engines.transformers.estimates import Allowance, current_allowance
+from logitsurgery.runtime_patch.engines.transformers.head import Form, has_own_forward
+from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan, decoding_plan
+from logitsurgery.runtime_patch.engines.transformers.screened_head import ScreenedHead
 from logitsurgery.runtime_patch.heads.choose import decline
-from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
-from logitsurgery.runtime_patch.heads.lifecycle import Rescue
+from logitsurgery.runtime_patch.heads.demand import Demand
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason, StepCounts
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
-from logitsurgery.runtime_patch.heads.transform import PROBES, Transform, fit_transform, probe_values
 
-# These say what the current thread is doing, since several threads may share a model.
-_IN_GENERATE: ContextVar[DemandUpdater | None] = ContextVar("logitsurgery_generate", default=None)
-_SCORING: ContextVar[bool] = ContextVar("logitsurgery_scoring", default=False)
-
-
-@torch.no_grad()
-def measure_transform(model: Any) -> Transform | None:
-    """What the model does to its head's output, or None if that is more than a scale and a soft cap."""
-    head = model.get_output_embeddings()
-    device = model.get_input_embeddings().weight.device
-    ids = torch.zeros((1, PROBES), dtype=torch.int64, device="cpu" if device.type == "meta" else device)
-
-    def replace_output(_head: Any, _inputs: Any, logits: Tensor) -> Tensor:
-        values = probe_values(torch.arange(logits.shape[-1], device=logits.device))[None]
-        return head.scatter.remask(values) if hasattr(head, "scatter") else values
-
-    with head.register_forward_hook(replace_output):
-        logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
-    if logits.shape[:2] != (1, PROBES):
-        return None
-    # A model that cuts off its head's last rows has banned them.
-    cut_off = max(0, len(head.weight) - logits.shape[-1]) if type(head) is nn.Linear else 0
-    return fit_transform(F.pad(logits[0], (0, cut_off), value=-torch.inf))
+_SCORING = Dense(Reason.CALLER, "it scored a text")
+_TRAINING = Dense(Reason.CALLER, "the model is being trained")
+_OWN_LOOP = Dense(Reason.CALLER, "a decode loop of your own needs logitsurgery.allow_estimates()", warns=True)
+_TRACED = Dense(Reason.SETTING, "autocast, a tracer, a function transform or a CUDA graph")
+_HOOKED = Dense(Reason.FOREIGN_CODE, "a hook on the head, or a patch of its forward method")
+_NOT_ALLOWED, _BATCH = Dense(Reason.CALLER), Dense(Reason.BATCH)
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    """A forward hook may mask the logits, or read any of them."""
-    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
+@dataclass
+class _Generate:
+    """One call of `generate`."""
+
+    criteria: weakref.ref  # transformers makes a new list of stopping criteria for each call.
+    plan: DecodingPlan | Dense
 
 
-class _WatchedParameter(nn.Parameter):
-    """A write through `.data` does not raise a plain parameter's version, so it would leave the screen stale."""
+class ModelRescue:
+    """The state of one rescued model. Only the model's hooks hold it, and it holds no part of the model."""
+
+    def __init__(self, name: str, settings: RescueSettings) -> None:
+        self.name, self.settings, self.counts = name, settings, StepCounts(name)
+        self.screened: ScreenedHead | None = None
+        self._reason: str | None = None
+        self._form: Form | None = None
+        self._lock, self._thread = threading.RLock(), threading.local()
+        self._checked: weakref.WeakSet[Allowance] = weakref.WeakSet()
+        engine = contract.TRANSFORMERS
+        cause = engine.unknown_release() or engine.breach(contract.GENERATE)
+        self._unknown_generate = Dense(Reason.SETTING, cause) if cause else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model builds a screen of its own, when it is first called."""
+        return ModelRescue, (self.name, self.settings)
 
     @property
-    def data(self) -> Tensor:
-        return self.detach()
+    def reason(self) -> str | None:
+        """Why the model serves on its own head, if it does."""
+        return self.screened.rescue.reason if self.screened else self._reason
 
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+    def attach(self, model: Any) -> None:
+        if breach := contract.TRANSFORMERS.breach(contract.RESCUE):
+            self._reason = decline(self.name, breach)
+            return
+        self._follow(model)
+        if rescue_of(model) is None:
+            model.register_forward_pre_hook(self._before_model)
 
+    def detach(self, model: Any) -> None:
+        with self._lock:
+            self._drop_screen()
+            for module in model.modules():
+                _remove_hooks(module, self)
+            self._reason = "rescue was undone"
 
-class RescuedLinear(nn.Linear):
-    """The model's own head, with the same parameters."""
+    def _drop_screen(self) -> None:
+        if self.screened and (old_head := self.screened.module()) is not None:
+            _remove_hooks(old_head, self)
+        self.screened = None
 
-    rescue: Rescue
-    transform: Transform
-    _seen: tuple[Any, ...]
+    def _follow(self, model: Any) -> None:
+        """Build the screen anew if the head was replaced, cast, moved or resized, or if its transform may differ."""
+        with self._lock:
+            form = Form.of(model)
+            if form == self._form and (self.screened is None or self.screened.module() is not None):
+                return
+            self._form, head = form, model.get_output_embeddings()
+            try:
+                if self.screened and self.screened.suits(model):
+                    return
+                self._drop_screen()
+                self.screened = ScreenedHead(self.name, model, self.settings, self.counts)
+            except SurgeryError:
+                raise
+            except Exception as error:  # The probe runs the whole model, which can raise anything.
+                self._drop_screen()
+                self._reason = decline(self.name, error)
+                return
+            _remove_hooks(head)  # A copy of a rescued head has brought its own.
+            head.register_forward_pre_hook(self._before_head)
+            head.register_forward_hook(self._after_head)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _before_model(self, model: Any, _args: Any) -> None:
+        if torch.compiler.is_compiling() or _is_traced() or (torch.is_grad_enabled() and not current_allowance()):
+            return
+        self._follow(model)
+
+    def _before_head(self, head: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
         # A compiled graph can't tell what its logits are for, or that the weights have changed, so it stays dense.
-        logits = None if torch.compiler.is_compiling() else self._screened(input)
-        return super().forward(input) if logits is None else logits
-
-    def _screened(self, states: Tensor) -> Tensor | None:
-        learning = torch.is_grad_enabled() and (self.training or states.requires_grad)
-        if learning or _SCORING.get():
-            # An optimizer's fused step does not raise the version, so the weights are compared before the next use.
-            self.rescue.may_have_changed = True
+        if torch.compiler.is_compiling() or not args:
             return None
-        if torch.is_autocast_enabled(states.device.type) or states.ndim == 0 or _is_hooked(self):
+        with self._lock:
+            screened = self.screened
+            if screened is None or screened.rescue.head is None or screened.module() is not head:
+                return None
+            logits = screened(args[0], self._demand(screened, head, args[0]))
+        if logits is None:
             return None
-        self._follow_weights()
-        if self.rescue.head is None:
-            return None
-        updater = _IN_GENERATE.get()
-        demand = self.rescue.head.contract if updater is None else updater.demand
-        logits = self.rescue(states.reshape(-1, states.shape[-1]), demand or UNKNOWN_CALLER)
-        return None if logits is None else logits.view(*states.shape[:-1], -1)
+        no_states = args[0].new_empty((0, args[0].shape[-1]))
+        no_states.screened_logits = logits
+        return (no_states,)
 
-    def current_head(self) -> DenseHead:
-        weight = self.weight
-        if type(weight) is nn.Parameter:
-            weight.__class__ = _WatchedParameter
-        self._seen = self._identity()
-        if type(weight) is not _WatchedParameter or weight.is_meta:
-            raise NoGain("its head is quantized, offloaded or split over devices")
-        product = functools.partial(F.linear, weight=weight, bias=self.bias)
-        return DenseHead(weight, self.bias, product, self.transform, range(len(weight)))
+    def _after_head(self, _head: Any, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
+        logits = getattr(args[0], "screened_logits", None) if args else None
+        return None if logits is None else logits.to(output.device)
 
-    def _identity(self) -> tuple[Any, ...]:
-        """The weight's device, dtype and shape, followed by the values that a write to the weight changes."""
-        weight, bias = self.weight, self.bias
-        version = 0 if weight.is_inference() else weight._version
-        return (
-            (weight.device, weight.dtype, weight.shape),
-            weight.data_ptr(),
-            version,
-            None if bias is None else bias.data_ptr(),
-        )
+    def _demand(self, screened: ScreenedHead, head: Any, states: Any) -> Demand | Dense:
+        if _is_traced() or type(states) is not Tensor or torch.is_autocast_enabled(states.device.type):
+            return _TRACED
+        if head.training and torch.is_grad_enabled():
+            return _TRAINING
+        callers, allowance = Callers.of_hook(), current_allowance()
+        is_one_step = states.ndim == 3 and states.shape[1] == 1 and not callers.has_labels
+        is_direct_call = len(callers.modules) == 1
+        if callers.generation is not None:
+            demand = self._demand_of_generate(screened, callers, is_one_step)
+        elif not is_one_step and not is_direct_call:
+            return _SCORING
+        elif allowance is None:
+            return _OWN_LOOP if callers.has_cache else _NOT_ALLOWED
+        else:
+            if allowance not in self._checked:
+                self._checked.add(allowance)
+                screened.rescue.may_have_changed = True
+            demand = allowance.demand(self.settings.exact_top)
+        return _HOOKED if isinstance(demand, Demand) and _is_hooked(head) else demand
 
-    def _follow_weights(self) -> None:
-        identity = self._identity()
-        if identity[0] != self._seen[0]:
-            self.rescue.rebuild()
-        elif identity != self._seen:
-            self.rescue.may_have_changed = True
-        self.rescue.catch_up()
-
-
-def attach_rescue(model: Any, name: str, settings: RescueSettings) -> str | None:
-    """Returns the reason if the model stays on its own head."""
-    if breach := contract.TRANSFORMERS.breach(contract.RESCUE):
-        return decline(name, breach)
-    head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or hasattr(head, "quantization_scheme"):
-        return decline(name, "its head is quantized, or is no plain linear layer")
-    if model.config.is_encoder_decoder:
-        return decline(name, "it is an encoder-decoder model")
-    try:
-        transform = measure_transform(model)
-    except Exception as error:  # The probe runs the whole model, which can raise anything.
-        return decline(name, error)
-    if transform is None:
-        return decline(name, "it changes its logits after the head by more than a scale and a soft cap")
-    head.__class__ = RescuedLinear
-    assert isinstance(head, RescuedLinear)
-    head.transform = transform
-    head.rescue = Rescue(name, head.current_head, settings)
-    if hasattr(head, "_old_forward"):  # accelerate's hook calls the method that it found at load.
-        head._old_forward = RescuedLinear.forward.__get__(head)
-    original_class: Any = type(model)
-    model.__class__ = _rescued_class(original_class)
-    if hasattr(model, "_old_forward") and getattr(model._old_forward, "__func__", None) is original_class.forward:
-        model._old_forward = type(model).forward.__get__(model)
-    return head.rescue.reason
+    def _demand_of_generate(self, screened: ScreenedHead, callers: Callers, is_one_step: bool) -> Demand | Dense:
+        if callers.is_prefill:
+            self._thread.generate = None
+        loop = self._unknown_generate or callers.decode_step(screened.model())
+        if isinstance(loop, Dense) or not is_one_step:
+            return loop if isinstance(loop, Dense) else _SCORING
+        try:
+            call = getattr(self._thread, "generate", None)
+            if call is None or call.criteria() is not loop["stopping_criteria"]:
+                plan = decoding_plan(loop, self.settings.exact_top, screened.vocab)
+                call = self._thread.generate = _Generate(weakref.ref(loop["stopping_criteria"]), plan)
+                screened.rescue.may_have_changed = True
+            if isinstance(call.plan, Dense):
+                return call.plan
+            return call.plan.demand(loop["input_ids"]) if screened.gains(len(loop["input_ids"]), call.plan) else _BATCH
+        except Exception as error:  # If a processor is at fault, it raises again on the real logits.
+            return Dense(Reason.ERROR, type(error).__name__)
 
 
-def _is_decode_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a forward pass adds one token to a cache. Anything else may be scoring a text."""
-    inputs = args[0] if args else kwargs.get("input_ids")
-    inputs = kwargs.get("inputs_embeds") if inputs is None else inputs
-    if inputs is None or inputs.shape[1] != 1 or kwargs.get("labels") is not None:
-        return False
-    if _IN_GENERATE.get() is not None:
-        return True
-    cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))  # The second is its name in older releases.
-    return hasattr(cache, "get_seq_length") and int(cache.get_seq_length()) > 0
+def rescue_of(model: nn.Module) -> ModelRescue | None:
+    return next((owner for _, _, owner in _own_hooks(model)), None)
 
 
-@functools.cache
-def _rescued_class(base: Any) -> Any:
-    """A subclass that tells the head what its logits are for."""
-
-    class Rescued(base):
-        @functools.wraps(base.forward)  # `generate` reads the signature.
-        def forward(self, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return super().forward(*args, **kwargs)
-            with setting(_SCORING, _is_hooked(self) or not _is_decode_step(args, kwargs)):
-                return super().forward(*args, **kwargs)
-
-        @functools.wraps(base.generate)
-        def generate(self, *args: Any, **kwargs: Any) -> Any:
-            # Beam search, assisted decoding and custom loops never reach `_sample`, so they stay dense.
-            with setting(_IN_GENERATE, DemandUpdater(None)):
-                return super().generate(*args, **kwargs)
-
-        @functools.wraps(base._sample)
-        def _sample(
-            self,
-            input_ids: Tensor,
-            logits_processor: Any,
-            stopping_criteria: Any,
-            generation_config: Any,
-            *args: Any,
-            **kwargs: Any,
-        ) -> Any:
-            head = self.get_output_embeddings()
-            plan = None
-            if isinstance(head, RescuedLinear) and base._sample is _stock_sample():
-                plan = decoding_plan(
-                    logits_processor, generation_config, head.rescue.settings.exact_top, len(head.weight)
-                )
-            updater = DemandUpdater(plan)
-            criteria = type(stopping_criteria)([*stopping_criteria, updater])
-            with setting(_IN_GENERATE, updater):
-                return super()._sample(input_ids, logits_processor, criteria, generation_config, *args, **kwargs)
-
-        def __reduce__(self) -> tuple[Any, ...]:
-            return _new_rescued, (base,), self.__getstate__()
-
-    # transformers finds weight renames, losses and the saved `architectures` by these.
-    Rescued.__name__, Rescued.__qualname__, Rescued.__module__ = base.__name__, base.__qualname__, base.__module__
-    return Rescued
+def _own_hooks(module: nn.Module) -> Iterator[tuple[dict[int, Any], int, ModelRescue]]:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if isinstance(owner := getattr(hook, "__self__", None), ModelRescue):
+                yield hooks, key, owner
 
 
-def _new_rescued(base: Any) -> Any:
-    """Pickle can't find the subclass by its name, so it makes an empty model through this."""
-    return object.__new__(_rescued_class(base))
+def _remove_hooks(module: nn.Module, owner: ModelRescue | None = None) -> None:
+    """The handles that torch gave out would be of no use in a copy of the model."""
+    for hooks, key, found in _own_hooks(module):
+        if owner in (None, found):
+            del hooks[key]
 
 
-def _stock_sample() -> Any:
-    from transformers import GenerationMixin
+def _is_hooked(head: nn.Module) -> bool:
+    """Other code may change the states or the product, or read any logit."""
+    others = (head._backward_hooks, head._backward_pre_hooks, nn.modules.module._has_any_global_hook())
+    is_patched = has_own_forward(head) or package_of(nn.Linear.forward) != "torch"
+    return len(head._forward_pre_hooks) != 1 or len(head._forward_hooks) != 1 or any(others) or is_patched
 
-    return GenerationMixin._sample
+
+def _is_traced() -> bool:
+    """Whether torch records or intercepts its operations. The native kernel would be left out."""
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    is_intercepted = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack() > 0
+    return torch.jit.is_tracing() or is_captured or is_intercepted

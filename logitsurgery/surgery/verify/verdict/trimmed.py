@@ -43,7 +43,7 @@ def _advise(gates: list[Gate]) -> list[str]:
             f"In {gate.source}, some documents need over {SHATTERED:.0%} more tokens. They are most likely in a "
             "language that the keepset lacked. Build it again with --keep-script for their script, or with such text."
         )
-    elif gate := failed.get("bits_growth") or failed.get("token_growth"):
+    elif gate := failed.get("added_bits") or failed.get("token_growth"):
         advice.append(
             f"{gate.source} uses many dropped tokens. Build the keepset with more text like it, or with a larger "
             "--size. To leave a whole script as it was, use --keep-script."
@@ -61,5 +61,5 @@ def _cautions(quality: TrimmedQuality, limits: Limits) -> list[str]:
             "the two cuts could not be lined up."
         )
     if (limits.max_lost_mass, limits.max_kl) != (Limits.max_lost_mass, Limits.max_kl):
-        found.append("--max-lost-mass and --max-kl do not apply to a trimmed model. Use --max-bits-growth.")
+        found.append("--max-lost-mass and --max-kl do not apply to a trimmed model. Use --max-added-bits.")
     return found

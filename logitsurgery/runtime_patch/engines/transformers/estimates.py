@@ -1,0 +1,56 @@
+"""`allow_estimates`, by which a caller with a decode loop of its own accepts a rescued head's contract."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from logitsurgery.errors import refuse_any
+from logitsurgery.runtime_patch.engines.common.hooks import setting
+from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, Demand, Need
+
+
+@dataclass(eq=False)
+class Allowance:
+    top_k: int | None
+    temperature: float
+    is_open: bool = True  # An asyncio task that starts inside the block keeps its context after the block.
+
+    def demand(self, exact_top: int) -> Demand:
+        top_k = self.top_k or exact_top
+        return Demand((Need(top_k, self.temperature, TOLERANCE) if self.temperature else Need(top_k),))
+
+
+_ALLOWANCE: ContextVar[Allowance | None] = ContextVar("logitsurgery_allowance", default=None)
+
+
+def current_allowance() -> Allowance | None:
+    allowance = _ALLOWANCE.get()
+    return allowance if allowance and allowance.is_open else None
+
+
+@contextmanager
+def allow_estimates(top_k: int | None = None, temperature: float = 1.0) -> Iterator[None]:
+    """In this block and this thread, a rescued model's decode steps and calls of its head use the screen.
+
+    The best `top_k` logits are exact, by default the model's `exact_top`. The others are estimates that barely move the
+    distribution at `temperature`, so they must not be masked or biased. With 0, only the best `top_k` matter.
+    Each block checks the whole head once, so put it round the loop and not inside.
+    """
+    refuse_any(
+        (
+            top_k is not None and (type(top_k) is not int or not 1 <= top_k <= LARGEST_TOP_K),
+            f"top_k is {top_k!r:.60}. Use a whole number from 1 to {LARGEST_TOP_K}.",
+        ),
+        (
+            not isinstance(temperature, int | float) or not 0 <= temperature < math.inf,
+            f"temperature is {temperature!r:.60}. Use a number of 0 or more.",
+        ),
+    )
+    allowance = Allowance(top_k, temperature)
+    try:
+        with setting(_ALLOWANCE, allowance):
+            yield
+    finally:
+        allowance.is_open = False

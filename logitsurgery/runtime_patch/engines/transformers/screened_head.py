@@ -1,0 +1,99 @@
+"""The screen of a transformers model's head. It borrows the head's weight for each step, and so keeps none alive."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitsurgery.runtime_patch.engines.transformers.head import (
+    check_plain,
+    dense_head,
+    form_of_weight,
+    logits_bias,
+    measure_transform,
+)
+from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan
+from logitsurgery.runtime_patch.heads.demand import Demand
+from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
+from logitsurgery.runtime_patch.heads.lifecycle import Rescue
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason, StepCounts
+from logitsurgery.runtime_patch.heads.settings import RescueSettings
+from logitsurgery.runtime_patch.heads.transform import Transform
+
+_OTHER_FORM = Dense(Reason.STALE, "the head was cast, moved or resized, and the model has not been called since")
+
+
+class ScreenedHead:
+    """Raises NoGain for a head that can't have a screen. Only one thread may call it at a time."""
+
+    def __init__(self, name: str, model: Any, settings: RescueSettings, counts: StepCounts) -> None:
+        head = model.get_output_embeddings()
+        check_plain(head)
+        transform = measure_transform(model)
+        if transform is None:
+            raise NoGain("it changes its logits after the head by more than a scale and a soft cap")
+        self.model, self.module, self.vocab = weakref.ref(model), weakref.ref(head), len(head.weight)
+        self._transform = transform
+        self._form, self._writes = form_of_weight(head), _writes_to(head.weight)
+        current_head = partial(_current_head, self.model, self.module, transform, logits_bias(model) is not None)
+        self.rescue = Rescue(name, current_head, settings, counts=counts)
+        if self.rescue.head:
+            self.rescue.head.give_back()
+
+    def suits(self, model: Any) -> bool:
+        """Whether the model still has this head, and does the same to its output."""
+        head = model.get_output_embeddings()
+        is_same_head = head is self.module() and form_of_weight(head) == self._form
+        return is_same_head and measure_transform(model) == self._transform
+
+    def gains(self, batch: int, plan: DecodingPlan) -> bool:
+        """Ask before the plan's edits are probed."""
+        return bool(self.rescue.head and self.rescue.head.screens(batch, (plan.need,), batch if plan.edits else 0))
+
+    def __call__(self, states: Tensor, demand: Demand | Dense) -> Tensor | None:
+        """[..., H] -> [..., V] as the head gives them. None means that the caller takes the dense product."""
+        head: Any = self.module()
+        if isinstance(demand, Demand) and form_of_weight(head) != self._form:
+            demand = _OTHER_FORM
+        if isinstance(demand, Dense) or states.ndim == 0:
+            return self.rescue(states, demand)
+        if (writes := _writes_to(head.weight)) != self._writes:
+            self._writes, self.rescue.may_have_changed = writes, True
+        if hasattr(head, "_hf_hook"):  # accelerate would move the states after this.
+            states = states.to(head.weight.device)
+        with self.rescue.borrowing() as dense:
+            logits = self.rescue(states.detach().reshape(-1, states.shape[-1]), demand)
+        if logits is None or dense is None:
+            return None
+        if dense.rounds_to is not None and dense.bias is not None:  # The model adds this bias itself.
+            logits = logits.sub_(dense.bias.nan_to_num(0, 0, 0)).to(dense.rounds_to)
+        logits = logits.view(*states.shape[:-1], -1)
+        return _WithGradient.apply(logits, states, head.weight, head.bias) if torch.is_grad_enabled() else logits
+
+
+def _current_head(model: Callable[[], Any], head: Callable[[], Any], transform: Transform, has_bias: bool) -> DenseHead:
+    return dense_head(head(), transform, logits_bias(model()) if has_bias else None)
+
+
+def _writes_to(weight: Tensor) -> tuple[int, int]:
+    """Most writes change these. They cost nothing to compare at each step, unlike the checksums."""
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
+class _WithGradient(torch.autograd.Function):
+    """Gives screened logits the gradient of the dense product."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, states: Tensor, weight: Tensor, _bias: Tensor | None) -> Tensor:
+        context.save_for_backward(states, weight)
+        return logits.clone()
+
+    @staticmethod
+    def backward(context: Any, of_logits: Tensor) -> tuple[Tensor | None, ...]:
+        (states, weight), (_, _, needs_weight, needs_bias) = context.saved_tensors, context.needs_input_grad
+        rows = of_logits.reshape(-1, len(weight))
+        of_weight = rows.T @ states.reshape(len(rows), -1) if needs_weight else None
+        return None, of_logits @ weight, of_weight, rows.sum(0) if needs_bias else None

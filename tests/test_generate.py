@@ -1,0 +1,273 @@
+"""A rescued model in transformers: who gets the screen, and who does not. The stock model is the oracle."""
+
+import asyncio
+import logging
+import types
+
+import pytest
+import torch
+import transformers
+
+import logitsurgery
+from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan
+from logitsurgery.runtime_patch.heads.demand import Demand, Need
+from tests import breaches, tiny
+from tests.checks import IDS, stock, used_screen
+from tests.screens import is_exact, top_is_exact
+
+GREEDY = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}
+STATES = 3 * torch.randn(4, tiny.HIDDEN, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def screen_always(monkeypatch):
+    """On so small a head the screen would lose the timing at load."""
+    monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "8")
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def peaked(tmp_path_factory):
+    return tiny.save_peaked(tmp_path_factory.mktemp("peaked") / "model")
+
+
+@pytest.fixture
+def pair(peaked):
+    """The stock model, a rescued one, and its handle."""
+    model = stock(peaked)
+    return stock(peaked), model, logitsurgery.rescue(model)
+
+
+def seeded(model, inputs=IDS, **options):
+    torch.manual_seed(0)
+    return model.generate(inputs, **{**GREEDY, **options}, return_dict_in_generate=True).sequences
+
+
+def decode_step(model):
+    return model(input_ids=IDS[:, :1], cache=model(IDS).past_key_values).logits
+
+
+def test_only_the_decode_steps_of_generate_use_the_screen(pair, caplog):
+    original, model, handle = pair
+    assert seeded(model).equal(seeded(original))
+    assert (handle.screened_steps, handle.dense_steps, handle.not_rescued_because) == (15, 1, None)
+    assert "prompt" in next(iter(handle.reasons)) and not caplog.messages
+    for ids in (IDS, IDS[:, :1], IDS.T):
+        assert model(ids).logits.equal(original(ids).logits)
+    assert model.lm_head(STATES).equal(original.lm_head(STATES)) and not caplog.messages
+    assert decode_step(model).equal(decode_step(original)) and handle.screened_steps == 15
+    assert "allow_estimates" in caplog.text
+
+
+def test_a_loop_of_ones_own_can_opt_in(pair):
+    original, model, handle = pair
+    weight = model.lm_head.weight
+    with logitsurgery.allow_estimates(top_k=40):
+        found, expected = decode_step(model), decode_step(original)
+        assert not found.equal(expected) and found.topk(40).indices.equal(expected.topk(40).indices)
+        assert top_is_exact(model.lm_head(STATES), STATES, weight)
+        assert not is_exact(model.lm_head(STATES), STATES, weight).all()
+        assert handle.screened_steps == 3
+        # A text is still scored exactly, and `generate` still decides for itself.
+        assert model(IDS, labels=IDS).loss.equal(original(IDS, labels=IDS).loss)
+        assert seeded(model, num_beams=2).equal(seeded(original, num_beams=2)) and handle.screened_steps == 3
+    assert model.lm_head(STATES).equal(original.lm_head(STATES))
+    with pytest.raises(logitsurgery.SurgeryError, match="top_k is 0"), logitsurgery.allow_estimates(top_k=0):
+        pass
+
+
+def test_a_task_that_outlives_the_block_gets_no_estimates(pair):
+    original, model, _ = pair
+
+    async def later():
+        return model.lm_head(STATES)
+
+    async def start():
+        with logitsurgery.allow_estimates():
+            task = asyncio.create_task(later())
+        return await task
+
+    assert asyncio.run(start()).equal(original.lm_head(STATES))
+
+
+def test_estimates_have_the_dense_products_gradient(saved):
+    gradients = []
+    for rescue in (False, True):
+        model, states = logitsurgery.load_model(saved("phi"), rescue=rescue), STATES.clone().requires_grad_()
+        with torch.enable_grad(), logitsurgery.allow_estimates():
+            (model.lm_head(states) * torch.arange(tiny.VOCAB)).sum().backward()
+        gradients.append([states.grad, model.lm_head.weight.grad, model.lm_head.bias.grad])
+    assert used_screen(model)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracers_and_transforms_get_the_dense_product(pair):
+    original, model, _ = pair
+    with logitsurgery.allow_estimates():
+        traced = torch.jit.trace(model.lm_head, -STATES, check_trace=False)
+        for way in (traced, torch.compile(model.lm_head, backend="eager", fullgraph=True), torch.vmap(model.lm_head)):
+            torch.testing.assert_close(way(STATES), original.lm_head(STATES))
+        with torch.autocast("cpu"):
+            assert model.lm_head(STATES).equal(original.lm_head(STATES))
+
+
+def requests(original):
+    unlikely = original(IDS).logits[0].mean(0).argsort()[:24].tolist()
+    others = sorted(set(range(tiny.VOCAB)) - set(unlikely))
+    return {
+        "mask": {"suppress_tokens": others},
+        "bad words": {"bad_words_ids": [[token] for token in others if token != tiny.STOP]},
+        "bias": {"sequence_bias": [[[token], 40.0] for token in unlikely]},
+        "penalty": {"repetition_penalty": 0.2, "suppress_tokens": list(range(0, tiny.VOCAB, 2))},
+        "top_k": {"do_sample": True, "top_k": 150, "temperature": 30.0},
+    }
+
+
+@pytest.mark.parametrize("name", ["mask", "bad words", "bias", "penalty", "top_k"])
+def test_generate_gives_the_dense_heads_tokens_through_the_screen(pair, monkeypatch, name):
+    original, model, _ = pair
+    prompts, options = IDS.repeat(3, 1) + torch.arange(3)[:, None], {"max_new_tokens": 40, **requests(original)[name]}
+    expected = seeded(original, prompts, **options)
+    assert seeded(model, prompts, **options).equal(expected) and used_screen(model)
+    monkeypatch.setattr(DecodingPlan, "demand", lambda *_: Demand((Need(1),)))
+    assert not seeded(model, prompts, **options).equal(expected), "without its guard this request should go wrong"
+
+
+class Shift(transformers.LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        return scores.roll(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"logits_processor": transformers.LogitsProcessorList([Shift()])}, "Shift"),
+        ({"guidance_scale": 3.0, "negative_prompt_ids": IDS[:, :2]}, "Guidance"),
+        ({"num_beams": 2}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        ({"prefix_allowed_tokens_fn": lambda *_: [400, 500, 600]}, "PrefixConstrained"),
+        ({"do_sample": True, "typical_p": 0.5}, "Typical"),
+        ({"output_scores": True}, "output_scores"),
+        ({"output_logits": True}, "output_logits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_other_request_is_dense_and_has_its_reason(pair, options, reason):
+    original, model, handle = pair
+    assert seeded(model, **options).equal(seeded(original, **options))
+    assert handle.screened_steps == 0 and reason in " ".join(handle.reasons)
+
+
+def test_a_drafter_and_continuous_batching_give_their_reasons(pair, caplog):
+    original, model, handle = pair
+    assert seeded(original, assistant_model=model).equal(seeded(original))
+    config = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    small = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=64)
+    model.generate_batch(IDS.tolist(), generation_config=config, continuous_batching_config=small)
+    assert handle.screened_steps == 0 and "a drafter's logits" in caplog.text and "continuous batching" in caplog.text
+
+
+def keep_the_last_tokens(logits):
+    logits[..., :1000] = -torch.inf
+    return logits
+
+
+def masking(forward):
+    def masked(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        keep_the_last_tokens(getattr(output, "logits", output))
+        return output
+
+    return masked
+
+
+def subclass(model, _):
+    class Masked(type(model)):
+        def forward(self, input_ids=None, attention_mask=None, **options):
+            return masking(super().forward)(input_ids=input_ids, attention_mask=attention_mask, **options)
+
+    model.__class__ = Masked
+
+
+def after_the_step(model, _):
+    def update(self, outputs, *args, **kwargs):
+        keep_the_last_tokens(outputs.logits)
+        return type(self)._update_model_kwargs_for_generation(self, outputs, *args, **kwargs)
+
+    model._update_model_kwargs_for_generation = types.MethodType(update, model)
+
+
+def patch_a_processor(_, patch):
+    patch.setattr(transformers.MinNewTokensLengthLogitsProcessor, "__call__", lambda _, ids, scores: scores.roll(1, 1))
+
+
+FOREIGN_CODE = {
+    "head hook": lambda model, _: model.lm_head.register_forward_hook(lambda *call: keep_the_last_tokens(call[2])),
+    "model hook": lambda model, _: model.register_forward_hook(lambda *call: masking(lambda: call[2])()),
+    "head forward": lambda model, _: setattr(model.lm_head, "forward", masking(model.lm_head.forward)),
+    "head input": lambda model, _: model.lm_head.register_forward_pre_hook(lambda _, args: -args[0]),
+    "subclass": subclass,
+    "after the step": after_the_step,
+    "processor": patch_a_processor,
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN_CODE)
+def test_other_code_on_the_path_meets_no_estimate(pair, monkeypatch, caplog, name):
+    *models, handle = pair
+    for model in models:
+        FOREIGN_CODE[name](model, monkeypatch)
+    assert torch.equal(*(seeded(model, torch.arange(10, 58).view(8, 6)) for model in models))
+    assert handle.screened_steps == 0 and any(record.levelno == logging.WARNING for record in caplog.records)
+
+
+def test_a_logit_lens_is_exact_and_generate_still_gains(pair):
+    original, model, handle = pair
+
+    def lens(_layer, _inputs, states):
+        assert model.lm_head(states).equal(original.lm_head(states))
+
+    model.model.layers[0].register_forward_hook(lens)
+    assert seeded(model).equal(seeded(original)) and handle.screened_steps == 15
+
+
+def test_a_changed_generate_loop_gets_the_dense_product(peaked):
+    with breaches.renamed(transformers.GenerationMixin, "_prefill"):
+        model = stock(peaked)
+        handle = logitsurgery.rescue(model)
+    assert seeded(model).equal(seeded(stock(peaked))) and handle.screened_steps == 0
+    assert "_prefill is gone" in " ".join(handle.reasons)
+
+
+def test_a_device_map_gains_and_an_offloaded_head_says_why_not(peaked, tmp_path):
+    handles = {}
+    for offloaded, kept in (("model", "lm_head"), ("lm_head", "model")):
+        model = stock(peaked, device_map={offloaded: "disk", kept: "cpu"}, offload_folder=tmp_path / offloaded)
+        handles[offloaded] = logitsurgery.rescue(model)
+        assert seeded(model).equal(seeded(stock(peaked)))
+    assert handles["model"].screened_steps == 15 and "offloaded" in handles["lm_head"].not_rescued_because
+
+
+def test_a_pipeline_or_a_trainer_stands_for_its_model(peaked, tmp_path):
+    pipe = transformers.pipeline("text-generation", peaked)
+    expected, handle = pipe("eta", **GREEDY), logitsurgery.rescue(pipe)
+    assert pipe("eta", **GREEDY) == expected and handle.screened_steps == 15
+    trainer = transformers.Trainer(pipe.model, transformers.TrainingArguments(tmp_path, use_cpu=True))
+    assert logitsurgery.rescue(trainer).screened_steps == 15
+
+
+def test_a_model_in_place_of_a_path_and_the_other_way_round(pair, peaked):
+    commands = (logitsurgery.inspect, logitsurgery.prune, logitsurgery.verify, logitsurgery.compare, logitsurgery.bench)
+    for command in (
+        *commands,
+        logitsurgery.load_model,
+        lambda model: logitsurgery.build_keepset(model, keep_scripts="Latin"),
+    ):
+        with pytest.raises(logitsurgery.SurgeryError, match=r"logitsurgery\.rescue\(model\)"):
+            command(pair[0])
+    with pytest.raises(logitsurgery.SurgeryError, match="load_model"):
+        logitsurgery.rescue(peaked)
+    with pytest.raises(logitsurgery.SurgeryError, match="no transformers model with an output head"):
+        logitsurgery.rescue(pair[0].model)
