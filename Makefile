@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm test-sglang test-llama test-engines test-gpu bench-gpu gpu-report
+.PHONY: demo wheel test lint test-vllm test-sglang test-llama test-engines test-gpu bench-gpu gpu-report
 
 .venv/installed: pyproject.toml $(shell find logitsurgery -name '*.[ch]')
 	$(PYTHON) -m venv .venv
@@ -14,6 +14,9 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	$(BIN)/python demo.py
+
+wheel: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" ./build-wheel.sh dist
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ that the command line and the engine plugins start without loading what they don
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from logitsurgery.errors import SurgeryError
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from logitsurgery.surgery.commands.inspect import inspect
     from logitsurgery.surgery.commands.prune import prune
     from logitsurgery.surgery.commands.record import record
+    from logitsurgery.surgery.commands.replay import replay
     from logitsurgery.surgery.commands.run import prepare_run
     from logitsurgery.surgery.commands.verify import verify
     from logitsurgery.surgery.io.progress import quiet
@@ -41,6 +42,7 @@ _HOMES = {
     "prune": "surgery.commands.prune",
     "quiet": "surgery.io.progress",
     "record": "surgery.commands.record",
+    "replay": "surgery.commands.replay",
     "rescue": "runtime_patch.transformers_adapter",
     "verify": "surgery.commands.verify",
 }
@@ -60,6 +62,7 @@ __all__ = [
     "prune",
     "quiet",
     "record",
+    "replay",
     "rescue",
     "verify",
 ]

@@ -2,6 +2,11 @@
 
 from typing import Any
 
+NEEDS_LISTED_ONLY = (
+    "A server lists only its top tokens, which bounds KL from below alone, so that gate can't pass. Add --listed-only "
+    "to gate on what the lists show."
+)
+
 
 class SurgeryError(ValueError):
     """Bad input, or a job that can't be done right. The message names the cause and the way out."""

@@ -23,11 +23,12 @@ def test_installed_package(trained, texts, tmp_path, how):
     shutil.copytree(
         CHECKOUT / "logitsurgery", project / "logitsurgery", ignore=shutil.ignore_patterns("__pycache__", "*.so")
     )
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "build-wheel.sh"):
         shutil.copy(CHECKOUT / name, project)
     if how == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", project)
-        (origin,) = (tmp_path / "dist").glob("*.whl")
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        run(project / "build-wheel.sh", tmp_path / "dist", env=os.environ | {"PATH": path})
+        (origin,) = (tmp_path / "dist").glob("*-cp311-abi3-manylinux*.whl")
     else:
         for arguments in (
             ["init"],
@@ -51,7 +52,8 @@ def test_installed_package(trained, texts, tmp_path, how):
     assert "built-in code" in run(tool, "verify", "pruned", "--report", "report.html", **outside)
     assert "Passed" in (tmp_path / "report.html").read_text()
 
-    assert bool(list(site.rglob("_cpu*.so"))) == (how == "wheel")
+    assert len(list(site.rglob("*.abi3.so"))) == (2 if how == "wheel" else 0)
+    assert ("without a C compiler" in run(tool, "--version", **outside)) == (how == "git")
     if how == "git":
         arguments = [tool, "verify", trained, "--rescue", "--prompts", "0"]
         rescued = subprocess.run(arguments, capture_output=True, text=True, check=True, **outside)

@@ -73,10 +73,11 @@ def test_a_quantized_head_is_refused_by_prune_and_verify_and_served_as_it_is(sav
     assert "serves on its own head, because its head is already pruned or quantized" in caplog.text
 
 
-def test_a_keepset_that_lies_here_is_used_unless_told_otherwise(saved):
+def test_a_keepset_that_lies_here_is_used_only_if_named(saved):
     tiny.write_keepset("keepset.json", tiny.keep_ids(300))
-    result = logitsurgery.prune(saved(), rescue=True, output="out")
-    assert result.kept == 300 and "--keep-all" in result.warnings[-1]
+    result = logitsurgery.prune(saved(), rescue=True, keepset="keepset.json", output="out")
+    assert result.kept == 300 and "slower" in result.warnings[-1]
+    assert logitsurgery.prune(saved(), rescue=True, output="plain").kept == 0
     assert logitsurgery.prune(saved(), rescue=True, keep_all=True, output="other").kept == 0
 
 

@@ -10,8 +10,22 @@ from typing import Annotated
 import typer
 
 from logitsurgery import __version__
-from logitsurgery.cli import bench, build_keepset, compare, evaluate, export, inspect, prune, record, run, verify
+from logitsurgery.cli import (
+    bench,
+    build_keepset,
+    compare,
+    evaluate,
+    export,
+    inspect,
+    prune,
+    record,
+    replay,
+    run,
+    verify,
+)
 from logitsurgery.cli.output import BAD_INPUT, UNEXPECTED_ERROR, report_crash
+from logitsurgery.surgery.commands.version import describe_environment
+from logitsurgery.surgery.io.progress import heartbeat
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # Everything from COMMAND on is the command's, even without the two dashes.
@@ -23,6 +37,7 @@ for _command in (
     prune.prune,
     record.record,
     verify.verify,
+    replay.replay,
     evaluate.evaluate,
     export.export,
     bench.bench,
@@ -33,17 +48,21 @@ for _command in (
 def _show_version(asked: bool) -> None:
     if asked:
         typer.echo(f"logitsurgery {__version__}")
+        for line in describe_environment():
+            typer.echo(line)
         raise typer.Exit
 
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show what a bug report needs.")
+    ] = False,
 ) -> None:
     """Make LLM decoding faster by shrinking the output head.
 
-    Start with compare, which prints the commands to run next. Exit 0: done. 1: a gate of verify or evaluate failed.
-    2: bad input. 70: an unexpected error. 130: interrupted.
+    Start with compare, which prints the commands to run next. Exit 0: done. 1: a gate failed. 2: bad input.
+    70: an unexpected error. 130: interrupted.
     """
 
 
@@ -52,7 +71,8 @@ def main() -> None:
     if not os.isatty(2):
         os.environ.setdefault("TQDM_DISABLE", "1")
     try:
-        app(prog_name="logitsurgery")
+        with heartbeat():
+            app(prog_name="logitsurgery")
     except SystemExit as stop:
         # Commands guard their own printing. This is typer, whose help or version met a closed pipe.
         if isinstance(stop.__context__, BrokenPipeError):

@@ -11,12 +11,12 @@ from typing import Any
 import typer
 
 import logitsurgery
-from logitsurgery.errors import SurgeryError
+from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.surgery.io.outputs import check_output, descriptor_of
 from logitsurgery.surgery.io.printable import printable
 from logitsurgery.surgery.io.progress import write_to
 
-# Exit code 1 is a failed gate of `verify` or `evaluate`, and nothing else.
+# Exit code 1 is a failed gate of `verify`, `evaluate` or `replay`, and nothing else.
 BAD_INPUT = 2
 UNEXPECTED_ERROR = 70  # This is EX_SOFTWARE of sysexits.h.
 INTERRUPTED = 130
@@ -25,9 +25,10 @@ _NOT_ARGUMENTS = ("context", "config", "as_json")
 _OUTPUTS = ("output", "save_counts", "plot", "report", "save_missed")
 
 
-def run(function: str, options: dict[str, Any], show: Callable[[Any], None]) -> Any:
+def run(function: str, options: dict[str, Any], show: Callable[[Any], None], refusal: str | None = None) -> Any:
     """Call `logitsurgery.<function>`. Options that were not given are left to the library's defaults."""
     try:
+        refuse_any((refusal, refusal or ""))
         return _run(function, options, show)
     except KeyboardInterrupt:
         code, message = INTERRUPTED, "Interrupted."

@@ -28,7 +28,7 @@ def prune(
     candidates: Annotated[int | None, Option(help="The least rows that rescue rescores.", show_default="32")] = None,
     exact_top: options.ExactTop = None,
     quantize: Annotated[str | None, Option(metavar="SCHEME", help="w8a8, w8a16, w4a16, fp8 or nvfp4.")] = None,
-    keep_all: Annotated[bool, Option("--keep-all", help="Use no keepset: only quantize, or rescue.")] = False,
+    keep_all: Annotated[bool, Option("--keep-all", help="Use no keepset: only quantize.")] = False,
     size: Annotated[int | None, Option(metavar="K", help="Keep the first K of the keepset's ranking.")] = None,
     group_size: Annotated[int | None, Option(help="32, 64 or 128.", show_default="the largest that fits")] = None,
     symmetric: Annotated[bool, Option("--symmetric/--asymmetric", help="For w4a16.")] = True,

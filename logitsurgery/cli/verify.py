@@ -1,3 +1,4 @@
+import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -5,6 +6,7 @@ from typer import Argument, Option
 
 from logitsurgery.cli import options
 from logitsurgery.cli.output import run, say, table
+from logitsurgery.errors import NEEDS_LISTED_ONLY
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.verify.verdict.result import VerifyResult
@@ -53,7 +55,10 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check a changed model against the original. Exits 1 if it fails."""
-    if not run("verify", locals(), _show).passed:
+    arguments = dict(locals())
+    # A rescued server is asked a step at a time, which takes too long for a run that can only fail.
+    is_hopeless = candidate.lower().startswith(("http://", "https://")) and (rescue or decode_steps) and not listed_only
+    if not run("verify", arguments, _show, NEEDS_LISTED_ONLY if is_hopeless and max_kl < math.inf else None).passed:
         raise typer.Exit(1)
 
 
@@ -61,6 +66,8 @@ def _show(result: "VerifyResult") -> None:
     from logitsurgery.surgery.scoring.display import gate_title, gate_value, number
 
     say(result.candidate + (f" against {result.reference}\n" if result.reference else "\n"))
+    if result.served_head:
+        say(f"{result.served_head}\n")
     if result.tested.kind == "drafter" and not result.problems:
         say(f"This drafter's head has {result.kept:,} rows. Its d2t, t2d and draft_vocab_size agree with that.")
     if result.positions:

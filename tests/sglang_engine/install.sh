@@ -27,6 +27,9 @@ install "$TORCH"
 install "$TORCH" "${NEEDED[@]}" --editable "$root"
 install --no-deps "${BARE[@]}"
 
+# The test of `pip install --no-deps` builds an environment from these.
+printf '%s\n' "$TORCH" "${NEEDED[@]}" >"$venv/requirements.txt"
+
 packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 cp "$here/sgl_kernel_stand_in.py" "$packages/sgl_kernel.py"
 # torchvision's native operators don't load beside a CPU torch, and this file fails the import by describing them.

@@ -24,7 +24,7 @@ class StartError(Exception):
 
 
 @contextmanager
-def serve(model, *flags, **variables):
+def serve(model, *flags, python=sys.executable, **variables):
     """Yield an HTTP client for the server."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -39,8 +39,8 @@ def serve(model, *flags, **variables):
         environment = os.environ | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks"} | variables
         environment["TORCHDYNAMO_DISABLE"] = "1"  # the penalties would wait for a C++ compiler
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # each of its processes would compile every model class
-        command = [sys.executable, "-m", "sglang.launch_server", *map(str, arguments)]
-        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        command = [python, "-m", "sglang.launch_server", *map(str, arguments)]
+        process = subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log, start_new_session=True)
         try:
             if not _comes_up(process, client):
                 raise StartError(Path(log.name).read_text(errors="replace")[-12000:])

@@ -65,8 +65,8 @@ class TestPruned:
 def test_a_rescued_server_is_scored_through_its_screen(zoo, corpus):
     model = zoo.path("llama-peaked")
     local = logitsurgery.verify(model, rescue=True, corpus=corpus, **OPTIONS)
-    with serve(model, LOGITSURGERY_RESCUE="1", LOGITSURGERY_AUDIT="1") as client:
+    with serve(model, "--enable-metrics", LOGITSURGERY_RESCUE="1", LOGITSURGERY_AUDIT="1") as client:
         served = logitsurgery.verify(str(client.base_url), rescue=True, reference=model, corpus=corpus, **OPTIONS)
         assert " steps checked, 0 mismatches" in client.log.read_text()
-    assert_agrees(served, local)
+    assert not served.problems and served.greedy == local.greedy and served.served_head.screened_steps > 10
     assert served.top1_agreement == 1

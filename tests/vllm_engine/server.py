@@ -23,18 +23,22 @@ class Url(str):
 
 
 @contextmanager
-def serve(model_dir, *extra_args, **variables):
+def serve(model_dir, *extra_args, python=sys.executable, **variables):
     """Yield `http://127.0.0.1:PORT`. The model is served under the name `str(model_dir)`; later flags win."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", model_dir, "--enforce-eager"]
+    command = [python, Path(sys.executable).with_name("vllm"), "serve", model_dir, "--enforce-eager"]
     command += ["--host", "127.0.0.1", "--port", port, "--max-num-seqs", 8, "--max-num-batched-tokens", 512]
     command += ["--worker-extension-cls", WORKER_EXTENSION]
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+    with tempfile.NamedTemporaryFile(suffix=".log") as log, tempfile.TemporaryDirectory() as links:
         arguments = [str(argument) for argument in (*command, *extra_args)]
-        environment = {**os.environ, "PYTHONPATH": str(CHECKOUT), **variables}  # It finds `worker.py` there.
-        process = subprocess.Popen(arguments, env=environment, stdout=log, stderr=log, start_new_session=True)
+        # The server finds `worker.py` through this link, and logitsurgery wherever its environment has that.
+        Path(links, "tests").symlink_to(CHECKOUT / "tests")
+        environment = {**os.environ, "PYTHONPATH": links, **variables}
+        process = subprocess.Popen(
+            arguments, env=environment, cwd=links, stdout=log, stderr=log, start_new_session=True
+        )
         try:
             url = Url(f"http://127.0.0.1:{port}")
             url.log = Path(log.name)

@@ -1,11 +1,16 @@
 """`LOGITSURGERY_RESCUE=1 vllm serve`, over HTTP, against a server without the plugin."""
 
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
+import logitsurgery
 from tests import tiny
+from tests.bare_install import bare_python
+from tests.served_metrics import check_rescue_series, samples_of
 from tests.vllm_engine.engine import class_for
 from tests.vllm_engine.server import serve
 from tests.vllm_engine.test_verify_server import OPTIONS, assert_agrees, verify_apart
@@ -62,14 +67,36 @@ def agree(found, expected):
 def expected(zoo):
     with client_of(zoo.peaked(), VLLM_PLUGINS="") as client:
         answers = {name: ask(client, name) for name in REQUESTS}
+        answers["series"] = {sample.name for sample in samples_of(client)}
+        answers["verdict"] = logitsurgery.verify(str(client.base_url), rescue=True, listed_only=True)
     assert len(answers["tool call"][1]) == 1
     return answers
 
 
 @pytest.fixture(scope="module")
-def client(zoo, expected):
-    with client_of(zoo.peaked(), LOGITSURGERY_RESCUE="1") as client:
+def client(zoo, expected, tmp_path_factory):
+    """This server's environment has only vLLM, and logitsurgery without its requirements."""
+    folder, requirements = (
+        tmp_path_factory.mktemp("bare"),
+        Path(sys.prefix, "requirements.txt").read_text().splitlines(),
+    )
+    for release in Path(sys.prefix).glob("vllm-*"):
+        (folder / release.name).symlink_to(release)
+    python = bare_python(
+        folder, [*requirements, "torch", "torchvision", "orjson"], files=["tested_vllm.py", "tested_vllm.pth"]
+    )
+    with client_of(zoo.peaked(), python=python, LOGITSURGERY_RESCUE="1", LOGITSURGERY_AUDIT="1") as client:
         yield client
+
+
+def test_metrics_show_the_steps_and_leave_the_engines_own_series(client, expected):
+    def complete(**options):
+        body = {"prompt": [1, 300], "max_tokens": 4, "ignore_eos": True, **options}
+        client.post("/v1/completions", json=body).raise_for_status()
+
+    check_rescue_series(client, lambda: complete(temperature=0), lambda: complete(top_k=500))
+    names = {sample.name for sample in samples_of(client)}
+    assert {name for name in names if not name.startswith("logitsurgery_")} == expected["series"]
 
 
 @pytest.mark.parametrize("name", REQUESTS)
@@ -85,11 +112,12 @@ def test_with_and_without_its_guard(client, expected, name):
         rpc(client, "restore_guard")
 
 
-@pytest.mark.extended
-def test_verify_passes_through_the_screen(zoo, client, tmp_path):
+def test_verify_passes_through_the_screen_and_fails_a_stock_server(zoo, client, expected, tmp_path):
     records = [{"prompt": text[:30], "completion": text} for text in tiny.sentences(30, 5)]
-    options = {**OPTIONS, "max_tokens": 100, "corpus": tiny.write_jsonl(tmp_path / "chats.jsonl", records)}
-    before = rpc(client, "step_counts")["screened"]
-    served = verify_apart(str(client.base_url), reference=zoo.peaked(), rescue=True, listed_only=True, **options)
-    assert served.passed and served.top1_agreement == 1 and rpc(client, "step_counts")["screened"] > before + 10
+    options = {**OPTIONS, "max_tokens": 24, "corpus": tiny.write_jsonl(tmp_path / "chats.jsonl", records)}
+    served = verify_apart(str(client.base_url), listed_only=True, **options)
+    assert served.passed and served.top1_agreement == 1 and served.reference == str(zoo.peaked())
+    assert served.served_head.kind == "rescue" and served.served_head.screened_steps >= 3
+    assert served.positions == 24 and not served.built_in
+    assert [problem.cause for problem in expected["verdict"].problems] == ["not rescued"]
     assert_agrees(served, verify_apart(zoo.peaked(), rescue=True, **options))

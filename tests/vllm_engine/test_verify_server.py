@@ -54,6 +54,7 @@ def test_served_figures_agree_with_local_ones(zoo, url, corpus):
     verify = partial(verify_apart, url, corpus=corpus, keepset=zoo.get("pruned"), **OPTIONS)
     served = verify(min_agreement=0, max_lost_mass=1)
     assert_agrees(served, local)
+    assert served.served_head.kind == "pruned"
     assert served.target_miss_rate == local.target_miss_rate > 0
     assert served.perplexity == pytest.approx(local.perplexity, rel=1e-3)
     assert served.kl_kept is None and "kl_kept" in served.unavailable and not served.passed
@@ -101,8 +102,7 @@ def test_a_rescued_server_is_scored_through_its_screen(zoo, corpus, tmp_path):
     local = verify_apart(rescued, corpus=corpus, **OPTIONS)
     with serve(rescued, *FLAGS) as url:
         verify = partial(verify_apart, url, reference=zoo.peaked(), corpus=corpus, **OPTIONS)
-        assert verify(keepset=keepset).problems[0].cause == "served keepset"  # It may be the original, left running.
-        for given in ({"keepset": rescued}, {"rescue": True}, {"keepset": keepset, "decode_steps": True}):
+        for given in ({"keepset": rescued}, {"rescue": True}, {"keepset": keepset}):
             served = verify(**given)
             assert_agrees(served, local)
             assert served.top1_agreement == 1

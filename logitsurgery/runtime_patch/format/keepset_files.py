@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from xopen import xopen
 
 from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.runtime_patch.format.keepset import Keepset, whole_number
@@ -90,13 +90,19 @@ def _read(path: Path, vocabulary: Tokens | None) -> Keepset:
 def _read_text(path: Path) -> str:
     """Compressed or not, and in any Unicode encoding."""
     try:
-        with xopen(path, "rb", threads=0) as file:
-            content = file.read()
+        content = path.read_bytes() if find_spec("xopen") is None else _decompressed(path)  # A server may lack xopen.
         return content.decode(json.detect_encoding(content))
     except UnicodeError as error:
         raise SurgeryError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save the file as UTF-8.") from error
     except Exception as error:  # Each decompressor has an error class of its own.
         raise SurgeryError(f"Can't read {path}: {first_line(error)}.") from error
+
+
+def _decompressed(path: Path) -> bytes:
+    from xopen import xopen
+
+    with xopen(path, "rb", threads=0) as file:
+        return file.read()
 
 
 def _load_tensors(path: Path) -> Any:

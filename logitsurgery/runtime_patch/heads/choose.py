@@ -12,6 +12,7 @@ from logitsurgery.runtime_patch.format.pck04 import find_marker
 from logitsurgery.runtime_patch.format.rescued_v1 import original_tensor
 from logitsurgery.runtime_patch.heads.dense import describe_cause
 from logitsurgery.runtime_patch.heads.settings import OVERRIDE, RescueSettings, find_settings
+from logitsurgery.runtime_patch.heads.switch import switched_off
 
 LOG = logging.getLogger("logitsurgery")
 
@@ -23,7 +24,7 @@ class HeadChoice:
     files: ModelFiles
     stored: Marker | None = None  # Set if the checkpoint holds K rows in place of the source's head.
     rescue: RescueSettings | None = None
-    asks_in_vain: bool = False  # Rescue was asked for, but the head is pruned.
+    declined: str | None = None  # Why there is no `rescue`, though something asked for it.
 
     @property
     def name(self) -> str:
@@ -47,17 +48,20 @@ class HeadChoice:
 
     def explain(self) -> None:
         """Call this once for each model that is loaded."""
-        if self.asks_in_vain:
-            decline(self.name, "its head is already pruned or quantized")
+        if self.declined:
+            decline(self.name, self.declined)
 
 
 def choose_head(config: Any, files: ModelFiles, rescue: bool | None = None) -> HeadChoice:
-    """From a model's config, its marker and the environment. `rescue` overrides what those say about rescue."""
+    """From a model's config, its marker and the environment. Only a switch that is off wins over `rescue`."""
     marker = find_marker(config, files)
     settings = find_settings(config if rescue is None else {OVERRIDE: rescue}, marker)
-    if marker is None or marker.rescue:
-        return HeadChoice(files, marker if marker and marker.replaces_head else None, settings)
-    return HeadChoice(files, marker, asks_in_vain=settings is not None)
+    is_pruned = marker is not None and not marker.rescue
+    stored = marker if marker and (is_pruned or marker.replaces_head) else None
+    obstacle = "its head is already pruned or quantized" if is_pruned else switched_off()
+    return (
+        HeadChoice(files, stored, declined=obstacle) if settings and obstacle else HeadChoice(files, stored, settings)
+    )
 
 
 def decline(name: str, cause: object) -> str:

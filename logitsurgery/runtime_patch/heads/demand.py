@@ -54,18 +54,31 @@ class Sampling:
     grammar_only: bool = False  # Whether a grammar's mask is the only such edit.
 
 
+def why_dense(sampling: Sampling) -> str | None:
+    """What a request does that only the dense product can serve, if it does any such thing."""
+    top_k = 1 if sampling.temperature == 0 else sampling.top_k
+    if top_k is not None and top_k > LARGEST_TOP_K:
+        return f"it has a top_k above {LARGEST_TOP_K}"
+    if sampling.logprobs is None:
+        return None
+    if not 0 <= sampling.logprobs <= LARGEST_TOP_K:
+        return f"it asks for more than {LARGEST_TOP_K} logprobs"
+    if top_k is None:  # Any token may be sampled.
+        return "it asks for logprobs, and samples with no top_k"
+    if sampling.edits:  # After an edit, a token's rank depends on the whole tail.
+        return "it asks for logprobs, and has a mask, a bias or a penalty"
+    if sampling.temperature > _HOTTEST_WITH_LOGPROBS:
+        return f"it asks for logprobs at a temperature above {_HOTTEST_WITH_LOGPROBS:g}"
+    return None
+
+
 def need_of(sampling: Sampling, exact_top: int) -> Need | None:
     """What a request needs of the screen, or None if only the dense product gives its answer."""
+    if why_dense(sampling):
+        return None
     greedy = sampling.temperature == 0 or sampling.top_k == 1
     top_k = 1 if greedy else sampling.top_k
-    if top_k is not None and top_k > LARGEST_TOP_K:
-        return None
-    if sampling.logprobs is not None:
-        # With no cut-off any token may be sampled. After an edit, a token's rank depends on the whole tail.
-        if top_k is None or sampling.edits or not 0 <= sampling.logprobs <= LARGEST_TOP_K:
-            return None
-        if sampling.temperature > _HOTTEST_WITH_LOGPROBS:
-            return None
+    if top_k is not None and sampling.logprobs is not None:
         return Need(max(top_k, sampling.logprobs, exact_top), max(1.0, sampling.temperature), LOGPROB_TOLERANCE)
     if top_k is None:
         return Need(exact_top, sampling.temperature, TOLERANCE)

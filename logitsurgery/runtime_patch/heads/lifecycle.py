@@ -10,9 +10,10 @@ from torch import Tensor
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.heads.checksums import checksums, row_checksums
 from logitsurgery.runtime_patch.heads.choose import decline
+from logitsurgery.runtime_patch.heads.counts import StepCounts
 from logitsurgery.runtime_patch.heads.demand import Demand
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain, describe_cause
-from logitsurgery.runtime_patch.heads.reasons import Dense, Reason, StepCounts
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 
@@ -53,7 +54,7 @@ class Rescue:
         if isinstance(outcome, Dense):
             self.counts.count_dense(outcome)
             return None
-        self.counts.screened += 1
+        self.counts.count_screened(self.head.rescored)
         return outcome
 
     def _screen(self, head: RescuedHead, states: Tensor, demand: Demand) -> Tensor | Dense:
@@ -77,7 +78,7 @@ class Rescue:
             self.reason = decline(self.name, error)
             return
         self.head, self.reason = head, None
-        LOG.info("logitsurgery: %s has %s%s", self.name, head.describe(), self.note)
+        LOG.info("logitsurgery: %s has %s%s", self.name, head.describe(), self.note + head.describe_pinning())
         if head.remark:
             LOG.warning("logitsurgery: %s uses a 4-bit screen on torch's own product: %s.", self.name, head.remark)
 
@@ -112,6 +113,8 @@ class Rescue:
     def release(self, reason: str) -> None:
         """Serve on the dense head from now on."""
         self.head, self.reason = None, decline(self.name, reason)
+        if self.counts.listener:
+            self.counts.listener.released()
 
     def _remember(self, head: RescuedHead, row_sums: Tensor) -> None:
         self._row_sums, self._screen_sums = row_sums, checksums(head.tensors())
@@ -137,6 +140,7 @@ class Rescue:
             self._check_product(dense, changed[:, 0])
         head.refresh(dense, screen_is_intact=is_intact)
         self._remember(head, row_sums)
+        self.counts.count_rebuild()
         LOG.info("logitsurgery: rebuilt the screen of %s for its new weights.", self.name)
 
 

@@ -1,11 +1,7 @@
-"""Why a step of a rescued head took the dense product. Each reason is counted, and logged the first time."""
+"""Why a step of a rescued head took the dense product."""
 
 import enum
-import logging
-from collections import Counter
 from dataclasses import dataclass
-
-LOG = logging.getLogger("logitsurgery")
 
 
 class Reason(enum.Enum):
@@ -21,9 +17,6 @@ class Reason(enum.Enum):
     ERROR = "an error was raised"
 
 
-_ORDINARY = (Reason.BATCH, Reason.REQUEST, Reason.CALLER, Reason.STALE)  # These need no warning.
-
-
 @dataclass(frozen=True)
 class Dense:
     """The decision that a step takes the dense product."""
@@ -34,17 +27,3 @@ class Dense:
 
     def __str__(self) -> str:
         return f"{self.reason.value}: {self.detail}" if self.detail else self.reason.value
-
-
-class StepCounts:
-    def __init__(self, name: str) -> None:
-        self.name, self.screened = name, 0
-        self.dense: Counter[Reason] = Counter()
-        self.by_detail: Counter[Dense] = Counter()
-
-    def count_dense(self, dense: Dense) -> None:
-        self.dense[dense.reason] += 1
-        self.by_detail[dense] += 1
-        if self.by_detail[dense] == 1:
-            level = logging.INFO if dense.reason in _ORDINARY and not dense.warns else logging.WARNING
-            LOG.log(level, "logitsurgery: a step of %s takes the dense product, because %s.", self.name, dense)

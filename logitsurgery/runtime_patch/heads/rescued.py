@@ -1,6 +1,6 @@
 """A rescued head: it estimates every logit from a screen, and rescores those that matter from the engine's own rows."""
 
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 
 import torch
 from torch import Tensor
@@ -17,8 +17,9 @@ from logitsurgery.runtime_patch.heads.building import (
 )
 from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, Demand, Need
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
-from logitsurgery.runtime_patch.heads.settings import RescueSettings
+from logitsurgery.runtime_patch.heads.settings import MAX_STATES, RescueSettings
 from logitsurgery.runtime_patch.heads.tuning import Choice, Table
+from logitsurgery.runtime_patch.kernels.choose import VARIABLE as KERNEL
 from logitsurgery.runtime_patch.kernels.choose import choose_kernels, run
 from logitsurgery.runtime_patch.kernels.interface import EXACT, MOST_SEEDS, UNRANKED, Kernel, Step
 from logitsurgery.runtime_patch.kernels.screen import Encoder
@@ -72,8 +73,26 @@ class RescuedHead:
         kept = screens[0].basis.tensors() + [tensor for screen in screens for tensor in screen.row_tensors]
         return kept if self.roles is None else [*kept, self.roles]
 
+    @property
+    def kernel_names(self) -> str:
+        return ",".join(option.kernel.name for option in self.options)
+
+    @property
+    def largest_batches(self) -> tuple[int, int]:
+        """For any step, and for greedy ones."""
+        return _largest_batch(self.full_table), _largest_batch(self.greedy_table)
+
+    def describe_pinning(self) -> str:
+        """The settings that skip the timing, and keep to the batch sizes at which the screen won without a gap."""
+        if self.settings.max_states is not None:
+            return ""
+        tables = (self.full_table, self.greedy_table)
+        won = next(filter(None, (list(takewhile(lambda choice: choice.option, table)) for table in tables)), None)
+        kernel, largest = self.options[0].kernel.name, won[-1].batch if won else self.largest_batch
+        return f" To give every replica the same choices, set {KERNEL}={kernel} {MAX_STATES}={largest}"
+
     def describe(self) -> str:
-        kernels = " and ".join(option.kernel.name for option in self.options)
+        kernels = self.kernel_names.replace(",", " and ")
         share = self.nbytes / self.head_bytes
         full, greedy = _describe_batches(self.full_table), _describe_batches(self.greedy_table)
         return (

@@ -9,22 +9,12 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.config import setting
 from logitsurgery.runtime_patch.format.marker import DEFAULT_EXACT_TOP, Marker
 from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K
+from logitsurgery.runtime_patch.heads.switch import on_or_off, switch_is_on
 
-SWITCH = "LOGITSURGERY_RESCUE"
 AUDIT = "LOGITSURGERY_AUDIT"
 MAX_STATES = "LOGITSURGERY_MAX_STATES"
 OVERRIDE = "logitsurgery_rescue"  # The key in a model's config, where an engine's override puts it.
 _OVERRIDABLE = ("exact_top", "candidates", "max_states", "audit")
-_SWITCH_VALUES = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
 
 
 @dataclass(frozen=True)
@@ -46,10 +36,6 @@ class RescueSettings:
             raise SurgeryError(f"audit ({AUDIT}) is {self.audit!r}. Use a share of steps, such as 0.01.")
 
 
-def switch_is_on() -> bool:
-    return _on_or_off(os.environ.get(SWITCH, "").strip() or "0", SWITCH)
-
-
 def settings_of(marker: Marker | None) -> RescueSettings:
     """The settings of a model that is to be rescued, before any override."""
     settings = RescueSettings(max_states=_number(MAX_STATES, int), audit=_number(AUDIT, float) or 0.0)
@@ -68,16 +54,10 @@ def find_settings(config: Any, marker: Marker | None) -> RescueSettings | None:
             raise SurgeryError(f"{OVERRIDE} has no setting {min(unknown)!r}. It takes {', '.join(_OVERRIDABLE)}.")
         return replace(settings_of(marker), **override)
     if override is not None:
-        wanted = _on_or_off(str(override), OVERRIDE)
+        wanted = on_or_off(str(override), OVERRIDE)
     else:
         wanted = switch_is_on() or (marker is not None and marker.rescue is not None)
     return settings_of(marker) if wanted else None
-
-
-def _on_or_off(text: str, name: str) -> bool:
-    if text.lower() not in _SWITCH_VALUES:
-        raise SurgeryError(f"{name} is {text!r}. Use 1 or true to turn rescue on, and 0 or false to turn it off.")
-    return _SWITCH_VALUES[text.lower()]
 
 
 def _number(variable: str, kind: type) -> Any:

@@ -32,7 +32,7 @@ class TritonKernel(Kernel):
         self.name, self.bits = name, bits
 
     def unavailable(self) -> str | None:
-        if torch.version.hip or importlib.util.find_spec("triton") is None:
+        if torch.version.hip or not torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
             return "it needs Triton and an NVIDIA card"
         if torch.cuda.get_device_capability() < (8, 0):
             return "it needs a card of compute capability 8.0 or higher"

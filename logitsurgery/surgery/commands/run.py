@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.heads.switch import SWITCH, switched_off
 from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.launch import cache
@@ -31,7 +32,9 @@ def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ())
     """
     if isinstance(command, str) or isinstance(models, str | os.PathLike):
         raise SurgeryError("Give the command as a list of words, and the models as a list of files.")
-    variables, folder = {"LOGITSURGERY_RESCUE": "1"}, cache.cache_folder()
+    if command and (cause := switched_off()):
+        return RunResult({SWITCH: "0"}, [], [f"Rescue stays off, because {cause}."])
+    variables, folder = {SWITCH: "1"}, cache.cache_folder()
     named = _models_in(command)
     if obstacle := why_unusable():
         if models:

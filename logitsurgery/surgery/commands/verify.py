@@ -83,7 +83,9 @@ def verify(
         trust_remote_code=trust_remote_code,
         outputs=(report, save_missed),
     )
-    options = ServerOptions(keepset=_named(keepset), tokenizer=_named(tokenizer), top=top, decode_steps=decode_steps)
+    options = ServerOptions(
+        keepset=_named(keepset), tokenizer=_named(tokenizer), top=top, decode_steps=decode_steps, rescue=rescue
+    )
     _check(name, request, options, served_model)
     try:
         if is_url(name):

@@ -21,7 +21,7 @@ class CommandLines:
     def whole(self, suffix: str, *flags: str) -> tuple[str, str]:
         """For a head that keeps every row: the command that makes it, and the one that verifies it."""
         output = new_output(self.model, suffix)
-        make = self._command("prune", self.model, *flags, "--keep-all", "-o", output)
+        make = self._command("prune", self.model, *flags, "-o", output)
         return make, self._verify(output, *self._corpus_flags())
 
     def pruned(self, size: int, trim: bool = False) -> tuple[str, str]:

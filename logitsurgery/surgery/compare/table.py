@@ -56,7 +56,7 @@ class Table:
 
     def quantized(self, scheme: Scheme, quality: Quality) -> ComparedHead:
         read = self.cost.vocab * scheme.row_bytes(self.cost.hidden_size)
-        commands = self.commands.whole(scheme.name, "--quantize", scheme.name)
+        commands = self.commands.whole(scheme.name, "--quantize", scheme.name, "--keep-all")
         return self._row(scheme.name, "quantized", quality, self.cost.vocab, read, self._added(read), commands)
 
     def _added(self, head_bytes: float) -> float:

@@ -16,6 +16,7 @@ import tenacity
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.inference.apis import DROPPED, Call, LlamaApi, Logprobs, api_for
+from logitsurgery.surgery.inference.served_head import ServedHead
 
 KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")  # The last is sent only if asked for.
 _PAUSES = (0.5, 1.0, 2.0)  # The client waits so many seconds before each retry.
@@ -35,7 +36,7 @@ def is_url(name: object) -> bool:
 
 
 class Server:
-    def __init__(self, url: str, served_model: str | None = None) -> None:
+    def __init__(self, url: str, served_model: str | None = None, uses_proxy: bool = True) -> None:
         try:
             parsed = httpx.URL(url) if is_url(url) else None
         except httpx.InvalidURL:
@@ -53,12 +54,15 @@ class Server:
             timeout=httpx.Timeout(300, connect=5),
             # A proxy would take the key off this machine in the clear.
             trust_env=not (parsed.scheme == "http" and self._is_private),
+            # With a transport of its own, httpx takes no proxy from the environment.
+            transport=None if uses_proxy else httpx.HTTPTransport(limits=httpx.Limits(max_connections=None)),
         )
         weakref.finalize(self, self._client.close)
         models = self._call("/v1/models", None, lambda reply: {entry["id"]: entry for entry in reply["data"]})
         if not models or (served_model is not None and served_model not in models):
             raise SurgeryError(f"{self.url} does not serve {served_model or 'any model'}. It serves: {list(models)}.")
         self.model: str = served_model or next(iter(models))
+        self._served = set(models)
         self.was_named = served_model is not None  # If not, `model` is simply the server's first.
         self.root: str = models[self.model].get("root") or self.model  # The server loaded it from here.
         self._api = api_for(models[self.model])
@@ -110,6 +114,20 @@ class Server:
         request = {"messages": messages, "max_tokens": limit, "temperature": 0, **({"tools": tools} if tools else {})}
         return dict(self._call("/v1/chat/completions", request, lambda reply: dict(reply["choices"][0]["message"])))
 
+    def forward(self, path: str, body: dict[str, Any], read: Callable[[Any], Any]) -> Any:
+        """Send someone else's request. It goes to our model, unless it names another that is served, as an adapter."""
+        model = body["model"] if isinstance(body.get("model"), str) and body["model"] in self._served else self.model
+        return self._call(path, body | {"model": model}, read)
+
+    def head(self) -> ServedHead:
+        """llama-server's metrics say nothing about its head."""
+        try:
+            response = self._client.get(f"{self.url}/metrics")
+        except httpx.HTTPError:
+            return ServedHead("unknown")
+        is_known = response.is_success and not isinstance(self._api, LlamaApi)
+        return ServedHead.of_metrics(response.text if is_known else None)
+
     def _checked_logprobs(self, steps: list[Logprobs]) -> list[Logprobs]:
         """A server can be set to send logits where the logprobs go. Their probabilities then make no sense."""
         for step in steps:
@@ -152,7 +170,7 @@ class Server:
             raise kind(f"{self.url}{path} answered {response.status_code}: {response.text[:300]}{hint}")
         try:
             reply = response.json()
-            if request:
+            if request and request.get("model", self.model) == self.model:
                 self._check_model(reply)
             return read(reply)
         except SurgeryError:

@@ -1,20 +1,27 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
 import io
+import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import TextIO
 
-_LOG_EVERY = 10.0  # A log gets a line after this many seconds.
+_LOG_EVERY = 3.0  # A log gets a line after this many seconds.
+_LONGEST_SILENCE = 4.0
 _quiet = ContextVar("quiet", default=False)
+_silent_since = time.monotonic()  # This is infinite while a bar is on the terminal.
 
 
 def write_to(stream: TextIO, text: str) -> None:
     """Write to stdout or stderr. A reader that has gone, as `head` does, is no failure of the command."""
+    global _silent_since
+    _silent_since = max(_silent_since, time.monotonic())
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
@@ -66,23 +73,50 @@ def announce(text: str) -> None:
 
 
 @contextmanager
+def heartbeat() -> Iterator[None]:
+    """Write a line whenever this block has been silent for a few seconds, as while torch or a model loads."""
+    start, stream, is_over = time.monotonic(), sys.stderr, threading.Event()
+
+    def beat() -> None:
+        while not is_over.wait(_LONGEST_SILENCE / 8):
+            if time.monotonic() - max(_silent_since, start) >= _LONGEST_SILENCE:
+                with suppress(OSError):
+                    write_to(stream, f"Still working, after {time.monotonic() - start:.0f} s.\n")
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+@contextmanager
 def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes the amount of work just done."""
+    global _silent_since
     if _quiet.get():
         yield lambda _amount: None
         return
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
     console = Console(stderr=True)
     if console.is_terminal:
-        columns = (TextColumn(label), BarColumn(), TextColumn(f"{{task.completed:,.0f}} {unit}"), TimeElapsedColumn())
+        clock = TimeRemainingColumn() if total else TimeElapsedColumn()
+        columns = (TextColumn(label), BarColumn(), TextColumn(f"{{task.completed:,.0f}} {unit}"), clock)
         with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as bar:
             task = bar.add_task(label, total=total)
-            yield lambda amount: bar.advance(task, amount)
+            _silent_since = math.inf
+            try:
+                yield lambda amount: bar.advance(task, amount)
+            finally:
+                _silent_since = time.monotonic()
         return
 
-    done, shown = 0, time.monotonic()
+    start = shown = time.monotonic()
+    done = 0
 
     def advance(amount: int) -> None:
         nonlocal done, shown
@@ -90,6 +124,11 @@ def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callab
         if time.monotonic() - shown >= _LOG_EVERY:
             shown = time.monotonic()
             of_total = f" of {total:,}" if total else ""
-            write_to(sys.stderr, f"{label}: {done:,}{of_total} {unit}\n")
+            left = (
+                f", about {timedelta(seconds=round((shown - start) * (total / done - 1)))} left"
+                if total and 0 < done < total
+                else ""
+            )
+            write_to(sys.stderr, f"{label}: {done:,}{of_total} {unit}{left}\n")
 
     yield advance

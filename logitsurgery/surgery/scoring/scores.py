@@ -129,9 +129,10 @@ def ask_server(server: Server, windows: Sequence[Document], top: int, decode_ste
                 for start in range(0, len(window.positions), _DECODE_BATCH):
                     prompts = [window.ids[: at + 1] for at in window.positions[start : start + _DECODE_BATCH]]
                     replies += server.next_logprobs(prompts, top)
+                    advance(len(prompts))
             else:
                 every = server.prompt_logprobs(window.ids, top)
                 replies = [every[position] for position in window.positions]
+                advance(len(replies))
             parts.append(TopLogprobs.of_replies(replies, window.targets, top))
-            advance(len(replies))
     return TopLogprobs.join(parts)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +26,12 @@ _LONGEST_PROMPT = 192
 @dataclass(frozen=True)
 class TextOptions:
     corpus: Specs = ()
-    max_tokens: int | None = None  # This limits the corpus. The built-in prompts are always whole.
+    max_tokens: int | None = None  # This limits the corpus.
     reading: ReadOptions = field(default_factory=ReadOptions)
     prompts: int = 4
     new_tokens: int = 32
     always_built_in: bool = False  # The built-in prompts are added to a corpus too.
+    limits_built_in: bool = False  # `max_tokens` limits them as well, and the corpus comes first.
 
     def __post_init__(self) -> None:
         if self.prompts < 0 or self.new_tokens < 1 or (self.max_tokens is not None and self.max_tokens < 1):
@@ -87,15 +88,23 @@ def choose_text(
         if corpus.truncated and options.max_tokens is None:
             warnings.append(f"Only the first {limit:,} positions were scored. Raise --max-tokens to score more.")
         prompts = _prompts(windows, options.prompts, context - new_tokens)
-        return Text(windows + built_in, prompts, new_tokens, locations, warnings)
+        return Text(_with_built_in(windows, built_in, options), prompts, new_tokens, locations, warnings)
     windows, warnings = _held_out(keepset, vocabulary, limit, context)
     if not windows:
         warnings.append(
             "There is no held-out text, so the verdict rests on a few built-in prompts. Pass --corpus with text "
             "like your workload's."
         )
-    windows += built_in
+    windows = _with_built_in(windows, built_in, options)
     return Text(windows, _prompts(windows, options.prompts, context - new_tokens), new_tokens, [], warnings)
+
+
+def _with_built_in(windows: list[Document], built_in: list[Document], options: TextOptions) -> list[Document]:
+    if not options.limits_built_in or options.max_tokens is None:
+        return windows + built_in
+    left = options.max_tokens - sum(len(window.positions) for window in windows)
+    by_source = [iter(list(group)) for _, group in groupby(built_in, lambda window: window.source)]
+    return windows + (share_windows(by_source, left)[0] if left > 0 else [])
 
 
 def _held_out(

@@ -1,7 +1,6 @@
 """A rescued checkpoint: the source's own weights, and a marker that asks for a screen to be built at load."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
@@ -11,7 +10,7 @@ from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.origin import source_field
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows
 from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors, patched_config
-from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset
+from logitsurgery.surgery.writers.plan import Made, Plan, Request, Summary, load_keepset
 
 DEFAULT_CANDIDATES = 32
 
@@ -75,20 +74,15 @@ def plan_rescued(request: Request) -> RescuedPlan:
 
 
 def _always_exact(request: Request) -> tuple[Keepset | None, list[str]]:
-    """Rescue needs no keepset. If there is one, its rows are rescored at every step."""
-    if request.keep_all or (request.keepset is None and not Path(DEFAULT_KEEPSET).exists()):
+    """Rescue needs no keepset. If one is named, its rows are rescored at every step."""
+    if request.keepset is None:
         return None, []
     vocab = request.checkpoint.vocab_size
-    try:
-        keepset, _, warnings = load_keepset(request.keepset, request.checkpoint, vocab)
-    except SurgeryError as error:
-        if request.keepset is not None:
-            raise
-        raise SurgeryError(f"{error} Rescue needs no keepset: pass --keep-all to leave this one out.") from error
+    keepset, _, warnings = load_keepset(request.keepset, request.checkpoint, vocab)
     if len(keepset.keep_ids) == vocab:
-        raise SurgeryError("The keepset makes every row exact, so --rescue has nothing to do. Pass --keep-all instead.")
+        raise SurgeryError("The keepset makes every row exact, so --rescue has nothing to do. Omit --keepset.")
     warnings.append(
-        f"The {len(keepset.keep_ids):,} rows of {request.keepset or DEFAULT_KEEPSET} are rescored at every step, which "
-        "is slower, and the top tokens are exact without them. To use no keepset, pass --keep-all."
+        f"The {len(keepset.keep_ids):,} rows of {request.keepset} are rescored at every step, which "
+        "is slower, and the top tokens are exact without them."
     )
     return keepset, warnings

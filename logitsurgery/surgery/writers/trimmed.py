@@ -113,7 +113,7 @@ def plan_trimmed(request: Request, rescue: bool) -> TrimmedPlan:
 
 def _plan_head(request: Request, rescue: bool, cut: _Cut) -> PrunedPlan | RescuedPlan | None:
     if rescue:
-        return plan_rescued(replace(request, keepset=None, keep_all=True))
+        return plan_rescued(replace(request, keepset=None))
     if request.quantizing:
         return plan_pruned(request, (Keepset(tuple(cut.ids.kept), cut.ids.vocab), cut.vocabulary))
     return None

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from logitsurgery.runtime_patch.engines.common import updates
+from logitsurgery.runtime_patch.engines.common.metrics import report_short_head
 from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, Demand, Need
 from logitsurgery.runtime_patch.heads.dense import describe_cause
 from logitsurgery.runtime_patch.heads.draft import VARIABLE, DraftRows, DraftSource
@@ -57,6 +58,7 @@ class Drafter:
             keeps_own_head(self.name, error)
             return None
         updates.follow(short)
+        report_short_head(None, is_drafter=True)
         return short
 
 

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.engines.common.foreign_code import CodePath
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, Roles, Sampling, need_of
+from logitsurgery.runtime_patch.heads.demand import Demand, Need, Roles, Sampling, need_of, why_dense
 from logitsurgery.runtime_patch.heads.lifecycle import Rescue
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 TOO_MANY_STATES = Dense(Reason.BATCH)
-_TOO_MANY_LOGITS = Dense(Reason.REQUEST)
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class StepPlanner:
         if isinstance(sampling, Dense):
             return sampling
         need = need_of(sampling, self.rescue.settings.exact_top)
-        return _TOO_MANY_LOGITS if need is None else ScreenedRequest(sampling, need)
+        return Dense(Reason.REQUEST, why_dense(sampling) or "") if need is None else ScreenedRequest(sampling, need)
 
 
 def or_dense(decide: Callable[..., Any], *args: Any) -> Any:

@@ -9,11 +9,12 @@
 
 enum { DEFAULT_MAX_STATES = 16 }; /* ggml's own products gain more from larger batches than the screen does. */
 
-/* heads/settings.py takes the same words. */
-static bool switch_is_on(void) {
-    const char *text = getenv("LOGITSURGERY_RESCUE");
-    return text &&
-           (!strcmp(text, "1") || !strcasecmp(text, "true") || !strcasecmp(text, "yes") || !strcasecmp(text, "on"));
+/* heads/switch.py takes the same words. */
+static const char *const ON[] = {"1", "true", "yes", "on", NULL}, *const OFF[] = {"", "0", "false", "no", "off", NULL};
+
+static bool is_one_of(const char *text, const char *const *words) {
+    while (*words && strcasecmp(text, *words)) words++;
+    return *words;
 }
 
 /* Leaves `value` as it is if the variable is not set. */
@@ -26,7 +27,12 @@ static bool read_number(const char *variable, double largest, const char *advice
 }
 
 __attribute__((constructor)) static void load(void) {
-    if (!switch_is_on() || !check_contract()) return;
+    const char *wish = getenv("LOGITSURGERY_RESCUE");
+    if (!wish || is_one_of(wish, OFF) || !check_contract()) return;
+    if (!is_one_of(wish, ON)) {
+        log_line("llama.cpp runs as stock, because LOGITSURGERY_RESCUE is '%s', which is neither 1 nor 0.", wish);
+        return;
+    }
     const char *cache = getenv("LOGITSURGERY_CACHE");
     double max_states = DEFAULT_MAX_STATES, audit = 0;
     if (!read_number("LOGITSURGERY_MAX_STATES", INT_MAX, "a whole number of 0 or more", &max_states)) return;

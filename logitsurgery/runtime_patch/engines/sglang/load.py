@@ -8,6 +8,7 @@ from typing import Any
 from logitsurgery.runtime_patch.engines.common.contract import refusal
 from logitsurgery.runtime_patch.engines.common.drafters import warn_of_unused_keepset
 from logitsurgery.runtime_patch.engines.common.hooks import Original, install, setting
+from logitsurgery.runtime_patch.engines.common.metrics import report_short_head
 from logitsurgery.runtime_patch.engines.common.rescue import register_without_hooks, require, stepping_aside
 from logitsurgery.runtime_patch.engines.common.state import HeadState, state_of
 from logitsurgery.runtime_patch.engines.common.stored_head import BUILDING, Build
@@ -111,6 +112,8 @@ def attach(model: Any, model_config: Any, is_drafter: bool = False) -> HeadState
     """Rescue a loaded model, or shorten a drafter's head, if something asks for that."""
     state = state_of(model) or HeadState(_choose(model_config))
     state.choice.explain()
+    if marker := state.choice.pruned:
+        report_short_head(marker, is_drafter)
     if is_drafter:
         drafters.attach(state, model, model_config, *(_TARGET.get() or (state, model_config)))
     else:

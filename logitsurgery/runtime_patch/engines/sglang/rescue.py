@@ -8,6 +8,7 @@ from torch import Tensor
 from logitsurgery.runtime_patch.engines.common.foreign_code import CodePath, Stage, stages_down_to
 from logitsurgery.runtime_patch.engines.common.hooks import ORIGINALS, Original
 from logitsurgery.runtime_patch.engines.common.layers import is_unquantized, tokens_of
+from logitsurgery.runtime_patch.engines.common.metrics import report_rescue
 from logitsurgery.runtime_patch.engines.common.rescue import fast_logits, is_screen_of, require
 from logitsurgery.runtime_patch.engines.common.state import HeadState, state_of
 from logitsurgery.runtime_patch.engines.common.updates import follow
@@ -46,6 +47,7 @@ def attach(state: HeadState, model: Any, model_config: Any, is_drafter: bool) ->
         note=_FOR_DRAFTER if speculates and not is_drafter else "",
     )
     follow(state.rescue)
+    report_rescue(state.rescue, is_drafter or speculates)
     state.bind(model, *processors)
 
 

@@ -12,6 +12,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.transformers.rescue import ModelRescue, rescue_of
 from logitsurgery.runtime_patch.format.marker import read_marker
 from logitsurgery.runtime_patch.heads.settings import RescueSettings, settings_of
+from logitsurgery.runtime_patch.heads.switch import switched_off
 
 
 class RescueHandle:
@@ -59,6 +60,10 @@ def rescue(model: Any, *, exact_top: int | None = None) -> RescueHandle:
     state = rescue_of(found)
     name = found.name_or_path or type(found).__name__
     settings = state.settings if state else settings_of(read_marker(found.config.to_dict(), name))
+    if state is None and (cause := switched_off()):
+        state = ModelRescue(name, settings)
+        state.decline(cause)
+        return RescueHandle(found, state)
     return rescue_with(found, name, settings if exact_top is None else replace(settings, exact_top=exact_top))
 
 

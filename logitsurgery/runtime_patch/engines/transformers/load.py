@@ -27,9 +27,9 @@ def load_model(
 ) -> Any:
     """Load a checkpoint, changed or not, as a transformers model whose `lm_head` and `logits` are V wide.
 
-    `path` is a folder or a Hub id. `rescue` turns the rescued head on or off, whatever the checkpoint and the
-    environment say, and `exact_top` is the number of best tokens that it keeps exact. `kwargs` (`dtype`, `device_map`,
-    ...) go to `from_pretrained`.
+    `path` is a folder or a Hub id. `rescue` turns the rescued head on or off, whatever the checkpoint says,
+    unless LOGITSURGERY_RESCUE is 0. `exact_top` is the number of best tokens that it keeps exact. `kwargs` (`dtype`,
+    `device_map`, ...) go to `from_pretrained`.
     """
     if not isinstance(path, str | os.PathLike):
         raise SurgeryError("load_model takes a folder or a Hub id. For a loaded model, use logitsurgery.rescue(model).")
@@ -63,6 +63,8 @@ def _rescue_settings(choice: HeadChoice, exact_top: int | None) -> RescueSetting
     settings = choice.rescue
     if exact_top is None:
         return settings
+    if settings is None and choice.declined and not choice.pruned:  # The switch is off.
+        return None
     if settings is None:
         raise SurgeryError("exact_top is a setting of a rescued head. Pass rescue=True with an unpruned model.")
     return replace(settings, exact_top=exact_top)

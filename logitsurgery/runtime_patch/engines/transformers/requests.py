@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from logitsurgery.runtime_patch.engines.transformers.callers import foreign_package
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, Roles, Sampling, need_of, probe_roles
+from logitsurgery.runtime_patch.heads.demand import Demand, Need, Roles, Sampling, need_of, probe_roles, why_dense
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 Edit = Callable[[Tensor, Tensor], Tensor]  # From the tokens so far and the logits, to the logits.
@@ -95,7 +95,7 @@ def decoding_plan(loop: dict[str, Any], exact_top: int, vocab: int) -> DecodingP
     sampling = Sampling(temperature if config.do_sample else 0.0, top_k if top_k and top_k < vocab else None)
     need = need_of(sampling, exact_top)
     if need is None:
-        return Dense(Reason.REQUEST)
+        return Dense(Reason.REQUEST, why_dense(sampling) or "")
     constant = list(takewhile(partial(_is_constant, length=loop["input_ids"].shape[1]), edits))
     return DecodingPlan(need, vocab, constant, edits[len(constant) :])
 

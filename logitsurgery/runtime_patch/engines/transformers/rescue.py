@@ -22,8 +22,9 @@ from logitsurgery.runtime_patch.engines.transformers.head import Form, has_own_f
 from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan, decoding_plan
 from logitsurgery.runtime_patch.engines.transformers.screened_head import ScreenedHead
 from logitsurgery.runtime_patch.heads.choose import decline
+from logitsurgery.runtime_patch.heads.counts import StepCounts
 from logitsurgery.runtime_patch.heads.demand import Demand
-from logitsurgery.runtime_patch.heads.reasons import Dense, Reason, StepCounts
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 
 _SCORING = Dense(Reason.CALLER, "it scored a text")
@@ -65,9 +66,13 @@ class ModelRescue:
         """Why the model serves on its own head, if it does."""
         return self.screened.rescue.reason if self.screened else self._reason
 
+    def decline(self, cause: object) -> None:
+        self._drop_screen()
+        self._reason = decline(self.name, cause)
+
     def attach(self, model: Any) -> None:
         if breach := contract.TRANSFORMERS.breach(contract.RESCUE):
-            self._reason = decline(self.name, breach)
+            self.decline(breach)
             return
         self._follow(model)
         if rescue_of(model) is None:
@@ -100,8 +105,7 @@ class ModelRescue:
             except SurgeryError:
                 raise
             except Exception as error:  # The probe runs the whole model, which can raise anything.
-                self._drop_screen()
-                self._reason = decline(self.name, error)
+                self.decline(error)
                 return
             _remove_hooks(head)  # A copy of a rescued head has brought its own.
             head.register_forward_pre_hook(self._before_head)

@@ -16,10 +16,11 @@ from logitsurgery.runtime_patch.engines.transformers.head import (
     measure_transform,
 )
 from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan
+from logitsurgery.runtime_patch.heads.counts import StepCounts
 from logitsurgery.runtime_patch.heads.demand import Demand
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
 from logitsurgery.runtime_patch.heads.lifecycle import Rescue
-from logitsurgery.runtime_patch.heads.reasons import Dense, Reason, StepCounts
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
 

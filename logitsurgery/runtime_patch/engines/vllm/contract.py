@@ -58,6 +58,13 @@ LOADING: Terms = (
     Attributes("vllm.distributed.parallel_state:GroupCoordinator", "is_last_rank"),
 )
 
+# Metrics. If this breaks, the server has none of ours.
+
+CREATE_ENGINE_CONFIG = Function(
+    "vllm.engine.arg_utils:EngineArgs", "create_engine_config", "self, usage_context, headless"
+)
+METRICS: Terms = (CREATE_ENGINE_CONFIG,)
+
 # A checkpoint that stores K rows.
 
 RELOAD_WEIGHTS = Function(

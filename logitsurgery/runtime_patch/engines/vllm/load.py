@@ -10,6 +10,7 @@ from typing import Any
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.common.contract import refusal
 from logitsurgery.runtime_patch.engines.common.hooks import Original, install, setting, wrap
+from logitsurgery.runtime_patch.engines.common.metrics import report_short_head, share_with_workers
 from logitsurgery.runtime_patch.engines.common.rescue import register_without_hooks, stepping_aside
 from logitsurgery.runtime_patch.engines.common.state import HeadState, state_of
 from logitsurgery.runtime_patch.engines.common.stored_head import BUILDING, Build
@@ -18,6 +19,7 @@ from logitsurgery.runtime_patch.engines.vllm.contract import VLLM
 from logitsurgery.runtime_patch.format import pck04
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.heads.choose import HeadChoice, choose_head
+from logitsurgery.runtime_patch.heads.draft import draft_keepset_path
 
 _OTHER_BACKEND = "Serve it with --model-impl transformers."
 _RAY_VARIABLES = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
@@ -44,11 +46,24 @@ def register() -> None:
             contract.GET_TOP_K_TOKENS: _top_k_tokens,
         }
     )
+    if VLLM.breach(contract.METRICS) is None:
+        install({contract.CREATE_ENGINE_CONFIG: _create_engine_config})
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
     for loader in _subclasses(BaseModelLoader):
         if "load_model" in vars(loader):
             wrap(loader, "load_model", _load_model)
+
+
+def _create_engine_config(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """This runs in the front end, before any worker starts."""
+    config = original(*args, **kwargs)
+    with contextlib.suppress(Exception):  # A bad setting or checkpoint is reported when the model loads.
+        choice = _choose(config.model_config, config.load_config.download_dir)
+        if choice.stored or choice.rescue or draft_keepset_path(config.model_config.hf_config):
+            share_with_workers()
+            _pass_variables_to_ray()
+    return config
 
 
 def _pass_variables_to_ray() -> None:
@@ -97,6 +112,8 @@ def _load_model(original: Original, loader: Any, vllm_config: Any, model_config:
             build.confirm_filled(model, _OTHER_BACKEND)
         build.finish(model)
         pruned.attach(state, model, model_config)
+    if marker := state.choice.pruned:
+        report_short_head(marker, is_drafter)
     if is_drafter:
         target = _choose(vllm_config.model_config)
         limits.check_drafter(target, vllm_config, model)

@@ -9,6 +9,7 @@ from torch import Tensor
 from logitsurgery.runtime_patch.engines.common.foreign_code import CodePath, Stage, stages_down_to
 from logitsurgery.runtime_patch.engines.common.hooks import Original
 from logitsurgery.runtime_patch.engines.common.layers import is_unquantized, tokens_of
+from logitsurgery.runtime_patch.engines.common.metrics import report_rescue
 from logitsurgery.runtime_patch.engines.common.rescue import fast_logits, require
 from logitsurgery.runtime_patch.engines.common.state import HeadState, state_of
 from logitsurgery.runtime_patch.engines.common.steps import StepPlanner
@@ -45,6 +46,7 @@ def attach(state: HeadState, model: Any, vllm_config: Any, model_config: Any) ->
     is_async = bool(vllm_config.scheduler_config.async_scheduling)
     state.rescue = Rescue(state.choice.name, current_head, state.choice.rescue, hides_host_time=is_async)
     follow(state.rescue)
+    report_rescue(state.rescue, not is_target)
     state.bind(model, call.processor, call.head)
     if is_target:
         code = CodePath(VLLM.packages, lambda model_runner: head_stages(None) + runner.sampler_stages(model_runner))

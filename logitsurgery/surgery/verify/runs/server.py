@@ -1,21 +1,25 @@
 """`verify` for a running server."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from logitsurgery.errors import SurgeryError
+from logitsurgery.errors import NEEDS_LISTED_ONLY, SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.origin import original_name
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary, stop_tokens
+from logitsurgery.surgery.inference.served_head import ServedHead
 from logitsurgery.surgery.inference.server import Server
+from logitsurgery.surgery.io.progress import announce
 from logitsurgery.surgery.keepset.origin import read_with_sources
 from logitsurgery.surgery.scoring.reference import Reference
 from logitsurgery.surgery.verify.checks import served
 from logitsurgery.surgery.verify.checks.findings import Findings
-from logitsurgery.surgery.verify.runs.describe import describe
+from logitsurgery.surgery.verify.runs.describe import bare_setup, describe
 from logitsurgery.surgery.verify.runs.request import Request, check_same_tokenizer, open_reference, score_reference
 from logitsurgery.surgery.verify.subject import Asking, from_server
-from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict
+from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict, unscored
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 
@@ -25,11 +29,20 @@ class ServerOptions:
     tokenizer: str | None
     top: int
     decode_steps: bool
+    rescue: bool  # The server must prove that its head is rescued.
 
 
 def verify_server(request: Request, server: Server, options: ServerOptions) -> VerifyResult:
+    head = server.head()
+    if options.rescue and head.kind != "rescue":
+        return replace(
+            unscored(bare_setup(request, server.url, "server"), request.limits, _not_rescued(head)), served_head=head
+        )
+    request, options = _with_served_model(request, server, options)
     checkpoint = None
-    if options.keepset is not None and Path(options.keepset, "config.json").exists():
+    if options.keepset is not None and (
+        Path(options.keepset, "config.json").exists() or options.keepset == server.root
+    ):
         checkpoint = request.open(options.keepset)
     original = open_reference(request, checkpoint)
     model = _model_with_tokenizer(request, server, options.tokenizer, original, checkpoint)
@@ -37,22 +50,65 @@ def verify_server(request: Request, server: Server, options: ServerOptions) -> V
     check_same_tokenizer(original, vocabulary, model.name)
     served.check_tokenizer(server, vocabulary, model.name)
     stop_ids = sorted(stop_tokens(model, vocabulary))
-    keepset = _served_keepset(options.keepset, checkpoint, vocabulary)
-    asking = Asking(options.top, _needs_decode_steps(checkpoint, options.decode_steps))
+    keepset = _served_keepset(str(checkpoint.folder) if checkpoint else options.keepset, checkpoint, vocabulary)
+    asking = Asking(options.top, _needs_decode_steps(checkpoint, options.decode_steps) or head.kind == "rescue")
+    if not request.limits.listed_only and not math.isinf(request.limits.max_kl):
+        announce(NEEDS_LISTED_ONLY)
 
+    # The built-in prompts show what a head that drops tokens can't copy. Any other has no need of them.
+    drops_tokens = keepset is not None and not asking.decode_steps
+    checks_copies = drops_tokens or head.kind == "pruned" or request.limits.max_copy_misses is not None
+    request = replace(request, text=replace(request.text, limits_built_in=not checks_copies))
     reference = score_reference(request, original, vocabulary, keepset, stop_ids, served.window_length(server))
     subject = from_server(server, reference, vocabulary, keepset, stop_ids, asking)
+    scored = server.head().since(head)
+    warnings = original.warnings if isinstance(original, Checkpoint) else []
     case = Case(
         setup=describe(request, server.url, subject, original, checkpoint, options.keepset),
         reference=reference,
         subject=subject,
         keepset=keepset,
         vocabulary=vocabulary,
-        findings=Findings(warnings=original.warnings if isinstance(original, Checkpoint) else []),
+        findings=Findings(warnings=warnings) + _check_steps(scored),
         limits=request.limits,
         device=request.placement.device,
     )
-    return reach_verdict(case)
+    return replace(reach_verdict(case), served_head=scored)
+
+
+def _not_rescued(head: ServedHead) -> Findings:
+    way_out = "Start it with LOGITSURGERY_RESCUE=1, and see what its log says about logitsurgery."
+    if head.kind == "unknown":
+        way_out = "SGLang needs --enable-metrics. To score it without that proof, pass --decode-steps, not --rescue."
+    return Findings.of_problem("not rescued", f"Nothing shows that this server is rescued. {head} {way_out}")
+
+
+def _check_steps(head: ServedHead) -> Findings:
+    if head.kind != "rescue":
+        return Findings()
+    if head.audit_mismatches:
+        return Findings.of_problem("audit", f"The server's audit found {head.audit_mismatches} mismatches meanwhile.")
+    if not head.screened_steps:
+        message = "The screen served none of these requests, so nothing about it was tested. The server's log says why."
+        return Findings.of_problem("not screened", message)
+    if head.dense_steps > head.screened_steps:
+        return Findings(warnings=["Most steps took the dense product. Other traffic or a low batch limit does that."])
+    return Findings()
+
+
+def _with_served_model(request: Request, server: Server, options: ServerOptions) -> tuple[Request, ServerOptions]:
+    """With no reference and no checkpoint named, the name of the model that the server has loaded supplies them."""
+    if request.reference or (options.keepset and Path(options.keepset, "config.json").exists()):
+        return request, options
+    try:
+        model = request.open(server.root)
+    except SurgeryError as error:
+        raise SurgeryError(
+            f"The model that {server.url} serves is not at hand. Name the original with --reference. {error}"
+        ) from error
+    if model.marker and not options.keepset:
+        return request, replace(options, keepset=server.root)
+    return replace(request, reference=original_name(model) if model.marker else server.root), options
 
 
 def _model_with_tokenizer(

@@ -76,7 +76,7 @@ def _rescue_advice(setup: Setup) -> str:
     speed = ""
     if setup.cost:
         speed = f", at an estimated {setup.cost.speedup(setup.cost.rescued_head):.2f}x the original's decoding speed"
-    how = _prune(setup, "rescued", "--rescue", "--keep-all")
+    how = _prune(setup, "rescued", "--rescue")
     return f"Rescue keeps the model's own answers and needs no keepset{speed}{how}"
 
 

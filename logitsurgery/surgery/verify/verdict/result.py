@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from logitsurgery.surgery.inference.served_head import ServedHead
 from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.scoring.copying import CopyMiss
 from logitsurgery.surgery.scoring.damage import AtSize, MissedToken
@@ -21,6 +22,7 @@ class VerifyResult(Figures, Readable):
     gates: list[Gate]
     problems: list[Problem]
     kept: int | None = None
+    served_head: ServedHead | None = None  # This is what a server's metrics showed.
     by_source: dict[str, Figures] = field(default_factory=dict)
     # These are reported apart, and gated only if there is no other text.
     built_in: dict[str, Figures] = field(default_factory=dict)

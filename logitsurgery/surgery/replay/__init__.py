@@ -1,0 +1,1 @@
+"""Sends a log of requests to a stock and a changed server, and compares their answers."""
