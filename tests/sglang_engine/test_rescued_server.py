@@ -3,18 +3,22 @@
 import json
 import re
 import secrets
+import sys
+from pathlib import Path
 
 import httpx
 import pytest
 from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 
 from tests import tiny
+from tests.bare_install import bare_python
+from tests.served_metrics import check_rescue_series, samples_of
 from tests.sglang_engine.server import serve
 from tests.sglang_engine.test_server import post
 
 ADMIN_KEY = secrets.token_hex()
 FLAGS = ("--constrained-json-disable-any-whitespace", "--admin-api-key", ADMIN_KEY, "--enable-custom-logit-processor")
-FLAGS += ("--disable-radix-cache",)
+FLAGS += ("--disable-radix-cache", "--enable-metrics")
 RESCUE = {"LOGITSURGERY_RESCUE": "1", "LOGITSURGERY_AUDIT": "1"}
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 PROMPTS = [[1, *range(600 + 30 * index, 630 + 30 * index)] for index in range(3)]
@@ -81,6 +85,11 @@ def audited_steps(client):
     return max((int(steps) for steps, _ in lines), default=0)
 
 
+def check_metrics(client, ranks=1):
+    check_rescue_series(client, lambda: ask(client, "greedy"), lambda: ask(client, "mask with logprobs"), ranks)
+    assert any(sample.name.startswith("sglang:") for sample in samples_of(client))
+
+
 @pytest.fixture(scope="module")
 def expected(zoo):
     with serve(zoo.path("qwen3-peaked"), *FLAGS, SGLANG_PLUGINS="none") as client:
@@ -90,8 +99,12 @@ def expected(zoo):
 class TestOneRank:
     @pytest.fixture(scope="class")
     @classmethod
-    def client(cls, zoo):
-        with serve(zoo.path("qwen3-peaked"), *FLAGS, **RESCUE) as client:
+    def client(cls, zoo, tmp_path_factory):
+        """This server's environment has only SGLang, and logitsurgery without its requirements."""
+        requirements = Path(sys.prefix, "requirements.txt").read_text().splitlines()
+        bare = ["sglang", "torchvision", "xgrammar"]
+        python = bare_python(tmp_path_factory.mktemp("bare"), requirements, bare, ["sgl_kernel.py"])
+        with serve(zoo.path("qwen3-peaked"), *FLAGS, python=python, **RESCUE) as client:
             assert "type=Qwen3ForCausalLM" in client.log.read_text() and "has a rescued head" in client.log.read_text()
             yield client
 
@@ -108,6 +121,9 @@ class TestOneRank:
     def test_those_went_through_the_screen(self, client):
         log = client.log.read_text()
         assert audited_steps(client) >= 64 and "an error was raised" not in log and "not the engine's own" not in log
+
+    def test_metrics(self, client):
+        check_metrics(client)
 
     def test_top_k_above_the_default(self, client, zoo):
         sampling = {"max_new_tokens": 2, "temperature": 1000, "top_k": 100, "n": 60, "ignore_eos": True}
@@ -139,6 +155,7 @@ def test_two_ranks_equal_one(zoo, expected):
     with serve(zoo.path("qwen3-peaked"), *FLAGS, *override, "--tp-size", 2, **TWO_RANKS) as client:
         assert [name for name in KINDS if not agree(ask(client, name), expected[name])] == []
         assert audited_steps(client) >= 64
+        check_metrics(client, ranks=2)
 
 
 def with_plugin(folder, *statements):

@@ -89,12 +89,23 @@ def client(zoo, expected, tmp_path_factory):
         yield client
 
 
-def test_metrics_show_the_steps_and_leave_the_engines_own_series(client, expected):
+def check_metrics(client, ranks=1):
     def complete(**options):
         body = {"prompt": [1, 300], "max_tokens": 4, "ignore_eos": True, **options}
         client.post("/v1/completions", json=body).raise_for_status()
 
-    check_rescue_series(client, lambda: complete(temperature=0), lambda: complete(top_k=500))
+    check_rescue_series(client, lambda: complete(temperature=0), lambda: complete(top_k=500), ranks)
+
+
+@pytest.mark.extended
+def test_each_rank_has_its_own_series(zoo):
+    rescue = {"LOGITSURGERY_RESCUE": "1", "LOGITSURGERY_AUDIT": "1"}
+    with serve(zoo.peaked(), "--dtype", "float32", "--tensor-parallel-size", 2, **rescue) as url:
+        check_metrics(httpx.Client(base_url=url, timeout=300, trust_env=False), ranks=2)
+
+
+def test_metrics_show_the_steps_and_leave_the_engines_own_series(client, expected):
+    check_metrics(client)
     names = {sample.name for sample in samples_of(client)}
     assert {name for name in names if not name.startswith("logitsurgery_")} == expected["series"]
 
