@@ -9,8 +9,8 @@ from logitsurgery.surgery.scoring.gates import Limits
 from logitsurgery.surgery.scoring.reference import from_model
 from logitsurgery.surgery.scoring.tested import Tested, today
 from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
+from logitsurgery.surgery.verify.candidate import from_checkpoint
 from logitsurgery.surgery.verify.checks.findings import Findings
-from logitsurgery.surgery.verify.subject import from_checkpoint
 from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict
 from logitsurgery.surgery.verify.verdict.setup import Setup
 
@@ -25,17 +25,17 @@ class Scorer:
         self.reference = from_model(source, self.vocabulary.fingerprint, text, self.stop_ids, self.placement)
 
     def __call__(self, checkpoint):
-        subject = from_checkpoint(open_checkpoint(checkpoint), self.reference, True, self.stop_ids, self.placement)
-        assert not subject.findings.problems, subject.findings.problems
-        tested = Tested(kind=subject.kind, date=today())
+        candidate = from_checkpoint(open_checkpoint(checkpoint), self.reference, True, self.stop_ids, self.placement)
+        assert not candidate.findings.problems, candidate.findings.problems
+        tested = Tested(kind=candidate.kind, date=today())
         case = Case(
             setup=Setup(candidate=str(checkpoint), reference=self.reference.model, tested=tested),
             reference=self.reference,
-            subject=subject,
+            candidate=candidate,
             keepset=None,
             vocabulary=self.vocabulary,
             findings=Findings(),
-            limits=Limits(0.99, 0.01, 0.02),
+            limits=Limits(),
             device=self.placement.device,
         )
         return reach_verdict(case)

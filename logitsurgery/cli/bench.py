@@ -1,32 +1,20 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option
+import typer
 
-from logitsurgery.cli import options
+from logitsurgery.cli.options import Given, flags_from
 from logitsurgery.cli.output import run, say, table
+from logitsurgery.surgery.options.measuring import BenchOptions
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.bench.head import HeadTiming
     from logitsurgery.surgery.commands.bench import BenchResult
 
 
-def bench(
-    model: Annotated[str | None, Argument(metavar="[MODEL]", help="A folder or a Hub id, pruned or not.")] = None,
-    shape: Annotated[str | None, Option(metavar="VxH", help="Time only the head, with no model.")] = None,
-    size: Annotated[int | None, Option(metavar="K", help="Rows kept.", show_default="an eighth")] = None,
-    keepset: Annotated[str | None, Option(metavar="FILE", help="Take K from this keepset.")] = None,
-    corpus: options.Corpus = None,
-    index: Annotated[bool, Option("--index", help="Time a faiss index over the rows too.")] = False,
-    batches: Annotated[list[int] | None, Option("--batch", metavar="M", show_default="1, 8, 64, 512")] = None,
-    new_tokens: options.NewTokens = 32,
-    seconds: Annotated[float, Option(help="To spend on each batch size, in at least three rounds.")] = 5.0,
-    device: options.Device = None,
-    dtype: Annotated[str | None, Option(show_default="the model's own, or bfloat16")] = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    as_json: options.Json = False,
-) -> None:
+@flags_from(BenchOptions)
+def bench(_: typer.Context, given: Given) -> None:
     """Time each kind of head on this machine, then decoding."""
-    run("bench", locals(), _show)
+    run("bench", given, _show)
 
 
 def _remark(timing: "HeadTiming") -> str:

@@ -1,55 +1,21 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
-from typer import Option
 
-from logitsurgery.cli import options
+from logitsurgery.cli.options import Given, flags_from
 from logitsurgery.cli.output import run, say, table
 from logitsurgery.cli.recipes import yield_to_flags
+from logitsurgery.surgery.options.making import BuildKeepsetOptions
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.commands.build_keepset import KeepsetResult
 
 
-def build_keepset(
-    context: typer.Context,
-    model: options.ModelOrGguf,
-    corpus: options.Corpus = None,
-    size: Annotated[int | None, Option(metavar="K", help="Keep exactly this many tokens.")] = None,
-    coverage: Annotated[float | None, Option(help="Or the fewest that cover this share of held-out text.")] = None,
-    output: Annotated[str, Option("--output", "-o", metavar="FILE")] = "keepset.json",
-    fields: options.Fields = None,
-    all_roles: options.AllRoles = False,
-    skip_bad_records: options.SkipBad = False,
-    encoding: options.Encoding = None,
-    max_tokens: Annotated[int | None, Option(help="Count at most this many, shared among the sources.")] = None,
-    weights: Annotated[list[str] | None, Option("--weight", metavar="SRC=W", help="Weigh a source. Repeats.")] = None,
-    holdout: Annotated[float, Option(help="The share of documents kept aside to measure coverage.")] = 0.1,
-    keep: Annotated[list[str] | None, Option(help="Pin an id, a string, or a file of them. Repeats.")] = None,
-    keep_scripts: Annotated[list[str] | None, Option("--keep-script", help="Pin a script, such as Latin.")] = None,
-    trim: Annotated[bool, Option("--trim", help="For prune --trim: count the pieces that lead to a token.")] = False,
-    counts: Annotated[list[str] | None, Option(metavar="FILE", help="Saved counts to merge in. Repeats.")] = None,
-    save_counts: Annotated[str | None, Option(metavar="FILE", help="Save the counts. With no K, only count.")] = None,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Count part I (from 0) of N.")] = None,
-    generate: Annotated[bool, Option("--generate", help="Count the model's own answers to the prompts.")] = False,
-    server: Annotated[str | None, Option(metavar="URL", help="Generate on this OpenAI-compatible server.")] = None,
-    served_model: options.ServedModel = None,
-    answers: Annotated[str, Option(metavar="DIR", help="Where answers are saved, and resumed from.")] = "answers",
-    max_new_tokens: Annotated[int, Option(help="The longest answer to generate.")] = 256,
-    plot: Annotated[str | None, Option(metavar="FILE", help="Draw coverage against K (.png, .svg, .pdf).")] = None,
-    draft_tokens: Annotated[int | None, Option(metavar="N", help="Estimate a drafter's accepted tokens.")] = None,
-    acceptance: Annotated[
-        float | None, Option(help="The chance that a draft of the full head is accepted.", show_default="0.7")
-    ] = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    config: options.Config = None,
-    as_json: options.Json = False,
-) -> None:
+@flags_from(BuildKeepsetOptions)
+def build_keepset(context: typer.Context, given: Given) -> None:
     """Choose the tokens to keep, from a corpus or by their script."""
-    given = {**locals(), "weights": dict(map(_parse_weight, weights or ()))}
+    given["weights"] = dict(map(_parse_weight, given["weights"] or ()))
     yield_to_flags(context, given, ({"size"}, {"coverage"}))
     run("build_keepset", given, _show)
 

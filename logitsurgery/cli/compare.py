@@ -1,41 +1,19 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
+import typer
 
-from logitsurgery.cli import options
+from logitsurgery.cli.options import Given, flags_from
 from logitsurgery.cli.output import run, say, table
+from logitsurgery.surgery.options.measuring import CompareOptions
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.compare.result import CompareResult
 
 
-def compare(
-    model: options.Model,
-    corpus: options.Corpus = None,
-    sizes: Annotated[
-        list[int] | None, Option("--size", metavar="K", help="Prune and trim to this K. Repeats.", show_default="a few")
-    ] = None,
-    max_tokens: options.MaxScored = None,
-    fields: options.Fields = None,
-    all_roles: options.AllRoles = False,
-    skip_bad_records: options.SkipBad = False,
-    encoding: options.Encoding = None,
-    min_agreement: options.MinAgreement = 0.99,
-    max_lost_mass: options.MaxLostMass = 0.01,
-    max_kl: options.MaxKl = 0.02,
-    max_copy_misses: options.MaxCopyMisses = None,
-    max_added_bits: options.MaxAddedBits = 0.3,
-    max_token_growth: options.MaxTokenGrowth = 0.15,
-    max_shattered: options.MaxShattered = 0.05,
-    report: options.Report = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    config: options.Config = None,
-    as_json: options.Json = False,
-) -> None:
+@flags_from(CompareOptions)
+def compare(_: typer.Context, given: Given) -> None:
     """Compare every kind of head for a model, and recommend one."""
-    run("compare", locals(), _show)
+    run("compare", given, _show)
 
 
 def _show(result: "CompareResult") -> None:
@@ -47,9 +25,9 @@ def _show(result: "CompareResult") -> None:
     choice = result.choice
     others = [head for head in result.heads if head.passed and head.command and head is not choice]
     if others:
-        say("\nTo make another head that passes")
+        say("\nTo make another head that is within the gates")
     for head in others:
-        say(f"  {head.name}:\n    {head.command}")
+        say(f"  {head.name} ({head.verdict}):\n    {head.command}")
     say(f"\nRecommended: {choice.name}. {result.reason}", "bold")
     if choice.command:
         say(f"    {choice.command}\n    {choice.verify_command}")

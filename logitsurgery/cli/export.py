@@ -1,24 +1,19 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option
+import typer
 
-from logitsurgery.cli import options
+from logitsurgery.cli.options import Given, flags_from
 from logitsurgery.cli.output import run, say
+from logitsurgery.surgery.options.making import ExportOptions
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.commands.export import ExportResult
 
 
-def export(
-    keepset: Annotated[str, Argument(metavar="KEEPSET", help="In any known format, or a pruned checkpoint.")],
-    format: Annotated[str, Option(help="sglang, fr-spec, eagle3, speculators, rtp-llm or pck04.")],
-    output: Annotated[str, Option("--output", "-o", metavar="PATH", help="For eagle3, a folder or a .pt file.")],
-    model: Annotated[str | None, Option(help="Gives the vocabulary, where KEEPSET does not.")] = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    as_json: options.Json = False,
-) -> None:
+@flags_from(ExportOptions)
+def export(_: typer.Context, given: Given) -> None:
     """Write a keepset in another tool's format."""
-    run("export", locals(), _show)
+    run("export", given, _show)
 
 
 def _show(result: "ExportResult") -> None:

@@ -1,25 +1,19 @@
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Option
+import typer
 
-from logitsurgery.cli import options
+from logitsurgery.cli.options import Given, flags_from
 from logitsurgery.cli.output import run, say, size, table
+from logitsurgery.surgery.options.measuring import InspectOptions
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.commands.inspect import Estimate, InspectResult
 
 
-def inspect(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder, a Hub id or a GGUF file.")],
-    batch: Annotated[int, Option(metavar="M", help="The number of sequences in a decode step.")] = 1,
-    gpu_bandwidth: Annotated[
-        float | None, Option(metavar="GB/S", help="Of your GPU's memory.", show_default="an H100's")
-    ] = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    as_json: options.Json = False,
-) -> None:
+@flags_from(InspectOptions)
+def inspect(_: typer.Context, given: Given) -> None:
     """Say whether surgery is worth it, without reading the weights."""
-    run("inspect", locals(), _show)
+    run("inspect", given, _show)
 
 
 def _show(result: "InspectResult") -> None:

@@ -1,47 +1,67 @@
-"""Options that several commands share. Each parameter has the name of the library's argument."""
+"""Makes a command's arguments and flags from the fields of its options."""
 
-from typing import Annotated
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, Field, fields
+from types import NoneType, UnionType
+from typing import Annotated, Any
 
-from typer import Argument, Option
+import typer
 
-from logitsurgery.cli.recipes import use_recipe
+from logitsurgery.cli.recipes import SECTIONS, use_recipe
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")]
-ModelOrGguf = Annotated[str, Argument(metavar="MODEL", help="A folder, a Hub id or a GGUF file.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
-Config = Annotated[
-    str | None, Option(metavar="FILE", callback=use_recipe, is_eager=True, help="A YAML recipe. Flags override it.")
-]
-TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
-Device = Annotated[str | None, Option(help="Where to run the model.", show_default="the GPU if there is one")]
-Dtype = Annotated[
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+_Config = Annotated[
     str | None,
-    Option(help="auto, float32, bfloat16 or float16.", show_default="float32 on the CPU, the model's own on a GPU"),
+    typer.Option(metavar="FILE", callback=use_recipe, is_eager=True, help="A YAML recipe. Flags override it."),
 ]
-ExactTop = Annotated[int | None, Option(metavar="k", help="Best tokens that rescue keeps exact.", show_default="20")]
+Given = dict[str, Any]  # These are the values of a command line, by the name of each field.
+Command = Callable[[typer.Context, Given], None]
 
-Corpus = Annotated[
-    list[str] | None,
-    Option(metavar="SRC", help="A file, folder, glob, hf:owner/name[:config[:split]], or - for stdin. Repeats."),
-]
-Fields = Annotated[list[str] | None, Option("--field", help="Read this field of each record (a.b nests). Repeats.")]
-AllRoles = Annotated[bool, Option("--all-roles", help="Count prompts too, not only what the assistant writes.")]
-SkipBad = Annotated[bool, Option("--skip-bad-records", help="Skip and count bad records, in place of stopping.")]
-Encoding = Annotated[str | None, Option(help="Of files that are neither UTF-8 nor UTF-16, such as cp1252.")]
 
-MaxScored = Annotated[int | None, Option(help="Score at most this many positions.", show_default="32768")]
-MinAgreement = Annotated[float, Option(help="Gate: the share of top tokens that are the same.")]
-MaxLostMass = Annotated[float, Option(help="Gate: the mean probability of dropped tokens.")]
-MaxKl = Annotated[float, Option(help="Gate: the mean KL over kept tokens.")]
-Report = Annotated[str | None, Option(metavar="FILE", help="Write an HTML page.")]
-MaxCopyMisses = Annotated[
-    float | None,
-    Option(help="Gate: the share of values copied from a prompt that come out otherwise.", show_default="none"),
-]
-MaxAddedBits = Annotated[float, Option(help="Gate for trimming: the rise in bits per byte.")]
-MaxTokenGrowth = Annotated[float, Option(help="Gate for trimming: the growth in tokens.")]
-MaxShattered = Annotated[float, Option(help="Gate for trimming: the share of text in documents that grow by 25%.")]
-Prompts = Annotated[int, Option(help="Prompts to decode greedily.")]
-NewTokens = Annotated[int, Option(help="Tokens to decode for each prompt.")]
-ServedModel = Annotated[str | None, Option(help="The model's name on the server.", show_default="its first")]
-Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Where to find the server's tokenizer.")]
+def flags_from(options: Any) -> Callable[[Command], Callable[..., None]]:
+    """The command is given the context and the values. A command with a section in recipes gets --config too."""
+
+    def decorate(run: Command) -> Callable[..., None]:
+        @functools.wraps(run)
+        def command(context: typer.Context, **given: Any) -> None:
+            run(context, given)
+
+        own = inspect.get_annotations(options)
+        parameters = [_keyword("context", typer.Context, inspect.Parameter.empty)]
+        parameters += map(_parameter, sorted(fields(options), key=lambda one: (one.kw_only, one.name not in own)))
+        parameters += [_keyword("config", _Config, None)] if run.__name__.replace("_", "-") in SECTIONS else []
+        parameters.append(_keyword("as_json", Json, False))
+        typing.cast(Any, command).__signature__ = inspect.Signature(parameters)
+        command.__annotations__ = {one.name: one.annotation for one in parameters}
+        return command
+
+    return decorate
+
+
+def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+
+
+def _parameter(field: Field[Any]) -> inspect.Parameter:
+    flag, kind = field.metadata["flag"], _typed_as(field.type)
+    if field.default is MISSING:
+        default: Any = inspect.Parameter.empty
+    else:  # None leaves the default to the function.
+        default = None if flag.shown_default or typing.get_origin(kind) is list else field.default
+    shown: dict[str, Any] = {"help": flag.help, "metavar": flag.metavar, "show_default": flag.shown_default or True}
+    names = flag.names or (f"--{field.name.replace('_', '-')}",)
+    declared = typer.Option(*names, **shown) if field.kw_only else typer.Argument(**shown)
+    return _keyword(field.name, Annotated[kind | None if default is None else kind, declared], default)
+
+
+def _typed_as(annotation: Any) -> Any:
+    """A sequence becomes a flag that repeats, and a path becomes text."""
+    is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
+    choices = [one for one in (typing.get_args(annotation) if is_union else [annotation]) if one is not NoneType]
+    for one in choices:
+        if typing.get_origin(one) in (Sequence, Mapping):
+            return list[int] if typing.get_args(one) == (int,) else list[str]
+    return choices[0] if choices[0] in (bool, int, float) else str

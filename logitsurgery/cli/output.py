@@ -21,7 +21,7 @@ BAD_INPUT = 2
 UNEXPECTED_ERROR = 70  # This is EX_SOFTWARE of sysexits.h.
 INTERRUPTED = 130
 
-_NOT_ARGUMENTS = ("context", "config", "as_json")
+_NOT_ARGUMENTS = ("config", "as_json")
 _OUTPUTS = ("output", "save_counts", "plot", "report", "save_missed")
 
 

@@ -1,10 +1,10 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
-from typer import Argument, Option
 
-from logitsurgery.cli import options
+from logitsurgery.cli.options import Given, flags_from
 from logitsurgery.cli.output import run, say
+from logitsurgery.surgery.options.measuring import ReplayOptions
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.commands.replay import ReplayResult
@@ -12,20 +12,10 @@ if TYPE_CHECKING:
 _SHOWN = 10
 
 
-def replay(
-    log: Annotated[str, Argument(metavar="LOG", help="JSONL of chat or completion requests in OpenAI's form.")],
-    stock: Annotated[str, Option(metavar="URL", help="The server with the model's own head.")],
-    changed: Annotated[str, Option(metavar="URL", help="The server with the changed head.")],
-    greedy: Annotated[bool, Option("--greedy", help="Send every request with a temperature of 0.")] = False,
-    max_different: Annotated[float, Option(help="Gate: the share of greedy answers that may differ.")] = 0.0,
-    limit: Annotated[int | None, Option(help="Send only the first so many requests.")] = None,
-    concurrency: Annotated[int, Option(help="Requests that a server is given at a time.")] = 1,
-    skip_bad_records: options.SkipBad = False,
-    encoding: options.Encoding = None,
-    as_json: options.Json = False,
-) -> None:
+@flags_from(ReplayOptions)
+def replay(_: typer.Context, given: Given) -> None:
     """Send a log of requests to two servers. Exits 1 if greedy answers differ."""
-    if not run("replay", locals(), _show).passed:
+    if not run("replay", given, _show).passed:
         raise typer.Exit(1)
 
 

@@ -1,64 +1,26 @@
 import math
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
-from typer import Argument, Option
 
-from logitsurgery.cli import options
+from logitsurgery.cli.options import Given, flags_from
 from logitsurgery.cli.output import run, say, table
 from logitsurgery.errors import NEEDS_LISTED_ONLY
+from logitsurgery.surgery.options.measuring import VerifyOptions
 
 if TYPE_CHECKING:
     from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 
-def verify(
-    candidate: Annotated[
-        str, Argument(metavar="MODEL|URL", help="The checkpoint, a trimmed GGUF file, or its server.")
-    ],
-    reference: Annotated[
-        str | None, Option(metavar="MODEL|FILE", help="What to compare with.", show_default="its source model")
-    ] = None,
-    rescue: Annotated[bool, Option("--rescue", help="Verify an unmodified model with a rescued head.")] = False,
-    exact_top: options.ExactTop = None,
-    corpus: options.Corpus = None,
-    max_tokens: options.MaxScored = None,
-    fields: options.Fields = None,
-    all_roles: options.AllRoles = False,
-    skip_bad_records: options.SkipBad = False,
-    encoding: options.Encoding = None,
-    min_agreement: options.MinAgreement = 0.99,
-    max_lost_mass: options.MaxLostMass = 0.01,
-    max_kl: options.MaxKl = 0.02,
-    max_copy_misses: options.MaxCopyMisses = None,
-    max_added_bits: options.MaxAddedBits = 0.3,
-    max_token_growth: options.MaxTokenGrowth = 0.15,
-    max_shattered: options.MaxShattered = 0.05,
-    listed_only: Annotated[
-        bool, Option("--listed-only", help="Where there are only bounds, gate on the better.")
-    ] = False,
-    prompts: options.Prompts = 4,
-    new_tokens: options.NewTokens = 32,
-    keepset: Annotated[
-        str | None, Option(metavar="DIR|FILE", help="The checkpoint, file or keepset that URL serves.")
-    ] = None,
-    tokenizer: options.Tokenizer = None,
-    served_model: options.ServedModel = None,
-    top: Annotated[int, Option(help="Logprobs to ask the server for at each position.")] = 20,
-    decode_steps: Annotated[bool, Option("--decode-steps", help="Ask a step at a time, as rescue needs.")] = False,
-    report: options.Report = None,
-    save_missed: Annotated[str | None, Option(metavar="FILE", help="Save missed tokens for --keep.")] = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    config: options.Config = None,
-    as_json: options.Json = False,
-) -> None:
+@flags_from(VerifyOptions)
+def verify(_: typer.Context, given: Given) -> None:
     """Check a changed model against the original. Exits 1 if it fails."""
-    arguments = dict(locals())
     # A rescued server is asked a step at a time, which takes too long for a run that can only fail.
-    is_hopeless = candidate.lower().startswith(("http://", "https://")) and (rescue or decode_steps) and not listed_only
-    if not run("verify", arguments, _show, NEEDS_LISTED_ONLY if is_hopeless and max_kl < math.inf else None).passed:
+    is_slow = given["candidate"].lower().startswith(("http://", "https://")) and (
+        given["rescue"] or given["decode_steps"]
+    )
+    is_hopeless = not given["listed_only"] and given["max_kl"] < math.inf
+    if not run("verify", given, _show, NEEDS_LISTED_ONLY if is_slow and is_hopeless else None).passed:
         raise typer.Exit(1)
 
 

@@ -33,5 +33,10 @@ def lines(caplog):
     logger = logging.getLogger("logitsurgery")
     logger.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, "logitsurgery"):
-        yield lambda: list(dict.fromkeys(line for line in caplog.messages if line.startswith("logitsurgery")))
+        yield lambda: list(dict.fromkeys(record.getMessage() for record in caplog.records if _is_ours(record)))
     logger.removeHandler(caplog.handler)
+
+
+def _is_ours(record):
+    """The totals are left out, since a thread logs them by the clock."""
+    return record.name == "logitsurgery" and record.threadName != "logitsurgery"

@@ -14,7 +14,7 @@ _RESCORED_VALUES = 1 << 20  # Rows are gathered for rescoring this many weights 
 
 
 @dataclass(frozen=True)
-class Moved:
+class StatesInBasis:
     """M states in the screen's basis."""
 
     codes: Tensor  # [M, D] whole numbers from -127 to 127
@@ -27,15 +27,15 @@ class Moved:
         return torch.stack([self.step[:, 0] * self.codes.norm(dim=1), self.lead.norm(dim=1)], 1)
 
 
-def move(basis: Basis, states: Tensor) -> Moved:
+def move(basis: Basis, states: Tensor) -> StatesInBasis:
     scaled = F.pad(states.float(), (0, basis.width - states.shape[1])) * basis.column_scale
     lead, shared = (scaled @ basis.lead.T).split(LEAD, 1)
     rest = rotate(scaled - lead @ basis.lead[:LEAD], basis.signs, basis.left, basis.right)
     step = rest.abs().amax(1, keepdim=True) / 127
-    return Moved((rest / step).nan_to_num(0, 0, 0).round(), step, lead * basis.lead_balance, shared)
+    return StatesInBasis((rest / step).nan_to_num(0, 0, 0).round(), step, lead * basis.lead_balance, shared)
 
 
-def combine(moved: Moved, products: Tensor, lead_codes: Tensor, scale: Tensor, lead_scale: Tensor) -> Tensor:
+def combine(moved: StatesInBasis, products: Tensor, lead_codes: Tensor, scale: Tensor, lead_scale: Tensor) -> Tensor:
     """[M, N] estimates, without the bias, from the products of the states' codes with the rows' centred codes."""
     return products.float() * moved.step * scale + (moved.lead @ lead_codes.float().T) * lead_scale + moved.shared
 

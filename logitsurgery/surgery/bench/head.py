@@ -24,7 +24,6 @@ from logitsurgery.surgery.bench.contenders import (
 from logitsurgery.surgery.bench.products import Product
 from logitsurgery.surgery.bench.timing import describe, median_ratio, quartiles, time_as_graphs, time_in_rounds
 
-BATCHES = (1, 8, 64, 512)
 STATES = 512  # Each round takes the next states of this many.
 
 

@@ -1,33 +1,100 @@
-"""The section that `prune` puts at the top of a checkpoint's model card."""
+"""The section that `prune` puts at the top of a checkpoint's model card, and `verify`'s line in it."""
 
+import json
 import re
-from contextlib import suppress
+from pathlib import Path
 
+import yaml
+
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.io.printable import printable
+from logitsurgery.surgery.io.storage import staged_file
 
 CARD = "README.md"
 _START, _END = "<!-- logitsurgery -->", "<!-- /logitsurgery -->"
 _EARLIER_SECTION = re.compile(rf"{_START}.*?{_END}\s*", re.DOTALL)
+_METADATA = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*(\r?\n|\Z)", re.DOTALL | re.MULTILINE)
+_VERDICT = "**Whether it was verified.** "
+NOT_VERIFIED = f"{_VERDICT}No result is recorded. `logitsurgery verify MODEL --corpus TEXT --update-card` records one."
+
+
+def _read(path: Path) -> str:
+    """Bytes that are not UTF-8 pass through unchanged."""
+    return path.read_bytes().decode("utf-8-sig", "surrogateescape") if path.is_file() else ""
 
 
 def card_with_section(checkpoint: Checkpoint, section: str, base_model: str | None) -> bytes:
     """The card of `checkpoint` below `section`, which replaces one from an earlier run. `base_model` is a Hub id."""
-    from huggingface_hub import RepoCard
-    from yaml import YAMLError
-
-    path = checkpoint.folder / CARD
-    # Bytes that are not UTF-8 pass through unchanged.
-    original = path.read_bytes().decode("utf-8-sig", "surrogateescape") if path.is_file() else ""
-    card = RepoCard("---\n{}\n---\n")
-    card.text = original
-    if original.lstrip().startswith("---"):
-        with suppress(ValueError, TypeError, YAMLError):  # Metadata that the Hub can't read either is kept as text.
-            # Unlike ModelCard, this class keeps metadata as it is, even if it does not follow the Hub's schema.
-            card = RepoCard(original)
-    card.text = f"{_START}\n{section}\n{_END}\n\n{_EARLIER_SECTION.sub('', card.text)}"
-    tags = card.data.get("tags") or []
-    tags = tags if isinstance(tags, list) else [tags]
-    card.data["tags"] = list(dict.fromkeys([*tags, "logitsurgery"]))
+    original = _read(checkpoint.folder / CARD)
+    found = _METADATA.match(original)
+    metadata, text = (found[1], original[found.end() :]) if found else ("", original)
+    metadata = _with_tag(metadata, "logitsurgery")
     if base_model:
-        card.data["base_model"] = base_model
-    return str(card).encode("utf-8", "surrogateescape")
+        metadata = _with_value(metadata, "base_model", json.dumps(base_model))
+    card = f"---\n{metadata}---\n{_START}\n{printable(section)}\n{_END}\n\n{_EARLIER_SECTION.sub('', text)}"
+    return card.encode("utf-8", "surrogateescape")
+
+
+def _entries(metadata: str) -> dict[str, tuple[yaml.Node, yaml.Node]] | None:
+    """Each key's node and its value's. None unless this is a plain mapping, with one key after another."""
+    try:
+        root = yaml.compose(metadata, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return None
+    if root is None:
+        return {}
+    is_plain = isinstance(root, yaml.MappingNode) and not root.flow_style and root.start_mark.column == 0
+    return {str(key.value): (key, value) for key, value in root.value} if is_plain else None
+
+
+def _end_of(node: yaml.Node) -> int:
+    """The end of a node's own text. That of a block includes the comments that follow it."""
+    if isinstance(node, yaml.CollectionNode) and not node.flow_style:
+        return _end_of(node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1])
+    return node.end_mark.index
+
+
+def _with_value(metadata: str, name: str, value: str) -> str:
+    """The publisher's text is edited in place. To load and dump it would change `no` to false, and lose comments."""
+    entries = _entries(metadata)
+    if entries is None:
+        return metadata
+    if name not in entries:
+        return f"{metadata}{name}: {value}\n"
+    key, old = entries[name]
+    edited = f"{metadata[: key.start_mark.index]}{name}: {value}{metadata[_end_of(old) :]}"
+    return edited if (_entries(edited) or {}).keys() == entries.keys() else metadata
+
+
+def _with_tag(metadata: str, tag: str) -> str:
+    _, tags = (_entries(metadata) or {}).get("tags", (None, None))
+    nodes = tags.value if isinstance(tags, yaml.SequenceNode) else [tags] if tags and tags.value else []
+    if any(node.value == tag for node in nodes):
+        return metadata
+    if isinstance(tags, yaml.SequenceNode) and not tags.flow_style:
+        at = metadata.index("\n", _end_of(tags) - 1) + 1
+        return f"{metadata[:at]}{' ' * tags.start_mark.column}- {tag}\n{metadata[at:]}"
+    written = [metadata[node.start_mark.index : _end_of(node)] for node in nodes]
+    return _with_value(metadata, "tags", f"[{', '.join([*written, tag])}]")
+
+
+def card_to_update(checkpoint: Checkpoint) -> Path:
+    """Raises unless `prune` wrote this folder, so that no source model is ever written to."""
+    path = checkpoint.folder / CARD
+    if checkpoint.revision or not (checkpoint.marker or _END in _read(path)):
+        raise SurgeryError(f"--update-card is for a local folder that prune wrote, and {checkpoint.name} is none.")
+    return path
+
+
+def record_verdict(path: Path, verdict: str) -> None:
+    card, line = _read(path), printable(f"{_VERDICT}{verdict}")
+    if _END not in card:  # The first release wrote no section.
+        metadata = _METADATA.match(card)
+        at = metadata.end() if metadata else 0
+        card = f"{card[:at]}{_START}\n{_END}\n\n{card[at:]}"
+    ours, _, theirs = card.partition(_END)
+    ours, replaced = re.subn(rf"(?m)^{re.escape(_VERDICT)}.*", lambda _: line, ours)
+    ours += "" if replaced else f"\n{line}\n"
+    with staged_file(path) as partial:
+        partial.write_bytes(f"{ours}{_END}{theirs}".encode("utf-8", "surrogateescape"))

@@ -14,7 +14,8 @@ from logitsurgery.runtime_patch.format.config import setting
 from logitsurgery.runtime_patch.format.files import INDEX, SINGLE, reads_index, stays_inside
 from logitsurgery.runtime_patch.format.marker import Marker, read_marker
 from logitsurgery.surgery.checkpoint.tensors import Stored, read_header
-from logitsurgery.surgery.io.storage import PathLike, read_json_object
+from logitsurgery.surgery.io.storage import read_json_object
+from logitsurgery.surgery.options.fields import PathLike
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", *_PICKLES)
@@ -219,7 +220,7 @@ def model_name(model: object) -> str:
 def open_checkpoint(model: PathLike, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
     """Open a folder, or fetch a Hub model's small files. No weight is read or downloaded yet."""
     name = model_name(model)
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         folder = path.resolve()
         checkpoint = Checkpoint(str(folder), folder, _list(folder), None, trust_remote_code)

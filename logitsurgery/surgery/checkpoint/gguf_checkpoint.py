@@ -1,5 +1,6 @@
 """A GGUF file as a `Checkpoint`, for the commands that take a model in either form."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, model_name, open_checkpoint
 from logitsurgery.surgery.checkpoint.gguf_model import GgufModel, open_gguf
 from logitsurgery.surgery.checkpoint.gguf_tokenizer import WORD_PATTERNS, build_tokenizer, tokens_of
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import PathLike
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,7 +64,7 @@ def as_checkpoint(gguf: GgufModel) -> GgufCheckpoint:
 
 def open_model(model: PathLike, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
     """A GGUF file, a folder or a Hub id."""
-    path = Path(model_name(model)).expanduser()
+    path = Path(os.path.expanduser(model_name(model)))
     if is_gguf(path) and not path.is_dir():
         return as_checkpoint(open_gguf(path))
     return open_checkpoint(model, trust_remote_code, revision)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from logitsurgery.runtime_patch.kernels.cost import CUDA_LAUNCHES, step_traffic, typical_rescored
 
-H100_GB_PER_S = 3000.0  # About what a large product reaches on that card.
 _LAUNCH_US = 4.0  # What a kernel costs the device beside its bytes, even in a CUDA graph.
 _LAUNCHES_PER_LAYER = 10
 _PRUNED_LAUNCHES = 3  # The product, the fill with -inf, and the scatter.

@@ -32,6 +32,10 @@ def body_method(checkpoint: Checkpoint) -> str | None:
     return "awq" if "quant_config.json" in checkpoint.files else None
 
 
+def only_head_is_quantized(checkpoint: Checkpoint) -> bool:
+    return (_config_of(checkpoint.config).get("config_groups") or {}).keys() == {_GROUP}
+
+
 def body_bits(checkpoint: Checkpoint) -> int:
     """A rough width of the quantized weights, for estimates made from a config alone."""
     config = _config_of(checkpoint.config)

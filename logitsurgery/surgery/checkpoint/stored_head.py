@@ -20,7 +20,7 @@ from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
 from logitsurgery.surgery.checkpoint.quantization import body_method, head_scheme
 from logitsurgery.surgery.checkpoint.schemes import decompress
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed, batches, read_header, row_blocks
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import PathLike
 
 _ACTIVATION_SCALES = {"input_scale", "input_zero_point", "input_global_scale"}
 _KNOWN = {

@@ -17,15 +17,15 @@ from logitsurgery.surgery.bench.contenders import (
     spaced_ids,
 )
 from logitsurgery.surgery.bench.decode import DecodeTiming, time_decoding
-from logitsurgery.surgery.bench.head import BATCHES, STATES, Agreement, HeadTiming, measure_agreement, time_heads
+from logitsurgery.surgery.bench.head import STATES, Agreement, HeadTiming, measure_agreement, time_heads
 from logitsurgery.surgery.bench.timing import describe
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.origin import original_name, revision_of
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
-from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.io.progress import progress
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import PathLike, Specs, takes
+from logitsurgery.surgery.options.measuring import BenchOptions
 from logitsurgery.surgery.scoring.scores import run_body
 from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
 
@@ -43,53 +43,46 @@ class BenchResult:
     rescue: str  # Its kernel, its memory and the batch sizes at which it is used.
 
 
-def bench(
-    model: PathLike | None = None,
-    *,
-    shape: str | None = None,
-    size: int | None = None,
-    keepset: PathLike | None = None,
-    corpus: Specs = (),
-    index: bool = False,
-    batches: Sequence[int] = BATCHES,
-    new_tokens: int = 32,
-    seconds: float = 5.0,
-    device: str | None = None,
-    dtype: str | None = None,
-    trust_remote_code: bool = False,
-) -> BenchResult:
+@takes(BenchOptions)
+def bench(options: BenchOptions) -> BenchResult:
     """Time each kind of head for `model`, then decoding; or only the heads, for a `shape` such as "262144x2560".
 
     K is `size`, or that of `keepset` or of a pruned `model`, or else an eighth of the vocabulary.
     """
-    parsed = re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", shape or "")
+    model, size, keepset = options.model, options.size, options.keepset
+    parsed = re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", options.shape or "")
     refuse_any(
-        ((model is None) == (shape is None), "Give either a MODEL or --shape 262144x2560."),
-        (shape is not None and not parsed, f"--shape {shape} must be V x H, such as 262144x2560."),
-        (corpus and model is None, "--corpus needs a MODEL to run on it."),
+        ((model is None) == (options.shape is None), "Give either a MODEL or --shape 262144x2560."),
+        (options.shape is not None and not parsed, f"--shape {options.shape} must be V x H, such as 262144x2560."),
+        (options.corpus and model is None, "--corpus needs a MODEL to run on it."),
         (size is not None and keepset is not None, "--size and --keepset exclude each other."),
-        (min(*batches, new_tokens, 1) < 1, "--batch and --new-tokens must be 1 or more."),
+        (min(*options.batches, options.new_tokens, 1) < 1, "--batch and --new-tokens must be 1 or more."),
     )
-    placement = Placement.choose(device, dtype or "auto")
+    placement = Placement.choose(options.device, options.dtype or "auto")
     if model is None:
         assert parsed is not None
         run_dtype = placement.dtype if isinstance(placement.dtype, torch.dtype) else torch.bfloat16
         keep_ids, _ = _keep_ids(int(parsed[1]), size, keepset, None)
         weight = random_weight(int(parsed[1]), int(parsed[2]), run_dtype, placement.device)
-        contenders = build_contenders(weight, keep_ids, Transform(), index)
+        contenders = build_contenders(weight, keep_ids, Transform(), options.index)
         return _result(
             contenders,
-            _time(contenders, made_up_states(contenders.weight, contenders.rescue.head, STATES), batches, seconds),
+            _time(
+                contenders,
+                made_up_states(contenders.weight, contenders.rescue.head, STATES),
+                options.batches,
+                options.seconds,
+            ),
             [],
             [],
         )
 
-    checkpoint, own_ids = _full_model(open_checkpoint(model, trust_remote_code))
+    checkpoint, own_ids = _full_model(open_checkpoint(model, options.trust_remote_code))
     keep_ids, are_chosen = _keep_ids(checkpoint.vocab_size, size, keepset, own_ids)
     runner = Runner(checkpoint, placement)
-    states, prompt = _real_states(runner, checkpoint, corpus)
-    contenders = build_contenders(runner.head.module.weight.detach(), keep_ids, runner.head.transform, index)
-    timings = _time(contenders, states, batches, seconds)
+    states, prompt = _real_states(runner, checkpoint, options.corpus)
+    contenders = build_contenders(runner.head.module.weight.detach(), keep_ids, runner.head.transform, options.index)
+    timings = _time(contenders, states, options.batches, options.seconds)
     # Evenly spaced ids stand in for a keepset's speed, but not for its answers.
     kinds = [
         kind
@@ -97,7 +90,12 @@ def bench(
         if kind in contenders.heads and (are_chosen or kind != "pruned")
     ]
     agreement = measure_agreement(contenders, kinds, states)
-    return _result(contenders, timings, time_decoding(runner, contenders, prompt, new_tokens, 4 * seconds), agreement)
+    return _result(
+        contenders,
+        timings,
+        time_decoding(runner, contenders, prompt, options.new_tokens, 4 * options.seconds),
+        agreement,
+    )
 
 
 def _full_model(checkpoint: Checkpoint) -> tuple[Checkpoint, tuple[int, ...] | None]:

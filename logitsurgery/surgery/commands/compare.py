@@ -24,14 +24,15 @@ from logitsurgery.surgery.compare.speed import Speeds, measure_speeds
 from logitsurgery.surgery.compare.table import Table
 from logitsurgery.surgery.compare.text import Workload, read_workload
 from logitsurgery.surgery.compare.trimmed import TrimmedModel, plan_trimmed_models, score_trimmed_models
-from logitsurgery.surgery.corpus.corpus import Specs, as_list
+from logitsurgery.surgery.corpus.corpus import as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.rescue import rescue_settings
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.io.outputs import check_output_file, is_stream
-from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.coverage import STEP
 from logitsurgery.surgery.keepset.origin import ranking_of
+from logitsurgery.surgery.options.fields import part_of, takes
+from logitsurgery.surgery.options.measuring import CompareOptions
 from logitsurgery.surgery.scoring.copies import find_copied_values
 from logitsurgery.surgery.scoring.damage import SizeCurves
 from logitsurgery.surgery.scoring.figures import few_positions
@@ -42,54 +43,38 @@ from logitsurgery.surgery.scoring.texts import TextOptions
 from logitsurgery.surgery.scoring.trimmed import TrimmedQuality
 
 
-def compare(
-    model: PathLike,
-    *,
-    corpus: Specs = (),
-    sizes: Sequence[int] = (),
-    max_tokens: int | None = None,
-    fields: Sequence[str] = (),
-    all_roles: bool = False,
-    skip_bad_records: bool = False,
-    encoding: str | None = None,
-    min_agreement: float = 0.99,
-    max_lost_mass: float = 0.01,
-    max_kl: float = 0.02,
-    max_copy_misses: float | None = None,
-    max_added_bits: float = 0.3,
-    max_token_growth: float = 0.15,
-    max_shattered: float = 0.05,
-    report: PathLike | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    trust_remote_code: bool = False,
-) -> CompareResult:
+@takes(CompareOptions)
+def compare(options: CompareOptions) -> CompareResult:
     """Compare the full head with rescue, quantization and, given a `corpus`, pruning and trimming."""
-    reading = ReadOptions(fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding)
-    text = TextOptions(corpus, max_tokens, reading, prompts=0, always_built_in=True)
-    limits = Limits(
-        min_agreement, max_lost_mass, max_kl, False, max_copy_misses, max_added_bits, max_token_growth, max_shattered
-    )
-    placement = Placement.choose(device, dtype)
-    is_read_once = any(os.fspath(spec) == "-" or is_stream(spec) for spec in as_list(corpus))
+    text = part_of(options, TextOptions, reading=part_of(options, ReadOptions), prompts=0, always_built_in=True)
+    limits = part_of(options, Limits)
+    placement = Placement.choose(options.device, options.dtype)
+    is_read_once = any(os.fspath(spec) == "-" or is_stream(spec) for spec in as_list(options.corpus))
     refuse_any(
         (is_read_once, "compare reads its corpus twice, so it can't take standard input or a pipe. Name a file."),
-        (sizes and not corpus, "--size needs a --corpus, from which a pruned head's rows are chosen."),
+        (options.sizes and not options.corpus, "--size needs a --corpus, from which a pruned head's rows are chosen."),
     )
-    checkpoint = open_checkpoint(model, trust_remote_code)
-    check_output_file(report, as_list(corpus), checkpoint.folder)
-    run_flags = (*(("--device", device) if device else ()), *(("--dtype", dtype) if dtype else ()))
+    checkpoint = open_checkpoint(options.model, options.trust_remote_code)
+    check_output_file(options.report, as_list(options.corpus), checkpoint.folder)
+    run_flags = (
+        *(("--device", options.device) if options.device else ()),
+        *(("--dtype", options.dtype) if options.dtype else ()),
+    )
     commands = CommandLines(
-        model=checkpoint.name, text=text, limits=limits, run_flags=run_flags, trust_remote_code=trust_remote_code
+        model=checkpoint.name,
+        text=text,
+        limits=limits,
+        run_flags=run_flags,
+        trust_remote_code=options.trust_remote_code,
     )
-    result = _carry_out(_plan(checkpoint, commands, sizes, placement, times_as_stored=dtype is None))
-    if report is not None:
-        write_report(result, Path(report), as_list(corpus))
+    result = _carry_out(_plan(checkpoint, commands, options.sizes, placement, times_as_stored=options.dtype is None))
+    if options.report is not None:
+        write_report(result, Path(options.report), as_list(options.corpus))
     return result
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Plan:
+class _Comparison:
     """Everything that can be known before the model is loaded."""
 
     checkpoint: Checkpoint
@@ -107,7 +92,7 @@ class _Plan:
 
 def _plan(
     checkpoint: Checkpoint, commands: CommandLines, sizes: Sequence[int], placement: Placement, times_as_stored: bool
-) -> _Plan:
+) -> _Comparison:
     name = checkpoint.name
     refuse_encoder_decoder(checkpoint)
     refuse_any(
@@ -132,7 +117,7 @@ def _plan(
     if workload.keepset:
         trimmed, refused = plan_trimmed_models(checkpoint, vocabulary, workload.keepset, sizes)
         left_out += refused
-    return _Plan(
+    return _Comparison(
         checkpoint=checkpoint, head=head, vocabulary=vocabulary, workload=workload, sizes=sizes, schemes=schemes,
         trimmed=trimmed, commands=commands, placement=placement, times_as_stored=times_as_stored,
         warnings=[*checkpoint.warnings, *workload.warnings, *left_out],
@@ -154,7 +139,7 @@ def _schemes(checkpoint: Checkpoint, hidden_size: int) -> tuple[list[Scheme], li
     return schemes, reasons
 
 
-def _carry_out(plan: _Plan) -> CompareResult:
+def _carry_out(plan: _Comparison) -> CompareResult:
     checkpoint, text, cost = plan.checkpoint, plan.workload.text, StepCost.of(plan.checkpoint, plan.head)
     scored, of_trimmed, not_rescued = _run_body(plan)
     heads, speeds = _heads(plan, scored, of_trimmed, cost)
@@ -177,7 +162,7 @@ def _carry_out(plan: _Plan) -> CompareResult:
     )
 
 
-def _run_body(plan: _Plan) -> tuple[quality.Scored, list[TrimmedQuality], list[str]]:
+def _run_body(plan: _Comparison) -> tuple[quality.Scored, list[TrimmedQuality], list[str]]:
     """Only the head outlives this call. The warning says why it is not rescued, if it is not."""
     runner = Runner(plan.checkpoint, plan.placement, rescue_settings(plan.checkpoint, True, None))
     text, vocabulary = plan.workload.text, plan.vocabulary
@@ -189,7 +174,7 @@ def _run_body(plan: _Plan) -> tuple[quality.Scored, list[TrimmedQuality], list[s
 
 
 def _heads(
-    plan: _Plan, scored: quality.Scored, of_trimmed: list[TrimmedQuality], cost: StepCost
+    plan: _Comparison, scored: quality.Scored, of_trimmed: list[TrimmedQuality], cost: StepCost
 ) -> tuple[list[ComparedHead], Speeds]:
     keepset, limits, head = plan.workload.keepset, plan.commands.limits, scored.logits.head
     stored_dtype = DTYPES[plan.head.weight.dtype]

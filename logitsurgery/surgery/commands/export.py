@@ -10,8 +10,9 @@ from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.exporters import EXPORTERS
+from logitsurgery.surgery.options.fields import takes
+from logitsurgery.surgery.options.making import ExportOptions
 
 
 @dataclass(frozen=True)
@@ -22,22 +23,27 @@ class ExportResult(Readable):
     files: list[str]
 
 
-def export(
-    keepset: PathLike, *, format: str, output: PathLike, model: PathLike | None = None, trust_remote_code: bool = False
-) -> ExportResult:
+@takes(ExportOptions)
+def export(options: ExportOptions) -> ExportResult:
     """Write a keepset in another tool's format. `model` gives the vocabulary where the keepset does not."""
-    if format not in EXPORTERS:
-        raise SurgeryError(f"--format {format} is unknown. Use one of {', '.join(EXPORTERS)}.")
-    exporter, keepset = EXPORTERS[format], os.fspath(keepset)
-    files = exporter.files(Path(output))
+    if options.format not in EXPORTERS:
+        raise SurgeryError(f"--format {options.format} is unknown. Use one of {', '.join(EXPORTERS)}.")
+    exporter, keepset = EXPORTERS[options.format], os.fspath(options.keepset)
+    files = exporter.files(Path(options.output))
     for file in files:
-        check_output_file(file, files_read(keepset), model)
+        check_output_file(file, files_read(keepset), options.model)
 
-    vocabulary = load_vocabulary(open_checkpoint(model, trust_remote_code)) if model is not None else None
+    vocabulary = (
+        load_vocabulary(open_checkpoint(options.model, options.trust_remote_code))
+        if options.model is not None
+        else None
+    )
     kept = read_keepset(keepset, vocabulary.size if vocabulary else None, vocabulary)
     if exporter.needs_vocab_size and kept.full_vocab is None:
-        raise SurgeryError(f"{keepset} does not give the vocabulary's size, which {format} needs. Pass --model.")
+        raise SurgeryError(
+            f"{keepset} does not give the vocabulary's size, which {options.format} needs. Pass --model."
+        )
 
     for file in files:
         exporter.write(kept, file)
-    return ExportResult(format, len(kept.keep_ids), kept.full_vocab, [str(file) for file in files])
+    return ExportResult(options.format, len(kept.keep_ids), kept.full_vocab, [str(file) for file in files])

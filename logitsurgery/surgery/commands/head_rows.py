@@ -6,7 +6,7 @@ from torch import Tensor
 
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.stored_head import open_rows, row_numbers
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import PathLike
 
 
 def head_rows(path: PathLike, token_ids: Iterable[int], *, trust_remote_code: bool = False) -> Tensor:

@@ -1,6 +1,7 @@
 """`inspect`: is surgery worth it? An estimate from the config and the tensor headers alone."""
 
 import math
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +16,17 @@ from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import is_gguf
 from logitsurgery.surgery.checkpoint.gguf_model import RESCUED_TYPES, open_gguf, shape_of
-from logitsurgery.surgery.checkpoint.gpu_cost import H100_GB_PER_S, GpuCost
+from logitsurgery.surgery.checkpoint.gpu_cost import GpuCost
+from logitsurgery.surgery.checkpoint.head_use import reads_head_rows
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
 from logitsurgery.surgery.checkpoint.origin import original_name
-from logitsurgery.surgery.checkpoint.quantization import body_method
+from logitsurgery.surgery.checkpoint.quantization import body_bits, body_method, head_bits, only_head_is_quantized
 from logitsurgery.surgery.checkpoint.schemes import choose_scheme
 from logitsurgery.surgery.checkpoint.step_bytes import StepBytes, step_bytes, tensors_from_config
 from logitsurgery.surgery.checkpoint.tensors import DTYPES, Stored
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import takes
+from logitsurgery.surgery.options.measuring import InspectOptions
 
 _SIZES = (8192, 16384, 32768, 65536)
 _DRAFT_TOKENS = 3
@@ -108,20 +111,20 @@ class _HeadSize:
         return [size for size in _SIZES if size < self.rows] or [self.rows // 4, self.rows // 2]
 
 
-def inspect(
-    model: PathLike, *, batch: int = 1, gpu_bandwidth: float = H100_GB_PER_S, trust_remote_code: bool = False
-) -> InspectResult:
+@takes(InspectOptions)
+def inspect(options: InspectOptions) -> InspectResult:
     """Estimate what a smaller head would gain in steps of `batch` sequences. No weight is downloaded.
 
     `gpu_bandwidth` is that of the GPU's memory, in GB/s.
     """
+    model, batch, gpu_bandwidth = options.model, options.batch, options.gpu_bandwidth
     refuse_any(
         (type(batch) is not int or not 1 <= batch <= 2**20, f"--batch is {batch!r}. Use a whole number of sequences."),
         (not 20 <= gpu_bandwidth < math.inf, f"--gpu-bandwidth is {gpu_bandwidth}. Give it in GB/s, such as 900."),
     )
-    if is_gguf(model) and Path(model).expanduser().is_file():
-        return _inspect_gguf(Path(model).expanduser(), batch)
-    checkpoint = open_checkpoint(model, trust_remote_code)
+    if is_gguf(model) and Path(os.path.expanduser(model)).is_file():
+        return _inspect_gguf(Path(os.path.expanduser(model)), batch)
+    checkpoint = open_checkpoint(model, options.trust_remote_code)
     drafter, marker, warnings = find_drafter(checkpoint), checkpoint.marker, list(checkpoint.warnings)
     if not checkpoint.stores_weights:
         warnings.append("There are no weights here, so sizes are worked out from the config.")
@@ -150,9 +153,9 @@ def inspect(
         rows=rows,
         full_vocab=checkpoint.vocab_size,
         hidden_size=layout.hidden_size,
-        dtype=str(DTYPES.get(weight.dtype, weight.dtype)).removeprefix("torch."),
+        dtype=_dtype_of(checkpoint, layout, weight),
         tied=layout.tied,
-        body_quantization=body_method(checkpoint),
+        body_quantization=None if only_head_is_quantized(checkpoint) else body_method(checkpoint),
         head_bytes=head_bytes,
         step_bytes=head_bytes + step.body,
         head_share=share,
@@ -165,6 +168,13 @@ def inspect(
         batch=batch,
         gpu=GpuEstimate(cost.gb_per_s, cost.launch_us, head_us, body_us + head_us),
     )
+
+
+def _dtype_of(checkpoint: Checkpoint, layout: Layout, weight: Stored) -> str:
+    """Quantized weights are packed into larger integers, whose dtype says nothing."""
+    if layout.tensors.keys() & {"weight_packed", "qweight"}:
+        return f"{'int' if weight.dtype == 'I32' else 'fp'}{head_bits(checkpoint) or body_bits(checkpoint)}"
+    return str(DTYPES.get(weight.dtype, weight.dtype)).removeprefix("torch.")
 
 
 def _inspect_gguf(path: Path, batch: int) -> InspectResult:
@@ -259,6 +269,8 @@ def _verdict(checkpoint: Checkpoint, drafter: Drafter | None, rows: int, share: 
         return "Already rescued."
     if rows < checkpoint.vocab_size:
         return "Already pruned."
+    if reads_head_rows(checkpoint):
+        return "No gain: its class takes rows out of the head by token id, so it can be neither pruned nor rescued."
     return _worth(share)
 
 

@@ -11,7 +11,8 @@ from logitsurgery.surgery.inference.served_head import ServedHead
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import part_of, takes
+from logitsurgery.surgery.options.measuring import ReplayOptions
 from logitsurgery.surgery.replay.answers import Answer, ask_all
 from logitsurgery.surgery.replay.log import LoggedRequest, read_log
 
@@ -48,28 +49,24 @@ class ReplayResult(Readable):
     warnings: list[str]
 
 
-def replay(
-    log: PathLike,
-    *,
-    stock: str,
-    changed: str,
-    greedy: bool = False,
-    max_different: float = 0.0,
-    limit: int | None = None,
-    concurrency: int = 1,
-    skip_bad_records: bool = False,
-    encoding: str | None = None,
-) -> ReplayResult:
+@takes(ReplayOptions)
+def replay(options: ReplayOptions) -> ReplayResult:
     """Send the requests in `log` to two URLs, which take turns. Greedy answers that differ set `passed` false."""
     refuse_any(
-        (concurrency < 1 or (limit is not None and limit < 1), "--concurrency and --limit must be 1 or more."),
-        (not 0 <= max_different <= 1, f"--max-different {max_different} must be a fraction, like 0 or 0.01."),
+        (
+            options.concurrency < 1 or (options.limit is not None and options.limit < 1),
+            "--concurrency and --limit must be 1 or more.",
+        ),
+        (
+            not 0 <= options.max_different <= 1,
+            f"--max-different {options.max_different} must be a fraction, like 0 or 0.01.",
+        ),
     )
-    reading = ReadOptions(skip_bad_records=skip_bad_records, encoding=encoding)
-    requests, warnings = _read(Path(log).expanduser(), reading, limit, greedy)
-    servers = [Server(url, uses_proxy=False) for url in (stock, changed)]
+    reading = part_of(options, ReadOptions)
+    requests, warnings = _read(Path(os.path.expanduser(options.log)), reading, options.limit, options.greedy)
+    servers = [Server(url, uses_proxy=False) for url in (options.stock, options.changed)]
     refuse_any((servers[0].url == servers[1].url, "--stock and --changed name the same server."))
-    answers, replayed = _send(servers, requests, concurrency)
+    answers, replayed = _send(servers, requests, options.concurrency)
     answered = [
         pair for pair in zip(requests, *answers, strict=True) if not (pair[1].is_refusal and pair[2].is_refusal)
     ]
@@ -85,7 +82,7 @@ def replay(
     if replayed[0].head.kind not in ("stock", "unknown") or replayed[1].head.kind == "stock":
         warnings.append(f"The servers may be mixed up. --stock: {replayed[0].head} --changed: {replayed[1].head}")
     failures = sum(not one.sampled for one in differences)
-    passed = greedy_requests > 0 and failures <= max_different * greedy_requests
+    passed = greedy_requests > 0 and failures <= options.max_different * greedy_requests
     return ReplayResult(
         passed, len(requests), greedy_requests, refused, differences, replayed[0], replayed[1], warnings
     )

@@ -9,9 +9,9 @@ from pathlib import Path
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.heads.switch import SWITCH, switched_off
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.launch import cache
 from logitsurgery.surgery.launch.library import library_path, why_unusable
+from logitsurgery.surgery.options.fields import PathLike
 
 # How llama.cpp is told its model and its draft model.
 _MODEL_FLAGS = ("-m", "--model", "-md", "--model-draft", "--spec-draft-model")
@@ -44,7 +44,7 @@ def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ())
 
     screens, warnings = [], []
     for model in models:
-        found = cache.screens_of(Path(model).expanduser(), folder)
+        found = cache.screens_of(Path(os.path.expanduser(model)), folder)
         if not found:
             raise SurgeryError(f"The head of {model} is of a type that can't be rescued. See logitsurgery inspect.")
         screens += found

@@ -1,28 +1,30 @@
 """`verify`: compare a candidate with its reference, on structure first and then on text."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError, refuse_any
+from logitsurgery.surgery.checkpoint.card import card_to_update, record_verdict
 from logitsurgery.surgery.checkpoint.drafter import find_drafter
 from logitsurgery.surgery.checkpoint.folder import model_name
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, is_gguf, open_model
 from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
-from logitsurgery.surgery.corpus.corpus import Specs, as_list
+from logitsurgery.surgery.corpus.corpus import as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
 from logitsurgery.surgery.inference.server import Server, is_url
-from logitsurgery.surgery.io.outputs import check_output_file
+from logitsurgery.surgery.io.outputs import check_output_file, check_writable
 from logitsurgery.surgery.io.paths import command
-from logitsurgery.surgery.io.storage import PathLike, write_json
+from logitsurgery.surgery.io.storage import write_json
+from logitsurgery.surgery.options.fields import PathLike, Specs, part_of, takes
+from logitsurgery.surgery.options.measuring import VerifyOptions
 from logitsurgery.surgery.scoring.gates import Limits
 from logitsurgery.surgery.scoring.texts import TextOptions
-from logitsurgery.surgery.verify.checks import served
+from logitsurgery.surgery.verify.report.card import summary_line
 from logitsurgery.surgery.verify.report.page import write_report
 from logitsurgery.surgery.verify.runs.checkpoint import verify_checkpoint
 from logitsurgery.surgery.verify.runs.drafter import verify_drafter
-from logitsurgery.surgery.verify.runs.request import Request
+from logitsurgery.surgery.verify.runs.job import VerifyJob
 from logitsurgery.surgery.verify.runs.server import ServerOptions, verify_server
 from logitsurgery.surgery.verify.runs.trimmed import compares_with_untrimmed, served_trimmed_model, verify_trimmed
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
@@ -30,79 +32,57 @@ from logitsurgery.surgery.verify.verdict.result import VerifyResult
 _MISSED_SHOWN = 50
 
 
-def verify(
-    candidate: PathLike,
-    *,
-    reference: PathLike | None = None,
-    rescue: bool = False,
-    exact_top: int | None = None,
-    corpus: Specs = (),
-    max_tokens: int | None = None,
-    fields: Sequence[str] = (),
-    all_roles: bool = False,
-    skip_bad_records: bool = False,
-    encoding: str | None = None,
-    min_agreement: float = 0.99,
-    max_lost_mass: float = 0.01,
-    max_kl: float = 0.02,
-    max_copy_misses: float | None = None,
-    max_added_bits: float = 0.3,
-    max_token_growth: float = 0.15,
-    max_shattered: float = 0.05,
-    listed_only: bool = False,
-    prompts: int = 4,
-    new_tokens: int = 32,
-    keepset: PathLike | None = None,
-    tokenizer: PathLike | None = None,
-    served_model: str | None = None,
-    top: int = served.TOP,
-    decode_steps: bool = False,
-    report: PathLike | None = None,
-    save_missed: PathLike | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    trust_remote_code: bool = False,
-) -> VerifyResult:
+@takes(VerifyOptions)
+def verify(options: VerifyOptions) -> VerifyResult:
     """Compare a checkpoint or a server's URL with a model or a recorded file. A failed gate sets `passed` false."""
-    name = model_name(candidate)
-    reading = ReadOptions(fields=fields, all_roles=all_roles, skip_bad_records=skip_bad_records, encoding=encoding)
-    request = Request(
-        reference=_named(reference),
-        text=TextOptions(corpus, max_tokens, reading, prompts, new_tokens),
-        limits=Limits(
-            min_agreement,
-            max_lost_mass,
-            max_kl,
-            listed_only,
-            max_copy_misses,
-            max_added_bits,
-            max_token_growth,
-            max_shattered,
-        ),
-        placement=Placement.choose(device, dtype),
-        trust_remote_code=trust_remote_code,
-        outputs=(report, save_missed),
+    name = model_name(options.candidate)
+    job = VerifyJob(
+        reference=_named(options.reference),
+        text=part_of(options, TextOptions, reading=part_of(options, ReadOptions)),
+        limits=part_of(options, Limits),
+        placement=Placement.choose(options.device, options.dtype),
+        trust_remote_code=options.trust_remote_code,
+        outputs=(options.report, options.save_missed),
     )
-    options = ServerOptions(
-        keepset=_named(keepset), tokenizer=_named(tokenizer), top=top, decode_steps=decode_steps, rescue=rescue
-    )
-    _check(name, request, options, served_model)
+    serving = part_of(options, ServerOptions, keepset=_named(options.keepset), tokenizer=_named(options.tokenizer))
+    _check(name, job, serving, options.served_model)
+    card = _card_of(name, options) if options.update_card else None
     try:
         if is_url(name):
-            options = replace(options, decode_steps=decode_steps or rescue)
-            result = _verify_served(request, Server(name, served_model), options)
+            serving = replace(serving, decode_steps=options.decode_steps or options.rescue)
+            result = _verify_served(job, Server(name, options.served_model), serving)
         else:
-            result = _verify_local(request, name, rescue, exact_top)
+            result = _verify_local(job, name, options.rescue, options.exact_top)
     except CannotRun as error:
-        raise SurgeryError(f"{error}\n{_through_servers(name, corpus)}") from error
-    return _write_outputs(result, report, save_missed, [*as_list(corpus), options.keepset or ""])
+        raise SurgeryError(f"{error}\n{_through_servers(name, options.corpus)}") from error
+    if card:
+        record_verdict(card, summary_line(result))
+    return _write_outputs(
+        result, options.report, options.save_missed, [*as_list(options.corpus), serving.keepset or ""]
+    )
+
+
+def _card_of(name: str, options: VerifyOptions) -> Path:
+    refuse_any(
+        (
+            is_url(name) or is_gguf(name),
+            "--update-card is for a checkpoint's folder. A URL or a GGUF file has no card.",
+        ),
+        (
+            options.rescue or options.exact_top,
+            "--update-card records the checkpoint as it is. Omit --rescue and --exact-top.",
+        ),
+    )
+    card = card_to_update(open_model(name, options.trust_remote_code))
+    check_writable(card)
+    return card
 
 
 def _named(path: PathLike | None) -> str | None:
     return None if path is None else model_name(path)
 
 
-def _check(name: str, request: Request, options: ServerOptions, served_model: str | None) -> None:
+def _check(name: str, job: VerifyJob, options: ServerOptions, served_model: str | None) -> None:
     refuse_any(
         (
             not is_url(name) and (options.keepset or options.decode_steps or served_model),
@@ -110,33 +90,33 @@ def _check(name: str, request: Request, options: ServerOptions, served_model: st
         ),
         (options.top < 1, f"--top {options.top} must be 1 or more."),
     )
-    inputs = [*as_list(request.text.corpus), request.reference, options.keepset, name if is_gguf(name) else None]
-    for index, output in enumerate(request.outputs):
-        check_output_file(output, [*inputs, *request.outputs[:index]], name)
+    inputs = [*as_list(job.text.corpus), job.reference, options.keepset, name if is_gguf(name) else None]
+    for index, output in enumerate(job.outputs):
+        check_output_file(output, [*inputs, *job.outputs[:index]])
 
 
-def _verify_served(request: Request, server: Server, options: ServerOptions) -> VerifyResult:
-    model = served_trimmed_model(request, server, options.keepset)
-    if model and compares_with_untrimmed(request, model, options.decode_steps):
-        return verify_trimmed(request, model, server)
-    _refuse_served_reference(request)
-    return verify_server(request, server, options)
+def _verify_served(job: VerifyJob, server: Server, options: ServerOptions) -> VerifyResult:
+    model = served_trimmed_model(job, server, options.keepset)
+    if model and compares_with_untrimmed(job, model, options.decode_steps):
+        return verify_trimmed(job, model, server)
+    _refuse_served_reference(job)
+    return verify_server(job, server, options)
 
 
-def _refuse_served_reference(request: Request) -> None:
-    if is_url(request.reference):
+def _refuse_served_reference(job: VerifyJob) -> None:
+    if is_url(job.reference):
         raise SurgeryError(
             "--reference takes a model or a file. Store a server's with the record command. Only a trimmed model is "
             "compared with a server, and if it is served too, --keepset names it."
         )
 
 
-def _verify_local(request: Request, name: str, rescue: bool, exact_top: int | None) -> VerifyResult:
-    checkpoint = open_model(name, request.trust_remote_code).with_weights()
-    if compares_with_untrimmed(request, checkpoint, rescue):
+def _verify_local(job: VerifyJob, name: str, rescue: bool, exact_top: int | None) -> VerifyResult:
+    checkpoint = open_model(name, job.trust_remote_code).with_weights()
+    if compares_with_untrimmed(job, checkpoint, rescue):
         refuse_any((rescue or exact_top is not None, "Verify trimming and rescue apart: give --rescue no --reference."))
-        return verify_trimmed(request, checkpoint, None)
-    _refuse_served_reference(request)
+        return verify_trimmed(job, checkpoint, None)
+    _refuse_served_reference(job)
     if isinstance(checkpoint, GgufCheckpoint):
         raise SurgeryError(
             f"{name} holds GGUF weights. verify takes such a file only if it was trimmed, and no --rescue."
@@ -150,10 +130,10 @@ def _verify_local(request: Request, name: str, rescue: bool, exact_top: int | No
         )
     drafter = find_drafter(checkpoint)
     if drafter is None:
-        return verify_checkpoint(request, checkpoint, rescue, exact_top)
+        return verify_checkpoint(job, checkpoint, rescue, exact_top)
     if rescue or exact_top is not None:
         raise SurgeryError(f"{checkpoint.name} is a drafter ({drafter.kind}). Give --rescue its target instead.")
-    return verify_drafter(request, checkpoint, drafter)
+    return verify_drafter(job, checkpoint, drafter)
 
 
 def _write_outputs(

@@ -41,6 +41,7 @@ class CommandLines:
         flags += [word for name in reading.field_names for word in ("--field", name)]
         flags += ["--all-roles"] if reading.all_roles else []
         flags += ["--skip-bad-records"] if reading.skip_bad_records else []
+        flags += ["--allow-framing"] if reading.allow_framing else []
         return [*flags, *(["--encoding", reading.encoding] if reading.encoding else [])]
 
     def _command(self, *words: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from logitsurgery.surgery.compare.result import ComparedHead, CompareResult
 from logitsurgery.surgery.io.pages import write_page
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import PathLike
 from logitsurgery.surgery.scoring.display import facts, number
 
 HEADER = (
@@ -25,10 +25,11 @@ HEADER = (
     "verdict",
 )
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 16, 300  # These are the edges of the plot's frame.
-_LINE_HEIGHT = 13
+_LINE_HEIGHT, _LETTER_WIDTH, _DOT = 14, 8, 7
+Box = tuple[float, float, float, float]  # These are its left, top, right and bottom.
 _TRIMMED_NOTE = (
     "A trimmed model cuts text into more tokens. So its top-1 covers the tokens that are cut alike, its copy misses "
-    "come from free answers, and its gates are on the growth in bits per byte and in tokens."
+    "come from free answers, and its gates are on the rise in bits per byte and in tokens."
 )
 
 
@@ -43,7 +44,7 @@ def cells(head: ComparedHead) -> list[str]:
         f"{head.decode_speedup:.2f}x",
         f"{head.added_bytes / 1e6:+,.1f} MB",
         f"{head.stored_bytes / 1e6:,.1f} MB",
-        "pass" if head.passed else "FAIL",
+        head.verdict,
     ]
 
 
@@ -81,12 +82,11 @@ def _plot(result: CompareResult) -> dict[str, Any]:
     def y(agreement: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * (agreement - floor) / (1 - floor), 1)
 
-    points: list[dict[str, Any]] = []
-    for head, agreement in sorted(heads, key=lambda pair: -pair[1]):
-        # A label moves down until it is clear of those beside it.
-        above = [point["label_y"] for point in points if abs(point["x"] - x(head.decode_speedup)) < 90]
-        label_y = max([y(agreement) + 4, *(other + _LINE_HEIGHT for other in above)])
-        points.append({"head": head, "x": x(head.decode_speedup), "y": y(agreement), "label_y": label_y})
+    points: list[dict[str, Any]] = [{"head": head, "x": x(head.decode_speedup), "y": y(value)} for head, value in heads]
+    taken = [(one["x"] - _DOT, one["y"] - _DOT, one["x"] + _DOT, one["y"] + _DOT) for one in points]
+    for point in sorted(points, key=lambda point: point["y"]):
+        taken.append(_place_label(point["x"], point["y"], len(point["head"].name), taken))
+        point["label_x"], point["label_y"] = taken[-1][0], taken[-1][3] - 3
     steps = [step / 5 for step in range(6)]
     speedups = [slowest + (fastest - slowest) * step for step in steps]
     levels = [floor + (1 - floor) * step for step in steps]
@@ -97,3 +97,16 @@ def _plot(result: CompareResult) -> dict[str, Any]:
         "x_ticks": [(x(speedup), f"{speedup:.2f}x") for speedup in speedups],
         "y_ticks": [(y(level), f"{level:.0%}") for level in levels],
     }
+
+
+def _place_label(x: float, y: float, letters: int, taken: list[Box]) -> Box:
+    """The place nearest to a dot, on its right or left, that lies inside the frame and covers no dot or label."""
+    width = letters * _LETTER_WIDTH
+    lefts = [left for left in (x + _DOT + 2, x - _DOT - 2 - width) if left >= _LEFT]
+    tops = sorted(range(_TOP - _DOT, _BOTTOM - _DOT + 1), key=lambda top: abs(top + _LINE_HEIGHT / 2 - y))
+    boxes = [(left, top, left + width, top + _LINE_HEIGHT) for top in tops for left in lefts]
+
+    def is_free(box: Box) -> bool:
+        return all(box[0] >= one[2] or box[2] <= one[0] or box[1] >= one[3] or box[3] <= one[1] for one in taken)
+
+    return next(filter(is_free, boxes), boxes[0])

@@ -34,6 +34,12 @@ class ComparedHead:
     bits_growth: float | None = None
 
     @property
+    def verdict(self) -> str:
+        if self.passed and self.copy_miss_rate:
+            return f"within the gates, but miswrites {self.copy_miss_rate:.0%} of copied values"
+        return "pass" if self.passed else "FAIL"
+
+    @property
     def same_answers(self) -> bool:
         return self.kind in ("full", "rescue")
 
@@ -72,7 +78,7 @@ def recommend(heads: Sequence[ComparedHead], max_copy_misses: float | None) -> t
     reason = "It gives the model's own answers" if gaining else "No head with the same answers gains enough here"
     if faster:
         return exact.name, (
-            f"{reason}. {faster[0].name} passes and is faster, but it can't write every value that an answer copies "
-            "from its prompt. To accept that, pass --max-copy-misses."
+            f"{reason}. {faster[0].name} is within the gates and faster, but it can't write every value that an "
+            "answer copies from its prompt. To accept that, pass --max-copy-misses."
         )
     return exact.name, f"{reason}, and no other head that was timed passes and decodes {LARGE_GAIN - 1:.0%} faster."

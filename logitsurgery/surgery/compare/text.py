@@ -6,9 +6,10 @@ from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
-from logitsurgery.surgery.keepset.counts import DEFAULT_HOLDOUT, count
+from logitsurgery.surgery.keepset.counts import count
 from logitsurgery.surgery.keepset.pins import required_tokens
 from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, rank_vocabulary, use_small_sources_whole
+from logitsurgery.surgery.options.making import BuildKeepsetOptions
 from logitsurgery.surgery.scoring.texts import Text, TextOptions, choose_text
 
 
@@ -26,7 +27,7 @@ def read_workload(options: TextOptions, checkpoint: Checkpoint, vocabulary: Voca
         text = choose_text(options, checkpoint, vocabulary, CONTEXT, None)
         return Workload(text, None, [*text.warnings, "Pruning is not offered without a --corpus to choose its rows."])
     corpus = Corpus(options.corpus, vocabulary, options=options.reading)
-    counts = use_small_sources_whole(count(corpus, DEFAULT_HOLDOUT))
+    counts = use_small_sources_whole(count(corpus, BuildKeepsetOptions.holdout))
     weights = {source.name: 1.0 for source in counts.sources}
     ranked = rank_vocabulary(vocabulary, counts, weights, required_tokens(checkpoint, vocabulary))
     if ranked.curves is None:

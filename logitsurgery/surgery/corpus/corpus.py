@@ -22,12 +22,11 @@ from logitsurgery.surgery.corpus.records import TOO_DEEP, Notice, Unreadable
 from logitsurgery.surgery.corpus.shapes import KNOWN_FIELDS, Reading, Sample, read_fields, read_record
 from logitsurgery.surgery.corpus.sources import CorpusSource, find_source
 from logitsurgery.surgery.corpus.summary import ReadSummary
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import PathLike, Specs
 
-Specs = PathLike | Sequence[PathLike]
 T = TypeVar("T")
 CONTEXT = 1024  # A model is run on at most this many tokens at once.
-_SHOWN = 24  # The summary shows this many tokens of a source's first text.
+_SHOWN = 40  # The summary shows this many tokens of a source's first text.
 _BATCH = 1 << 20  # The tokenizer is given this many characters at once.
 
 
@@ -104,8 +103,10 @@ class Corpus:
             if reading.failed:
                 summary.notices["records are of requests that failed, and hold no reply"] += 1
             summary.add_record(record, reading.fields)
+            self._check_framing(source.name, is_over=False)
             yield from ((place, item) for item in converted)
         summary.started = summary.finished = True
+        self._check_framing(source.name, is_over=True)
 
     def _records(self, source: CorpusSource) -> Iterator[tuple[str, Any]]:
         fields = self.options.field_names
@@ -124,6 +125,15 @@ class Corpus:
         summary.skipped += 1
         summary.first_problem = summary.first_problem or problem
 
+    def _check_framing(self, source: str, is_over: bool) -> None:
+        """This is no bad record, so --skip-bad-records does not get past it."""
+        tally = self.summaries[source].framing
+        if tally.is_mostly_framing(is_over):
+            raise SurgeryError(
+                f"{source}: {tally.describe()}. That is a log's framing, and no text that a model wrote. Save the "
+                "replies alone, as JSONL with a `text` or as `messages`, or see the manual's page on corpora."
+            )
+
     def _read(self, record: Any, by_field: bool) -> Reading:
         if self.options.by_line and isinstance(record, str):
             record = [line for line in record.split("\n") if line.strip()]
@@ -137,6 +147,10 @@ class Corpus:
     def _untokenized(self, sample: Sample, source: str) -> list[Untokenized]:
         if sample.ids is not None:
             return [Untokenized(self._document_of_ids(sample, source), sample.key)]
+        if not self.options.allow_framing:
+            replies = [message["content"] for message in sample.messages or () if is_counted(message)]
+            for text in filter(None, [sample.text, *replies]):
+                self.summaries[source].framing.add(text)
         if sample.messages is None:
             return [Untokenized(whole_characters(sample.text), sample.key)] if sample.text else []
         rendered = self._rendered(sample.messages, sample.tools, self.summaries[source])
@@ -240,6 +254,7 @@ class Corpus:
         """Refuse a --field that matched nothing, and a source that ended without giving a token."""
         self.check_fields()
         for name, summary in self.summaries.items():
+            self._check_framing(name, is_over=True)
             if name not in gave_tokens and summary.finished and not summary.cut_off:
                 raise SurgeryError(f"{name} gave no tokens. {summary.why_no_tokens()}.")
 

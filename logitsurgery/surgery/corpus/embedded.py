@@ -7,6 +7,7 @@ from typing import Any
 
 _LONGEST_LITERAL = 1 << 20  # Python's parser takes hundreds of bytes of memory for each character.
 _PYTHON_LITERAL = re.compile(r"\s*\[*\{'")
+_ITEM_END = re.compile(r"\}(?=\r?\n +\{)")  # numpy prints an array with a line end in place of each comma.
 _ESCAPES = re.compile(r"\\\\|(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
 
 
@@ -16,7 +17,7 @@ def unpack(value: Any) -> Any:
         return value
     try:
         if _PYTHON_LITERAL.match(value) and len(value) <= _LONGEST_LITERAL:
-            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+            return json.loads(json.dumps(ast.literal_eval(_ITEM_END.sub("},", value.strip()))))
         inner = unpack(json.loads(value, strict=False))  # Some logs encode a value twice.
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value

@@ -19,6 +19,7 @@ from logitsurgery.surgery.corpus.messages import (
     read_messages,
     read_reply,
 )
+from logitsurgery.surgery.corpus.streams import joined
 
 Conversation = list[Message]
 
@@ -94,7 +95,7 @@ def replies_of_response(response: dict[str, Any], lenient: bool = False) -> tupl
 
 
 def _conversations(stored: Any) -> Iterator[Conversation]:
-    value = unpack(stored)
+    value = joined(unpack(stored))
     if isinstance(value, str):
         yield from _transcript(value)
     elif is_conversation(value):
@@ -157,7 +158,7 @@ def _transcript(text: str) -> Iterator[Conversation]:
 
 def _innermost(message: Message) -> Message:
     """A logger may store a whole response as the content of a message. The reply inside it is what was written."""
-    if message["role"] != "assistant" or not message["content"].startswith(("{", "[")):
+    if message["role"] != "assistant" or not message["content"].startswith(("{", "[", "data:", "event:")):
         return message
     replies = [inner for found in open_answer(message["content"]) for inner in found if inner["role"] == "assistant"]
     return {**message, **replies[-1]} if replies else message

@@ -11,7 +11,17 @@ from logitsurgery.surgery.corpus import columnar
 from logitsurgery.surgery.corpus.json_files import opening_fields, parse_json, read_json_lines, read_json_values
 from logitsurgery.surgery.corpus.messages import is_conversation
 from logitsurgery.surgery.corpus.plain import read_plain
-from logitsurgery.surgery.corpus.records import MAX_RECORD, TOO_LARGE, IsField, Notice, Records, Unreadable, size_of
+from logitsurgery.surgery.corpus.records import (
+    MAX_RECORD,
+    TOO_LARGE,
+    IsField,
+    Notice,
+    Records,
+    Unreadable,
+    size_of,
+    took_the_rest,
+)
+from logitsurgery.surgery.corpus.streams import EVENT_STREAM, event_data, with_streams_joined
 from logitsurgery.surgery.corpus.tables import read_table
 from logitsurgery.surgery.corpus.text import COMPRESSED, open_text
 
@@ -35,12 +45,17 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
             yield 1, Notice("JSON files hold no known field, and were counted as plain text")
             yield from read_plain(start, stream)
             return
+        if EVENT_STREAM.match(start) and isinstance(parse_json(next(event_data(start.split("\n")), (0, ""))[1]), dict):
+            events = ((line, parse_json(data)) for line, data in event_data(_lines(start, stream)))
+            yield from with_streams_joined(events, is_streamed=True)
+            return
         values = _json_values(start, stream, suffix, is_field)
         if values is None:
             yield from read_plain(start, stream)
             return
-        for line, value in values:
-            yield from ((line, record) for record in _unwrapped(value, is_field))
+        yield from with_streams_joined(
+            (line, record) for line, value in values for record in _unwrapped(value, is_field)
+        )
 
 
 def _is_settings(start: str, is_field: IsField) -> bool:
@@ -88,9 +103,11 @@ def _turns_joined(values: Records) -> Records:
         size += size_of(turn) + 20  # The keys and the punctuation of a turn take at least so many characters.
         if size > MAX_RECORD:
             yield first_line, Unreadable(TOO_LARGE)
+            yield first_line, took_the_rest(first_line)
             return
         if isinstance(turn, Unreadable):
             yield line, turn
+            yield line, took_the_rest(first_line)
             return
         turns.append(turn)
     yield first_line, turns

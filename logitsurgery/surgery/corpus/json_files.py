@@ -3,26 +3,29 @@
 import json
 import re
 from collections.abc import Iterator
-from decimal import Decimal
+from dataclasses import dataclass, field
 from typing import Any
 
-import ijson
-
-from logitsurgery.errors import first_line
 from logitsurgery.surgery.corpus.records import (
     MAX_DEPTH,
     MAX_RECORD,
     NOT_UNICODE,
     TOO_DEEP,
     TOO_LARGE,
+    Notice,
     Records,
     Unreadable,
+    took_the_rest,
 )
-from logitsurgery.surgery.corpus.text import UNDECODABLE, has_undecodable
+from logitsurgery.surgery.corpus.text import has_undecodable
 
-_DEPTH_CHANGE = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-_LOST_BYTE = "\ufdd0"  # ijson takes only valid Unicode, so this noncharacter stands in for an undecodable byte.
-_NAN_FIELD = re.compile(r'(?<!\\)": ?NaN\b')  # Python writes an empty cell of a table so, though JSON has no NaN.
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # Files that were joined with `cat` have byte-order marks in the middle.
+_STRING_BODY = r'(?:[^"\\]++|\\.)*+'
+_IN_STRING = re.compile(_STRING_BODY, re.DOTALL)
+_UP_TO_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|"{_STRING_BODY}")*+', re.DOTALL)
+_SCALAR = re.compile(r'[^\s,"\[\]{}]+|[\]}]')
+_NAME_OR_BRACKET = re.compile(rf'"({_STRING_BODY})"(\s*:)?|[\[\]{{}}]', re.DOTALL)
+_NEXT_RECORD = re.compile(r"\}\s*,?\s*\{")
 
 
 def parse_json(text: str) -> Any:
@@ -61,74 +64,87 @@ def read_json_lines(lines: Iterator[str]) -> Records:
             yield number, parse_json(text)
 
 
+@dataclass
+class _Value:
+    """The text of one value so far. Only its strings and brackets are followed, to find where it ends."""
+
+    line: int
+    parts: list[str] = field(default_factory=list)
+    size: int = 0
+    depth: int = 0
+    in_string: bool = False
+    is_escaped: bool = False  # The last chunk ended on a backslash inside a string.
+
+    def take(self, chunk: str, start: int) -> int | None:
+        """Returns where in `chunk` the value ends, if it does."""
+        end = self._end(chunk, start)
+        part = chunk[start:end]
+        if self.size <= MAX_RECORD:
+            self.parts.append(part)
+        self.size += len(part)
+        return end
+
+    def _end(self, chunk: str, at: int) -> int | None:
+        if not self.size and (scalar := _SCALAR.match(chunk, at)):
+            return scalar.end()
+        at, self.is_escaped = at + self.is_escaped, False
+        while True:
+            if self.in_string or self.depth:
+                at = _end_of(_IN_STRING if self.in_string else _UP_TO_BRACKET, chunk, at)
+            if at == len(chunk) or chunk[at] == "\\":
+                self.is_escaped = at < len(chunk)
+                return None
+            self.in_string ^= chunk[at] == '"'
+            self.depth += (chunk[at] in "[{") - (chunk[at] in "]}")
+            at += 1
+            if not self.depth and not self.in_string:
+                return at
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
+
+
 def read_json_values(chunks: Iterator[str]) -> Records:
-    """The items of an array, or values one after another. No chunk may run past a line end."""
-    builder = None  # It holds the record so far, and is None while the rest of an unreadable record passes.
-    in_array, depth, size, first_line_number = False, 0, 0, 1
-    for line, event, value in _events(chunks):
-        if event == "error":
-            yield line, Unreadable(value)
-            return
-        if depth == 0 and event == ("end_array" if in_array else "start_array"):
-            in_array = not in_array
-            continue
-        if depth == 0:
-            builder, size, first_line_number = ijson.ObjectBuilder(), 0, line
-        depth += _DEPTH_CHANGE.get(event, 0)
-        size += len(value) + 2 if isinstance(value, str) else 2
-        if builder is None:
-            continue
-        problem = _problem(value, depth, size)
-        if problem:
-            builder = None
-            yield first_line_number, Unreadable(problem)
-            continue
-        builder.event(event, float(value) if isinstance(value, Decimal) else value)
-        if depth == 0:
-            yield first_line_number, builder.value
+    """The items of arrays, or values one after another. Each goes through `parse_json`, as a line of JSONL does.
+
+    No chunk may run past a line end.
+    """
+    value, in_array, line = None, False, 1
+    for chunk in chunks:
+        at: int | None = 0
+        while at is not None and (at := at if value else _end_of(_BETWEEN_VALUES, chunk, at)) < len(chunk):
+            if value is None and chunk[at] == ("]" if in_array else "["):
+                in_array, at = not in_array, at + 1
+                continue
+            value = value or _Value(line)
+            if (at := value.take(chunk, at)) is not None:
+                yield from _parsed(value)
+                value = None
+        line += chunk.endswith("\n")
+    if value:
+        yield value.line, Unreadable("this is not valid JSON: a string or a bracket is never closed")
+        yield value.line, took_the_rest(value.line)
+    elif in_array:
+        yield line, Unreadable("this is not valid JSON: the file ends inside its array, so it may be cut short")
+
+
+def _parsed(value: _Value) -> Records:
+    text = "".join(value.parts)
+    record = parse_json(text)
+    yield value.line, record
+    if isinstance(record, Unreadable) and _NEXT_RECORD.search(text):
+        yield value.line, Notice("bad records may have taken the next ones with them, for want of a quote or a bracket")
 
 
 def opening_fields(start: str) -> Iterator[tuple[str, bool]]:
     """The top-level fields in the start of a JSON object, each with whether it holds a list or an object of objects."""
     depth, name = 0, None
-    for _, event, value in _events(iter([start])):
-        if depth == 1 and event == "map_key":
-            name = value
+    for token in _NAME_OR_BRACKET.finditer(start):
+        if depth == 1 and token[2]:
+            name = token[1]
             yield name, False
-        elif depth == 2 and event == "start_map" and name is not None:
+        elif depth == 2 and token[0] == "{" and name is not None:
             yield name, True
-        depth += _DEPTH_CHANGE.get(event, 0)
-
-
-def _problem(value: Any, depth: int, size: int) -> str | None:
-    if depth > MAX_DEPTH:
-        return TOO_DEEP
-    if size > MAX_RECORD:
-        return TOO_LARGE
-    if isinstance(value, str) and _LOST_BYTE in value:
-        return NOT_UNICODE
-    return None
-
-
-def _events(chunks: Iterator[str]) -> Iterator[tuple[int, str, Any]]:
-    """ijson's events, each after its line number. An event called "error" is the last."""
-    events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, multiple_values=True)
-    line, since_event, is_blank = 1, 0, True
-    try:
-        for chunk in chunks:
-            is_blank = is_blank and chunk.isspace()
-            parser.send(_NAN_FIELD.sub('": null', UNDECODABLE.sub(_LOST_BYTE, chunk)).encode())
-            since_event = 0 if events else since_event + len(chunk)
-            yield from ((line, event, value) for event, value in events)
-            events.clear()
-            if since_event > MAX_RECORD:  # The parser would hold a string of any length.
-                yield line, "error", TOO_LARGE
-                return
-            line += chunk.endswith("\n")
-        if not is_blank:
-            parser.close()
-        yield from ((line, event, value) for event, value in events)
-    except (ijson.JSONError, UnicodeDecodeError) as error:
-        yield from ((line, event, value) for event, value in events)
-        yield line, "error", f"this is not valid JSON ({first_line(error)[:80]}), so the file ends here"
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))

@@ -1,5 +1,6 @@
 """Reads a chat message of any common dialect into OpenAI's: a role, text, and perhaps reasoning and tool calls."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,8 +29,12 @@ class BadRecord(ValueError):
 
 
 def lower_keys(record: dict[Any, Any]) -> dict[str, Any]:
-    """Without nulls, because a table of mixed records fills every absent field with one."""
-    return {str(key).strip().lower(): value for key, value in record.items() if value is not None}
+    """Without nulls and NaNs, because a table of mixed records fills every absent field with one."""
+    return {str(key).strip().lower(): value for key, value in record.items() if not is_absent(value)}
+
+
+def is_absent(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def first_filled(record: dict[str, Any], keys: Sequence[str]) -> str | None:

@@ -1,17 +1,14 @@
 """How a corpus is read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.options.shared import ReadingText
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    fields: Sequence[str] = ()  # These are read in place of the fields that a record's shape suggests.
-    all_roles: bool = False  # Prompts count too, not only what the assistant writes.
-    skip_bad_records: bool = False
-    encoding: str | None = None  # This applies to files that do not prove to be Unicode.
+class ReadOptions(ReadingText):
     shard: tuple[int, int] = (0, 1)  # With (i, n), only records i, i + n, i + 2n and so on are read.
     by_line: bool = False  # Each line of plain text is a sample of its own.
     wanted: Callable[[int], bool] | None = None  # Given a sample's key, this tells whether to read it.

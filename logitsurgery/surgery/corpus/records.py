@@ -26,6 +26,10 @@ class Notice:
     message: str
 
 
+def took_the_rest(line: int) -> Notice:
+    return Notice(f"bad record runs from line {line:,} to the end of its file, so nothing after it was read")
+
+
 Records = Iterator[tuple[int, Any]]  # Each record comes after its line or row number.
 IsField = Callable[[str], bool]  # Tells whether a field of this name would be read.
 

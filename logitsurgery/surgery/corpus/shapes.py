@@ -21,12 +21,14 @@ from logitsurgery.surgery.corpus.messages import (
     BadRecord,
     Tools,
     first_filled,
+    is_absent,
     is_message,
     lower_keys,
     read_message,
     read_reply,
     read_tools,
 )
+from logitsurgery.surgery.corpus.streams import joined
 
 # Where a record has several fields of one kind, the first in these lists is read.
 _CONVERSATION = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue")
@@ -38,6 +40,7 @@ _ANSWER = (
 _TEXT = ("text", "content", "document", "body", "code")
 _IDS = ("input_ids", "token_ids", "ids", "tokens", "output_ids")
 _OTHER = ("target_token_ids", "output_token_ids", "choices", "candidates", "qas")
+PROMPT_FIELDS = frozenset((*_PROMPT, "system", "context", "request", "tools", "functions"))
 KNOWN_FIELDS = frozenset((*_CONVERSATION, *_PROMPT, *_ANSWER, *_TEXT, *_IDS, *_OTHER))
 
 Record = dict[str, Any]
@@ -80,7 +83,7 @@ def read_record(record: Any) -> Reading:
         reading = shape(fields)
         if reading:
             return reading
-    empty = KNOWN_FIELDS & {str(key).lower() for key, value in record.items() if value in (None, "", [])}
+    empty = KNOWN_FIELDS & {str(key).lower() for key, value in record.items() if is_absent(value) or value in ("", [])}
     if empty:
         return Reading([], sorted(empty), failed=bool(fields.get("error")))
     names = ", ".join(list(map(str, record))[:12]) or "none"
@@ -112,7 +115,8 @@ def _follow(value: Any, path: str) -> Iterator[Any]:
 
 def _samples_of(value: Any) -> list[Sample]:
     """A value of which nothing is known but that it is to be read."""
-    if value is None or is_failure(value):
+    value = joined(value)
+    if is_absent(value) or is_failure(value):
         return []
     if isinstance(value, list) and value and all(type(item) is int for item in value):
         return [Sample(ids=value)]
@@ -268,6 +272,7 @@ def _key_of_reply(record: Record, read: list[str]) -> str | None:
 
 
 def _answers(key: str, value: Any, tools: Tools) -> list[Conversation]:
+    value = joined(value)
     is_list = isinstance(value, list)
     if key == "ground_truth" and tools and is_list and all(isinstance(call, dict) for call in value):
         calls = [{"name": name, "arguments": _accepted(given)} for call in value for name, given in call.items()]

@@ -51,9 +51,9 @@ def find_source(spec: str | os.PathLike[str], encoding: str | None = None) -> Co
     name = os.fspath(spec)
     if name == "-":
         return CorpusSource(name, name, (STDIN,))
-    path = Path(name).expanduser().absolute()
+    path = Path(os.path.expanduser(name)).absolute()
     if name and path.exists() and not path.is_dir():
-        return CorpusSource(name, str(path), (Path(name).expanduser(),))
+        return CorpusSource(name, str(path), (Path(os.path.expanduser(name)),))
     matches = [path] if name and path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if name and matches:
         visited: set[Path] = set()

@@ -1,13 +1,18 @@
 """What was read of one source and what was not, and the warnings that follow from it."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from logitsurgery.surgery.corpus.embedded import unpack
+from logitsurgery.surgery.corpus.framing import FramingTally, framing_in
 from logitsurgery.surgery.corpus.records import size_of
+from logitsurgery.surgery.corpus.shapes import PROMPT_FIELDS
 from logitsurgery.surgery.corpus.sources import CorpusSource
 from logitsurgery.surgery.corpus.text import UNMARKED_UTF16
 
+_NO_REPLY = re.compile(r"rejected|non_preferred|prompt|request|user|header|meta|(^|_)ids?$")
 _NAMED = 20  # A warning names this many of the files that were left out.
 _SURVEYED = 500  # The unread fields of this many records are measured.
 
@@ -25,6 +30,8 @@ class ReadSummary:
     fields: set[str] = field(default_factory=set)  # These were read.
     characters: Counter[str] = field(default_factory=Counter)  # This is by top-level field, read or not.
     notices: Counter[str] = field(default_factory=Counter)  # Each is a sentence that lacks its opening number.
+    framing: FramingTally = field(default_factory=FramingTally)
+    not_replies: set[str] = field(default_factory=set)  # These top-level fields hold something other than plain text.
     first_text: str | None = None  # This is the start of the first text that counted.
 
     def add_record(self, record: Any, fields: list[str]) -> None:
@@ -32,6 +39,9 @@ class ReadSummary:
         self.fields.update(fields)
         if self.records <= _SURVEYED and isinstance(record, dict):
             self.characters.update({str(key).strip().lower(): size_of(value) for key, value in record.items()})
+            self.not_replies.update(
+                str(key).strip().lower() for key, value in record.items() if not _may_be_reply(value)
+            )
 
     def why_no_tokens(self) -> str:
         if self.first_problem:
@@ -52,12 +62,24 @@ class ReadSummary:
             )
         if self.skipped:
             warnings.append(f"Skipped {self.skipped} bad records. The first: {self.first_problem}.")
+        if self.framing.framed:
+            warnings.append(f"{source.name}: {self.framing.describe()}. It was counted as it stands.")
         read = {name.partition(".")[0] for name in self.fields} | self.fields
         characters_read = sum(self.characters[name] for name in read)
         for name, characters in self.characters.most_common():
             if name not in read and characters > characters_read:
                 warnings.append(
                     f"{source.name}: the field {name!r} was not read, and holds more text than "
-                    f"{', '.join(sorted(self.fields))}. To read it, pass --field {name}."
+                    f"{', '.join(sorted(self.fields))}. {self._advice_on(name)}"
                 )
         return warnings
+
+    def _advice_on(self, name: str) -> str:
+        if name in self.not_replies or name in PROMPT_FIELDS or _NO_REPLY.search(name):
+            return "It does not look like the model's replies."
+        return f"If the model wrote it, pass --field {name}."
+
+
+def _may_be_reply(value: Any) -> bool:
+    texts = value if isinstance(value, list) else [value]
+    return all(text is None or (isinstance(unpack(text), str) and not framing_in(text)) for text in texts)

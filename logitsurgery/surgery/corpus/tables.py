@@ -5,7 +5,16 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from logitsurgery.surgery.corpus.records import MAX_RECORD, NOT_UNICODE, PIECE, TOO_LARGE, IsField, Records, Unreadable
+from logitsurgery.surgery.corpus.records import (
+    MAX_RECORD,
+    NOT_UNICODE,
+    PIECE,
+    TOO_LARGE,
+    IsField,
+    Notice,
+    Records,
+    Unreadable,
+)
 from logitsurgery.surgery.corpus.text import has_undecodable
 
 _SEARCHED_LINES = 30  # The header is one of these first lines.
@@ -41,6 +50,8 @@ def read_table(lines: Iterator[str], suffix: str, is_field: IsField) -> Records:
         except csv.Error as error:
             reason = TOO_LARGE if "limit" in str(error) else f"a quoted cell is not closed properly ({error})"
             yield line, Unreadable(reason)
+            if (last := header + rows.line_num + 1) > line:
+                yield line, Notice(f"bad record runs from line {line:,} to line {last:,}, and none of those was read")
             continue
         stripped = [cell.strip() for cell in cells]
         if any(stripped) and stripped != names:  # Joined files repeat their header.

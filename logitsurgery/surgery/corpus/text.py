@@ -20,6 +20,7 @@ COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 UNDECODABLE = re.compile("[\udc80-\udcff]")
 UNMARKED_UTF16 = "For UTF-16 with no byte-order mark, pass --encoding utf-16-le or utf-16-be."
 _NOT_TEXT = re.compile("[\0-\x08\ufffd]")
+_TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")  # xopen goes by the first three bytes alone.
 _SAMPLE = 1 << 18  # The encoding is told from this many bytes.
 
 
@@ -38,7 +39,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             )
             # pzstd's files open with a frame that xopen does not know, so only their suffix tells what they are.
             is_zstd = path.suffix.lower() in (".zst", ".zstd")
-            unpacked: Any = xopen(file, "rb", threads=0, format="zst" if is_zstd else None)
+            is_text = hasattr(file, "peek") and _TEXT_LIKE_BZIP2.match(file.peek(10))
+            unpacked: Any = file if is_text else xopen(file, "rb", threads=0, format="zst" if is_zstd else None)
             buffer = io.BufferedReader(unpacked, _SAMPLE)
             stack.callback(buffer.detach)  # Otherwise the buffer would close standard input.
             start = buffer.peek(_SAMPLE)

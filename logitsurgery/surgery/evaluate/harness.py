@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
@@ -91,7 +92,11 @@ def run_tasks(
     if runner.not_rescued_because:
         raise SurgeryError(f"{checkpoint.name} can't be rescued, because {runner.not_rescued_because}.")
     model = _for_harness(runner, tokenizer, options.batch_size)
-    with _harness_errors(f"run the tasks on {checkpoint.name}"):
+    # The harness would run git in the working folder, for a hash that nothing here reads.
+    with (
+        patch("lm_eval.evaluator.get_git_commit_hash", lambda: None),
+        _harness_errors(f"run the tasks on {checkpoint.name}"),
+    ):
         output = simple_evaluate(
             model=model,
             tasks=list(tasks.by_name.values()),

@@ -10,6 +10,8 @@ import numpy as np
 from logitsurgery.surgery.evaluate.harness import Run
 
 _RESAMPLES = 1000
+_FEWEST_RESAMPLED = 10  # A bootstrap over fewer problems gives no interval to trust.
+_FEWEST_LOST = 5  # The paired interval of a proportion shows a loss only if about so many right answers are lost.
 Samples = list[dict[str, Any]]
 
 
@@ -25,6 +27,8 @@ class Metric:
     difference: float | None  # The candidate's value minus the reference's.
     interval: tuple[float | None, float | None]  # The 95% confidence interval of the difference.
     significant_loss: bool
+    # If the sample could not have shown even a total loss, about so many problems would. Else this is None.
+    problems_needed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,17 +68,31 @@ def compare_metric(
 ) -> Metric:
     """`ours` and `theirs` hold each problem's value, which `aggregate` turns into the metric."""
     before, after = _aggregated(aggregate, ours), _aggregated(aggregate, theirs)
+    needed = None
     is_right_or_wrong = all(np.isscalar(value) and value in (0, 1) for value in (*ours, *theirs))
     if not math.isfinite(before) or not math.isfinite(after):
         low = high = math.nan
     elif is_right_or_wrong and math.isclose(before, float(np.mean(ours))):
         low, high = _paired_proportions(np.array(ours, float), np.array(theirs, float))
+        at_stake = sum(value == higher_is_better for value in ours)
+        needed = _problems_needed(at_stake, len(ours))
     else:
         low, high = _paired_bootstrap(aggregate, ours, theirs)
+        needed = _FEWEST_RESAMPLED if len(ours) < _FEWEST_RESAMPLED else None
     is_worse = high < 0 if higher_is_better else low > 0
     broke = math.isfinite(before) and not math.isfinite(after)
     values = (_finite(before), _finite(after), _finite(after - before))
-    return Metric(name, filter_name, higher_is_better, *values, (_finite(low), _finite(high)), is_worse or broke)
+    return Metric(
+        name, filter_name, higher_is_better, *values, (_finite(low), _finite(high)), is_worse or broke, needed
+    )
+
+
+def _problems_needed(right: int, problems: int) -> int | None:
+    """The original got so many of the problems right. With none, half a problem stands in for its rate."""
+    had = np.arange(problems) < right
+    if _paired_proportions(had.astype(float), np.zeros(problems))[1] < 0:
+        return None
+    return max(problems + 1, math.ceil(_FEWEST_LOST * problems / (right or 0.5)))
 
 
 def _aggregated(aggregate: Callable[[Any], Any], values: Sequence[Any]) -> float:

@@ -99,7 +99,7 @@ def _load(checkpoint: Checkpoint, placement: Placement) -> tuple[Any, set[str]]:
     return model, info["missing_keys"]
 
 
-class _Reached(Exception):
+class _HeadReached(Exception):
     """Stops a forward pass at the head."""
 
 
@@ -154,9 +154,9 @@ class Runner:
 
         def stop(_module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             seen.append(inputs[0][0])
-            raise _Reached
+            raise _HeadReached
 
-        with self._failures(), self.head.module.register_forward_pre_hook(stop, prepend=True), suppress(_Reached):
+        with self._failures(), self.head.module.register_forward_pre_hook(stop, prepend=True), suppress(_HeadReached):
             self.model(**self._inputs(ids))
         if not seen:
             raise CannotRun(f"{self.name} never calls its output head.")

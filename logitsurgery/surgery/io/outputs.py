@@ -1,7 +1,8 @@
 """Which paths a command may write to. Every command asks here before it does any work.
 
-An output never overwrites an input, and never lands in a model's folder or in the Hub cache. A link is followed, so it
-is the place that it leads to that must pass. A stream, such as /dev/stdout or a named pipe, is written into.
+An output never overwrites an input or a model's own file, and never lands in the source model or in the Hub cache. A
+link is followed, so it is the place that it leads to that must pass. A stream, such as /dev/stdout or a named pipe, is
+written into.
 """
 
 import glob
@@ -11,11 +12,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.surgery.options.fields import PathLike
 
-PathLike = str | os.PathLike[str]
 Inputs = Iterable[PathLike | None]
 
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin", "consolidated*", "adapter_model.*", "*.gguf")
+# Engines load files of these names, so a new one would change a checkpoint too.
+_LOADED = (*_WEIGHTS, "*config.json", "tokenizer*", "added_tokens.json", "chat_template*", "vocab.json", "merges.txt")
+_OWN = (*_LOADED, "keepset.json", "trim_map.json", "README*", "LICENSE*", "*.py", "*.model", "rescue.safetensors")
 
 
 def check_output_file(path: PathLike | None, inputs: Inputs, model: PathLike | None = None) -> None:
@@ -40,9 +44,22 @@ def check_output(path: PathLike | None, inputs: Inputs, model: PathLike | None =
     for place in (Path(os.path.realpath(Path(path).parent), Path(path).name), target):
         folder = _model_folder_around(place, model)
         if folder:
-            raise SurgeryError(f"The output {path} lies in the model {folder}, which is never written to. Use -o.")
-        if _in_hub_cache(place):
-            raise SurgeryError(f"The output {path} lies in the Hub cache, which is never written to. Use -o.")
+            raise SurgeryError(
+                f"The output {path} lies in the model {folder}, whose files are never written to. Name another place."
+            )
+        if in_hub_cache(place):
+            raise SurgeryError(
+                f"The output {path} lies in the Hub cache, which is never written to. Name another place."
+            )
+    if not is_stream(path):
+        check_writable(target)
+
+
+def check_writable(path: Path) -> None:
+    """So that a long run does not end by losing its result."""
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise SurgeryError(f"Can't write {path}: {folder} is {'not writable' if folder.is_dir() else 'no folder'}.")
 
 
 def refuse_existing(path: Path) -> None:
@@ -82,18 +99,19 @@ def _would_overwrite(target: Path, read: PathLike) -> bool:
 
 
 def _model_folder_around(place: Path, model: PathLike | None) -> Path | None:
-    """The command's own model, or any other folder with a config and weights."""
+    """The command's source model, or another model that `place` is a file of. Other checkpoints may get new files."""
+    is_models_own = any(map(place.match, _OWN if os.path.lexists(place) else _LOADED))
     named = Path(os.path.realpath(os.path.expanduser(model))) if model is not None else None
     for folder in (place, *place.parents):
         has_config = os.path.isfile(folder / "config.json") or os.path.isfile(folder / "adapter_config.json")
         if folder == named and os.path.isdir(folder):
             return folder
-        if has_config and any(next(folder.glob(pattern), None) for pattern in _WEIGHTS):
+        if is_models_own and has_config and any(next(folder.glob(pattern), None) for pattern in _WEIGHTS):
             return folder
     return None
 
 
-def _in_hub_cache(place: Path) -> bool:
+def in_hub_cache(place: Path) -> bool:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     # A cache may also lie anywhere else, where the names of its folders give it away.

@@ -10,7 +10,8 @@ from markupsafe import Markup, escape
 
 from logitsurgery.surgery.io.paths import without_any_path, without_paths
 from logitsurgery.surgery.io.printable import printable
-from logitsurgery.surgery.io.storage import PathLike, staged_file
+from logitsurgery.surgery.io.storage import staged_file
+from logitsurgery.surgery.options.fields import PathLike
 
 
 def write_page(template: Path, path: Path, private: Iterable[PathLike], **values: Any) -> None:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from logitsurgery.surgery.io.outputs import PathLike
+from logitsurgery.surgery.options.fields import PathLike
 
 
 def relative_to(path: PathLike, folder: PathLike) -> str:
@@ -63,4 +63,14 @@ def new_output(model: str, ending: str) -> str:
 
 def command(*words: object) -> str:
     """A logitsurgery command line that a shell runs as it is."""
-    return shlex.join(["logitsurgery", *(short(str(word)) for word in words)])
+    return " ".join(["logitsurgery", *(_quoted(short(str(word))) for word in words)])
+
+
+def _quoted(word: str) -> str:
+    """A control character can't be printed, so it is written in the $'...' form of bash and zsh."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = (
+        chr(byte) if 32 <= byte < 127 and byte not in b"'\\`" else f"\\x{byte:02x}" for byte in os.fsencode(word)
+    )
+    return f"$'{''.join(escaped)}'"

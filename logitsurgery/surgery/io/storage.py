@@ -14,8 +14,6 @@ from typing import Any
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.io.outputs import descriptor_of, is_stream, refuse_existing
 
-PathLike = str | os.PathLike[str]
-
 
 def read_json(path: Path) -> Any:
     """JSON in any Unicode encoding, with or without a byte-order mark."""

@@ -22,7 +22,6 @@ from logitsurgery.surgery.io.storage import staged_file
 FORMAT_VERSION = 1
 SKETCH = 2048  # This many document hashes are remembered for each source.
 USED, HELD_OUT = 0, 1
-DEFAULT_HOLDOUT = 0.1
 _ARRAYS = ("tokens", "spread", "documents", "sketch")
 
 

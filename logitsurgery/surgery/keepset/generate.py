@@ -57,7 +57,7 @@ def generate_answers(answerer: Answerer, prompts: Corpus, folder: Path, max_toke
         problem = prompts.summaries[source.name].first_problem
         if problem and not path.stat().st_size:
             raise SurgeryError(f"No prompt of {source.name} got an answer. The first: {problem}.")
-    options = ReadOptions(wanted=sample_keys.__contains__)
+    options = ReadOptions(wanted=sample_keys.__contains__, allow_framing=True)  # The model itself wrote these.
     return Corpus(paths, prompts.vocabulary, options=options, names=[source.name for source in prompts.sources])
 
 

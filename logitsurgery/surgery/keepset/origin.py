@@ -22,8 +22,8 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.io.paths import relative_to, resolved_from, shareable
-from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.counts import SKETCH, is_held_out
+from logitsurgery.surgery.options.fields import PathLike
 
 _REREAD = 250_000  # At most this many documents of a source are read again.
 
@@ -146,6 +146,7 @@ def reopen(source: dict[str, Any], vocabulary: Vocabulary, held_out_only: bool =
         fields=source["fields"],
         all_roles=source["all_roles"],
         skip_bad_records=True,
+        allow_framing=True,  # The source was judged when it was counted.
         encoding=source["encoding"],
         wanted=partial(is_held_out, share=source["holdout"]) if held_out_only else None,
     )

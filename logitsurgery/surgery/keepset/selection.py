@@ -75,8 +75,9 @@ class Ranked:
         needed = self.curves.smallest_size(_GATE_COVERAGE, self.pinned)
         return [
             f"K = {size:,} covers {self.curves.at(size).coverage:.1%} of the held-out text, so a head pruned to it is "
-            f"all but bound to fail verify's default gates. They need K = {needed:,} or more. Rescue needs no keepset, "
-            "and a drafter's keepset has no such gates."
+            f"all but bound to fail verify's default gates. Coverage reaches 99% at K = {needed:,}. Only verify can "
+            "tell whether that passes, since the model's own choices differ from the text's, and quantization adds "
+            "a loss of its own. Rescue needs no keepset, and a drafter's keepset has no such gates."
         ]
 
 

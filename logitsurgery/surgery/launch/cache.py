@@ -21,7 +21,7 @@ VARIABLE = "LOGITSURGERY_CACHE"
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "logitsurgery")
-    return Path(os.environ.get(VARIABLE) or default).expanduser().absolute()
+    return Path(os.path.expanduser(os.environ.get(VARIABLE) or default)).absolute()
 
 
 def screens_of(model: Path, cache: Path) -> list[Path]:

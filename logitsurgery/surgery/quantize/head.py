@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from logitsurgery.surgery.checkpoint.saving import Tensors
 from logitsurgery.surgery.checkpoint.schemes import Scheme, compress
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.tensors import Streamed, batches
-from logitsurgery.surgery.checkpoint.writer import Tensors
 from logitsurgery.surgery.io.blocks import RowBuffer
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.quantize.gptq import Calibration, compensate

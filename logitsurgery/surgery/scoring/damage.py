@@ -20,6 +20,14 @@ class MissedToken:
 
 
 @dataclass(frozen=True)
+class Disagreement:
+    """The shares of all positions at which the top token differs, by cause. They add up to 1 - `top1_agreement`."""
+
+    dropped_tokens: float  # The reference's first choice is dropped.
+    changed_logits: float  # It is kept, and quantization or another dtype has put another token first.
+
+
+@dataclass(frozen=True)
 class AtSize:
     size: int
     top1_agreement: float

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 
 from logitsurgery.errors import refuse_any
+from logitsurgery.surgery.options.shared import Gates
 from logitsurgery.surgery.scoring.figures import Figures
 
 
@@ -17,16 +18,9 @@ class Gate:
     source: str | None = None  # A trimmed model is gated on each source, and this is its worst.
 
 
-@dataclass(frozen=True)
-class Limits:
-    min_agreement: float = 0.99
-    max_lost_mass: float = 0.01
-    max_kl: float = 0.02
+@dataclass(frozen=True, kw_only=True)
+class Limits(Gates):
     listed_only: bool = False  # The gates take what the listed tokens show, which is the better bound.
-    max_copy_misses: float | None = None
-    max_added_bits: float = 0.3
-    max_token_growth: float = 0.15
-    max_shattered: float = 0.05
 
     def __post_init__(self) -> None:
         refuse_any(
@@ -48,7 +42,7 @@ class Limits:
     def flags(self) -> list[str]:
         """The flags that ask `verify` for these limits on a checkpoint."""
         flags = []
-        for name in (field.name for field in fields(self) if field.name != "listed_only"):
+        for name in (field.name for field in fields(Gates)):
             if getattr(self, name) != getattr(Limits, name):
                 flags += [f"--{name.replace('_', '-')}", str(getattr(self, name))]
         return flags

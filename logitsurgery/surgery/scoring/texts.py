@@ -11,10 +11,12 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.corpus.corpus import Corpus, Specs, share_windows
+from logitsurgery.surgery.corpus.corpus import Corpus, share_windows
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.keepset.origin import reopen, sources_of
+from logitsurgery.surgery.options.fields import Specs
+from logitsurgery.surgery.options.shared import Prompting
 
 BUILT_IN = "built-in "  # The source name of each built-in prompt starts with this.
 BUILT_IN_FOLDER = Path(__file__).with_name("built_in")
@@ -28,8 +30,8 @@ class TextOptions:
     corpus: Specs = ()
     max_tokens: int | None = None  # This limits the corpus.
     reading: ReadOptions = field(default_factory=ReadOptions)
-    prompts: int = 4
-    new_tokens: int = 32
+    prompts: int = Prompting.prompts
+    new_tokens: int = Prompting.new_tokens
     always_built_in: bool = False  # The built-in prompts are added to a corpus too.
     limits_built_in: bool = False  # `max_tokens` limits them as well, and the corpus comes first.
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.layout import HEAD_NAMES
+from logitsurgery.surgery.checkpoint.saving import Tensors
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
-from logitsurgery.surgery.checkpoint.writer import Tensors
 from logitsurgery.surgery.io.storage import write_json
 from logitsurgery.surgery.trim.ids import IdMap
 from logitsurgery.surgery.trim.side_files import SideFiles, refuse_ids_in_code, trimmed_side_files

@@ -13,9 +13,9 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.layout import EMBEDDING_NAMES, HEAD_NAMES, Layout, check_linear_head, skeleton
 from logitsurgery.surgery.checkpoint.quantization import body_method
+from logitsurgery.surgery.checkpoint.saving import Tensors
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.tensors import Stored, read_header
-from logitsurgery.surgery.checkpoint.writer import Tensors
 from logitsurgery.surgery.trim.ids import IdMap
 
 

@@ -1,12 +1,15 @@
 """What a new checkpoint's model card says about it."""
 
 from logitsurgery import __version__
-from logitsurgery.surgery.checkpoint.card import card_with_section
+from logitsurgery.surgery.checkpoint.card import NOT_VERIFIED, card_with_section
 from logitsurgery.surgery.checkpoint.origin import name_to_credit, revision_of
 from logitsurgery.surgery.checkpoint.trim_map import FILE as TRIM_MAP
-from logitsurgery.surgery.writers.plan import Made, Request, Summary
+from logitsurgery.surgery.writers.plan import BuiltHead, PruneJob, Summary
 
-_PLUGIN = "With `logitsurgery` installed beside the engine, where MODEL is this folder or its Hub id:"
+_PLUGIN = (
+    "Install logitsurgery in the engine's environment, with `pip install --no-deps` and its wheel or its checkout. "
+    "Then, where MODEL is this folder or its Hub id:"
+)
 _SERVE = "```sh\nvllm serve MODEL\npython -m sglang.launch_server --model-path MODEL\n```"
 _NEW_IDS = (
     "**Its token ids differ from the original's.** So drafters, adapters, `logit_bias` tables and stored token ids "
@@ -15,20 +18,21 @@ _NEW_IDS = (
 )
 
 
-def model_card(request: Request, summary: Summary, made: Made, warnings: list[str]) -> bytes:
-    checkpoint = request.checkpoint
+def model_card(job: PruneJob, summary: Summary, built: BuiltHead, warnings: list[str]) -> bytes:
+    checkpoint = job.checkpoint
     name = name_to_credit(checkpoint)
     is_local = name is None or name.startswith("/")
     revision = revision_of(checkpoint)
     model = f"`{name}`" + (f" at revision `{revision}`" if revision else "")
     if is_local:
         model = f"the local model `{name.rpartition('/')[2]}`" if name else "a model that it does not name"
-    done, cost, serving = _describe(summary, made.calibration_tokens)
+    done, cost, serving = _describe(summary, built.calibration_tokens)
     is_trimmed = summary.kind == "trimmed" or TRIM_MAP in checkpoint.files
     paragraphs = [
         "# This model's vocabulary was trimmed" if is_trimmed else "# This model's output head was changed",
         f"logitsurgery {__version__} made this checkpoint from {model}. {done}",
         f"**What it costs.** {cost}",
+        NOT_VERIFIED,
         *([_NEW_IDS] if is_trimmed else []),
         f"**How to serve it.** {serving}",
         *warnings,

@@ -10,10 +10,10 @@ from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.surgery.checkpoint.drafter import HEAD, ROW_TO_TOKEN, TOKEN_MASK, Drafter, drafter_tokens
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite, Tensors
 from logitsurgery.surgery.checkpoint.stored_head import open_rows, refuse_broken_rows, row_numbers
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored, Streamed
-from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors
-from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset
+from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, BuiltHead, Plan, PruneJob, Summary, load_keepset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class DrafterPlan(Plan):
     rows: Sequence[int]  # The row of `weight` for each id of the keepset.
     keepset: Keepset
 
-    def make(self) -> Made:
+    def make(self) -> BuiltHead:
         ids, vocab = torch.tensor(self.keepset.keep_ids), self.summary.full_vocab
         weight = self.weight.rows(self.rows)
         refuse_broken_rows(weight, self.keepset.keep_ids, self.rewrite.checkpoint.name)
@@ -32,22 +32,22 @@ class DrafterPlan(Plan):
             TOKEN_MASK: Streamed.of(torch.zeros(vocab, dtype=torch.bool).index_fill_(0, ids, True)),
         }
         config = {**self.rewrite.checkpoint.config, "draft_vocab_size": len(ids), "tie_word_embeddings": False}
-        return Made(Changes(tensors, config, self.keepset.to_json()))
+        return BuiltHead(Changes(tensors, config, self.keepset.to_json()))
 
 
-def plan_drafter(request: Request, drafter: Drafter) -> DrafterPlan:
-    checkpoint, vocab = request.checkpoint, request.checkpoint.vocab_size
+def plan_drafter(job: PruneJob, drafter: Drafter) -> DrafterPlan:
+    checkpoint, vocab = job.checkpoint, job.checkpoint.vocab_size
     named = f"{checkpoint.name} is a drafter ({drafter.kind})"
     other_head_tensors = [name for name in checkpoint.tensors if name.startswith("lm_head.") and name != HEAD]
     refuse_any(
-        (request.quantizing or request.keep_all, f"{named}, whose head can't be quantized. Leave out --quantize."),
-        (request.fill != "-inf", f"{named}, so the engine chooses the fill. Leave out --fill."),
-        (request.source_keepset, f"{named}, whose d2t says which rows it has. Leave out --source-keepset."),
+        (job.quantizing or job.keep_all, f"{named}, whose head can't be quantized. Leave out --quantize."),
+        (job.fill != "-inf", f"{named}, so the engine chooses the fill. Leave out --fill."),
+        (job.source_keepset, f"{named}, whose d2t says which rows it has. Leave out --source-keepset."),
         (other_head_tensors, f"{named} with a quantized head or a bias. Start from a release with a plain head."),
     )
-    target = _open_target(request, drafter)
+    target = _open_target(job, drafter)
     weight, tokens = _head_to_shorten(checkpoint, drafter, target)
-    keepset, warnings = _load_keepset(request, target)
+    keepset, warnings = _load_keepset(job, target)
     trained = set(tokens)
     ids = tuple(token for token in keepset.keep_ids if token in trained)
     left_out = len(keepset.keep_ids) - len(ids)
@@ -84,15 +84,15 @@ def plan_drafter(request: Request, drafter: Drafter) -> DrafterPlan:
     )
 
 
-def _open_target(request: Request, drafter: Drafter) -> Checkpoint | None:
+def _open_target(job: PruneJob, drafter: Drafter) -> Checkpoint | None:
     """The target is fetched only if it was named, or if its head is needed."""
-    name = request.target or (drafter.target if drafter.head is None else None)
+    name = job.target or (drafter.target if drafter.head is None else None)
     if name is None:
         return None
-    target = open_checkpoint(name, request.checkpoint.trust_remote_code)
-    if target.vocab_size != request.checkpoint.vocab_size:
+    target = open_checkpoint(name, job.checkpoint.trust_remote_code)
+    if target.vocab_size != job.checkpoint.vocab_size:
         raise SurgeryError(
-            f"{request.checkpoint.name} drafts for a vocabulary of {request.checkpoint.vocab_size}, and {target.name} "
+            f"{job.checkpoint.name} drafts for a vocabulary of {job.checkpoint.vocab_size}, and {target.name} "
             f"has {target.vocab_size}. Name its own target with --target."
         )
     return target
@@ -116,11 +116,11 @@ def _head_to_shorten(
     return head.weight, tokens
 
 
-def _load_keepset(request: Request, target: Checkpoint | None) -> tuple[Keepset, list[str]]:
+def _load_keepset(job: PruneJob, target: Checkpoint | None) -> tuple[Keepset, list[str]]:
     """Most drafters come without a tokenizer."""
-    checkpoint = request.checkpoint
+    checkpoint = job.checkpoint
     if target is None and "tokenizer.json" not in checkpoint.files:
-        keepset = read_keepset(request.keepset or DEFAULT_KEEPSET, checkpoint.vocab_size)
+        keepset = read_keepset(job.keepset or DEFAULT_KEEPSET, checkpoint.vocab_size)
         return keepset, ["Only the keepset's size was checked. To check its tokenizer, name the model with --target."]
-    keepset, _, warnings = load_keepset(request.keepset, target or checkpoint, checkpoint.vocab_size)
+    keepset, _, warnings = load_keepset(job.keepset, target or checkpoint, checkpoint.vocab_size)
     return keepset, warnings

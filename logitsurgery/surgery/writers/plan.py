@@ -7,13 +7,12 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
-from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite
-from logitsurgery.surgery.corpus.corpus import Specs
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
-from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.origin import read_for
+from logitsurgery.surgery.options.fields import PathLike, Specs
 
 DEFAULT_KEEPSET = "keepset.json"
 
@@ -29,7 +28,7 @@ class Quantizing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class PruneJob:
     """`prune`'s arguments, once they have been checked against each other."""
 
     checkpoint: Checkpoint
@@ -65,7 +64,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Made:
+class BuiltHead:
     """The new tensors and files, and what was learnt while making them."""
 
     changes: Changes
@@ -83,7 +82,7 @@ class Plan:
     engine_limits: list[str] = field(default_factory=list)  # These hold wherever it is served, so its card has them.
     new_files: list[str] = field(default_factory=list)  # These are written beside the config and the card.
 
-    def make(self) -> Made:
+    def make(self) -> BuiltHead:
         """The slow part, which reads the head's rows. A dry run leaves it out."""
         raise NotImplementedError
 

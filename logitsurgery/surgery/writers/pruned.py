@@ -11,13 +11,14 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.head_use import reads_head_rows
 from logitsurgery.surgery.checkpoint.origin import source_field
 from logitsurgery.surgery.checkpoint.quantization import check_quantizable, with_quantized_head
+from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite, Tensors, patched_config
 from logitsurgery.surgery.checkpoint.schemes import Scheme, choose_scheme
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows, row_numbers
 from logitsurgery.surgery.checkpoint.tensors import DTYPES
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
-from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors, patched_config
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.inference.runner import DTYPES as RUN_DTYPES
 from logitsurgery.surgery.inference.runner import Runner
@@ -26,7 +27,7 @@ from logitsurgery.surgery.keepset.pins import required_tokens
 from logitsurgery.surgery.quantize.calibrate import calibrate
 from logitsurgery.surgery.quantize.gptq import Calibration
 from logitsurgery.surgery.quantize.head import quantize_head
-from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset
+from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, BuiltHead, Plan, PruneJob, Summary, load_keepset
 
 # SGLang's classes for these skip `lm_head.weight` whatever the config says.
 _SGLANG_SKIPS_HEAD = ("gemma", "gemma2", "gemma3", "gemma3n", "cohere", "cohere2", "cohere2_moe", "gpt2", "gpt_bigcode")
@@ -42,7 +43,7 @@ _WHERE_IT_RUNS = {
 
 @dataclass(frozen=True, kw_only=True)
 class PrunedPlan(Plan):
-    request: Request
+    job: PruneJob
     head: StoredHead
     rows: Sequence[int]  # The rows of `head` to keep.
     keepset: Keepset
@@ -50,8 +51,8 @@ class PrunedPlan(Plan):
     scheme: Scheme | None
     corpus: Corpus | None
 
-    def make(self) -> Made:
-        checkpoint, prefix = self.request.checkpoint, self.head.layout.head
+    def make(self) -> BuiltHead:
+        checkpoint, prefix = self.job.checkpoint, self.head.layout.head
         self.head.check_finite(self.rows, self.marker.keep_ids, checkpoint.name)
         config, calibration = self.with_scheme(checkpoint.config), self._calibrate()
         tensors: Tensors = self.head.select(self.rows)
@@ -63,33 +64,38 @@ class PrunedPlan(Plan):
             named, patched_config(config, self.marker, positions if self.scheme else None), self.keepset.to_json()
         )
         if calibration is None or self.corpus is None:
-            return Made(changes)
-        return Made(changes, calibration.positions, self.corpus.warnings())
+            return BuiltHead(changes)
+        return BuiltHead(changes, calibration.positions, self.corpus.warnings())
 
     def with_scheme(self, config: dict[str, Any]) -> dict[str, Any]:
         return with_quantized_head(config, self.scheme, self.head.layout.head) if self.scheme else config
 
     def _calibrate(self) -> Calibration | None:
-        checkpoint, quantizing = self.request.checkpoint, self.request.quantizing
+        checkpoint, quantizing = self.job.checkpoint, self.job.quantizing
         if self.corpus is None or quantizing is None:
             return None
         windows = self.corpus.windows(quantizing.calibration_tokens, min(CONTEXT, checkpoint.context_length))
-        runner = Runner(checkpoint, self.request.placement)
+        runner = Runner(checkpoint, self.job.placement)
         return calibrate(runner, windows, self.marker.keep_ids, self.head.layout.hidden_size)
 
 
-def plan_pruned(request: Request, chosen: tuple[Keepset, Vocabulary] | None = None) -> PrunedPlan:
-    """`chosen` stands in for the keepset that the request names."""
-    checkpoint, quantizing = request.checkpoint, request.quantizing
+def plan_pruned(job: PruneJob, chosen: tuple[Keepset, Vocabulary] | None = None) -> PrunedPlan:
+    """`chosen` stands in for the keepset that the job names."""
+    checkpoint, quantizing = job.checkpoint, job.quantizing
     if quantizing:
         check_quantizable(checkpoint)
-    head, tokens = open_rows(checkpoint, request.source_keepset)
-    keepset, vocabulary, warnings = (*chosen, []) if chosen else _choose_keepset(request, tokens)
+    head, tokens = open_rows(checkpoint, job.source_keepset)
+    keepset, vocabulary, warnings = (*chosen, []) if chosen else _choose_keepset(job, tokens)
     rows = row_numbers(tokens, keepset.keep_ids, checkpoint.name)
     if checkpoint.setting("norm_head") and len(rows) < checkpoint.vocab_size:
         raise SurgeryError(
             f"{checkpoint.name} sets norm_head, so engines normalise its head over all rows, and dropping some would "
             "change the logits of the others. Use --rescue."
+        )
+    if len(rows) < checkpoint.vocab_size and not chosen and reads_head_rows(checkpoint):
+        raise SurgeryError(
+            f"The class of {checkpoint.name} takes rows out of its head by token id, in place of calling the head. "
+            "It needs every row, so it can't be pruned."
         )
     scheme = corpus = None
     if quantizing:
@@ -101,8 +107,8 @@ def plan_pruned(request: Request, chosen: tuple[Keepset, Vocabulary] | None = No
         raise SurgeryError(f"Engines pack zero points 8 rows at a time, and K = {len(rows)}. Use a multiple of 8.")
 
     label = _quantization_label(checkpoint, head, scheme)
-    source = source_field(checkpoint, request.output)
-    marker = Marker(keepset.keep_ids, checkpoint.vocab_size, head.layout.head, request.fill, label, None, source)
+    source = source_field(checkpoint, job.output)
+    marker = Marker(keepset.keep_ids, checkpoint.vocab_size, head.layout.head, job.fill, label, None, source)
     rewrite = Rewrite(checkpoint, set(filter(head.layout.owns, checkpoint.tensors)), adds_tensors=True)
     warnings += _quality_warnings(head, scheme, corpus)
     return PrunedPlan(
@@ -110,7 +116,7 @@ def plan_pruned(request: Request, chosen: tuple[Keepset, Vocabulary] | None = No
         rewrite=rewrite,
         warnings=warnings,
         engine_limits=_engine_warnings(checkpoint, marker, scheme, head.layout.hidden_size),
-        request=request,
+        job=job,
         head=head,
         rows=rows,
         keepset=keepset,
@@ -120,24 +126,24 @@ def plan_pruned(request: Request, chosen: tuple[Keepset, Vocabulary] | None = No
     )
 
 
-def _choose_keepset(request: Request, tokens: Sequence[int]) -> tuple[Keepset, Vocabulary | None, list[str]]:
-    checkpoint = request.checkpoint
-    if request.keep_all:
+def _choose_keepset(job: PruneJob, tokens: Sequence[int]) -> tuple[Keepset, Vocabulary | None, list[str]]:
+    checkpoint = job.checkpoint
+    if job.keep_all:
         keepset = Keepset(tuple(tokens), checkpoint.vocab_size)
         with suppress(SurgeryError):  # Quantizing alone needs no tokenizer.
             vocabulary = load_vocabulary(checkpoint)
             return replace(keepset, fingerprint=vocabulary.fingerprint), vocabulary, []
         return keepset, None, []
-    keepset, found, warnings = load_keepset(request.keepset, checkpoint, checkpoint.vocab_size)
-    if request.size is not None:
-        keepset = resized(keepset, request.size, checkpoint.vocab_size)
+    keepset, found, warnings = load_keepset(job.keepset, checkpoint, checkpoint.vocab_size)
+    if job.size is not None:
+        keepset = resized(keepset, job.size, checkpoint.vocab_size)
     if found is None:
         return keepset, None, warnings
     for reason, required in required_tokens(checkpoint, found).items():
         lost = sorted(required - set(keepset.keep_ids))
         if lost:
             shown = ", ".join(f"{token} {found.text(token)!r}" for token in lost[:3])
-            path = request.keepset or DEFAULT_KEEPSET
+            path = job.keepset or DEFAULT_KEEPSET
             warnings.append(f"{path} drops {len(lost)} {reason} tokens ({shown}), which build-keepset always keeps.")
     return keepset, found, warnings
 

@@ -16,8 +16,8 @@ from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, as_c
 from logitsurgery.surgery.checkpoint.gguf_file import Field, write_gguf
 from logitsurgery.surgery.checkpoint.gguf_model import GgufModel, open_gguf
 from logitsurgery.surgery.checkpoint.origin import home_of, source_field
+from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite, Tensors, patched_config
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
-from logitsurgery.surgery.checkpoint.writer import Changes, Rewrite, Tensors, patched_config
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_file
 from logitsurgery.surgery.keepset.origin import anchored, folder_of, portable
@@ -26,7 +26,7 @@ from logitsurgery.surgery.trim.gguf import trimmed_gguf
 from logitsurgery.surgery.trim.ids import IdMap
 from logitsurgery.surgery.trim.keep import complete_for_trimming, rank_for_trimming
 from logitsurgery.surgery.trim.tokenizer import check_tokenizer
-from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, Made, Plan, Request, Summary, load_keepset
+from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, BuiltHead, Plan, PruneJob, Summary, load_keepset
 from logitsurgery.surgery.writers.pruned import PrunedPlan, plan_pruned
 from logitsurgery.surgery.writers.rescued import RescuedPlan, plan_rescued
 
@@ -41,11 +41,11 @@ class _Cut:
     warnings: list[str]
 
 
-def _cut(request: Request) -> _Cut:
-    checkpoint, path = request.checkpoint, request.keepset or DEFAULT_KEEPSET
+def _cut(job: PruneJob) -> _Cut:
+    checkpoint, path = job.checkpoint, job.keepset or DEFAULT_KEEPSET
     vocabulary, vocab = load_vocabulary(checkpoint), checkpoint.vocab_size
-    keepset, _, warnings = load_keepset(request.keepset, checkpoint, vocab, vocabulary)
-    if request.size is None:
+    keepset, _, warnings = load_keepset(job.keepset, checkpoint, vocab, vocabulary)
+    if job.size is None:
         kept = complete_for_trimming(checkpoint, vocabulary, keepset.keep_ids)
         if extra := len(set(kept) - set(keepset.keep_ids)):
             warnings.append(
@@ -54,12 +54,12 @@ def _cut(request: Request) -> _Cut:
             )
     else:
         ranking, least = rank_for_trimming(checkpoint, vocabulary, keepset)
-        if not least <= request.size <= len(ranking):
-            raise SurgeryError(f"--size {request.size} must lie between {least} and {len(ranking)} for this keepset.")
-        kept = ranking[: request.size]
+        if not least <= job.size <= len(ranking):
+            raise SurgeryError(f"--size {job.size} must lie between {least} and {len(ranking)} for this keepset.")
+        kept = ranking[: job.size]
     if len(kept) == vocab:
         raise SurgeryError(f"{path} keeps all {vocab:,} tokens, so there is nothing to trim.")
-    ids, home = IdMap(sorted(kept), vocab), home_of(checkpoint, request.output)
+    ids, home = IdMap(sorted(kept), vocab), home_of(checkpoint, job.output)
     corpora = portable(anchored(keepset.origin, folder_of(path)), home).get("sources", [])
     stored = trim_map.TrimMap(list(ids.kept), vocab, vocabulary.fingerprint, source_field(checkpoint, home), corpora)
     return _Cut(vocabulary, ids, stored, warnings)
@@ -71,28 +71,28 @@ class TrimmedPlan(Plan):
     of_head: PrunedPlan | RescuedPlan | None  # This quantizes or rescues the trimmed head as well.
     fingerprint: str  # This identifies the new tokenizer.
 
-    def make(self) -> Made:
+    def make(self) -> BuiltHead:
         if self.of_head is None:
-            return Made(self.changes)
-        made, kept = self.of_head.make(), self.summary.kept
+            return BuiltHead(self.changes)
+        built, kept = self.of_head.make(), self.summary.kept
         marker: Marker = replace(self.of_head.marker, full_vocab=kept)
         config, keepset = self.changes.config, None
         if isinstance(self.of_head, PrunedPlan):
             marker = replace(marker, keep_ids=tuple(range(kept)))
             config = self.of_head.with_scheme(config)
             keepset = Keepset(marker.keep_ids, kept, self.fingerprint).to_json()
-        config = patched_config(config, marker, made.calibration_tokens if keepset else None)
-        tensors = {**self.changes.tensors, **made.changes.tensors}
-        return replace(made, changes=replace(self.changes, tensors=tensors, config=config, keepset=keepset))
+        config = patched_config(config, marker, built.calibration_tokens if keepset else None)
+        tensors = {**self.changes.tensors, **built.changes.tensors}
+        return replace(built, changes=replace(self.changes, tensors=tensors, config=config, keepset=keepset))
 
 
-def plan_trimmed(request: Request, rescue: bool) -> TrimmedPlan:
-    checkpoint = request.checkpoint
+def plan_trimmed(job: PruneJob, rescue: bool) -> TrimmedPlan:
+    checkpoint = job.checkpoint
     if checkpoint.marker:
         raise SurgeryError(f"The head of {checkpoint.name} was already changed. Trim the original model instead.")
-    cut = _cut(request)
+    cut = _cut(job)
     folder = trim_folder(checkpoint, cut.vocabulary, cut.ids)
-    side_files, tensors, of_head = folder.side_files, folder.tensors, _plan_head(request, rescue, cut)
+    side_files, tensors, of_head = folder.side_files, folder.tensors, _plan_head(job, rescue, cut)
     if isinstance(of_head, PrunedPlan):
         tensors = {name: tensor for name, tensor in tensors.items() if name not in of_head.rewrite.removed}
     files = {**side_files.rewritten, trim_map.FILE: json.dumps(cut.trim_map.to_json()).encode()}
@@ -111,11 +111,11 @@ def plan_trimmed(request: Request, rescue: bool) -> TrimmedPlan:
     )
 
 
-def _plan_head(request: Request, rescue: bool, cut: _Cut) -> PrunedPlan | RescuedPlan | None:
+def _plan_head(job: PruneJob, rescue: bool, cut: _Cut) -> PrunedPlan | RescuedPlan | None:
     if rescue:
-        return plan_rescued(replace(request, keepset=None))
-    if request.quantizing:
-        return plan_pruned(request, (Keepset(tuple(cut.ids.kept), cut.ids.vocab), cut.vocabulary))
+        return plan_rescued(replace(job, keepset=None))
+    if job.quantizing:
+        return plan_pruned(job, (Keepset(tuple(cut.ids.kept), cut.ids.vocab), cut.vocabulary))
     return None
 
 
@@ -163,11 +163,11 @@ class GgufPlan:
             check_tokenizer(self.cut.vocabulary, load_vocabulary(as_checkpoint(open_gguf(partial))), self.cut.ids)
 
 
-def plan_trimmed_gguf(request: Request, checkpoint: GgufCheckpoint) -> GgufPlan:
+def plan_trimmed_gguf(job: PruneJob, checkpoint: GgufCheckpoint) -> GgufPlan:
     source = checkpoint.gguf
     if source.head is None:
         raise SurgeryError(f"{checkpoint.name} has a vocabulary, but no embedding.")
-    cut = _cut(request)
+    cut = _cut(job)
     model = trimmed_gguf(source, cut.vocabulary, cut.ids)
     model.fields[trim_map.FIELD] = Field(
         GGUFValueType.STRING, json.dumps(cut.trim_map.to_json(), separators=(",", ":"))

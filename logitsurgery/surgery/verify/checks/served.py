@@ -13,7 +13,6 @@ from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.apis import DROPPED
 from logitsurgery.surgery.inference.server import Server
 
-TOP = 20  # vLLM gives at most this many logprobs by default.
 _PROBE = 48  # A probe asks about this many kept tokens, and as many dropped ones.
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from logitsurgery.surgery.io.pages import write_page
-from logitsurgery.surgery.io.storage import PathLike
+from logitsurgery.surgery.options.fields import PathLike
 from logitsurgery.surgery.scoring import display
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 

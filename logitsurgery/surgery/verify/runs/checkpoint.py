@@ -11,32 +11,32 @@ from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.rescue import rescue_settings
 from logitsurgery.surgery.inference.runner import CannotRun
 from logitsurgery.surgery.scoring.reference import Reference
+from logitsurgery.surgery.verify.candidate import from_checkpoint, kind_of
 from logitsurgery.surgery.verify.checks import files, structure
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.runs.describe import bare_setup, describe
-from logitsurgery.surgery.verify.runs.request import (
-    Request,
+from logitsurgery.surgery.verify.runs.job import (
+    VerifyJob,
     check_same_tokenizer,
     checked_model,
     name_of,
     open_reference,
     score_reference,
 )
-from logitsurgery.surgery.verify.subject import from_checkpoint, kind_of
 from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict, unscored
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 
-def verify_checkpoint(request: Request, checkpoint: Checkpoint, rescue: bool, exact_top: int | None) -> VerifyResult:
+def verify_checkpoint(job: VerifyJob, checkpoint: Checkpoint, rescue: bool, exact_top: int | None) -> VerifyResult:
     findings, settings = Findings(warnings=checkpoint.warnings), rescue_settings(checkpoint, rescue, exact_top)
-    bare = bare_setup(request, checkpoint.name, kind_of(checkpoint))
+    bare = bare_setup(job, checkpoint.name, kind_of(checkpoint))
     try:
         head = structure.open_sound_head(checkpoint)
     except NewerFormat:
         raise
     except SurgeryError as error:
-        return unscored(bare, request.limits, findings + Findings.of_problem("structure", str(error)))
-    original = _original(request, checkpoint, head, rescue)
+        return unscored(bare, job.limits, findings + Findings.of_problem("structure", str(error)))
+    original = _original(job, checkpoint, head, rescue)
     vocabulary = load_vocabulary(checkpoint)
     check_same_tokenizer(original, vocabulary, checkpoint.name)
     stop_ids = _stop_ids(checkpoint, original, vocabulary)
@@ -44,35 +44,35 @@ def verify_checkpoint(request: Request, checkpoint: Checkpoint, rescue: bool, ex
     of_files = _check_files(checkpoint, head, original)
     findings += of_tokens + of_files.findings
 
-    reference = score_reference(request, original, vocabulary, keepset, stop_ids, CONTEXT)
+    reference = score_reference(job, original, vocabulary, keepset, stop_ids, CONTEXT)
     try:
-        subject = from_checkpoint(checkpoint, reference, of_files.same_body, stop_ids, request.placement, settings)
+        candidate = from_checkpoint(checkpoint, reference, of_files.same_body, stop_ids, job.placement, settings)
         case = Case(
-            setup=describe(request, checkpoint.name, subject, original, checkpoint, str(checkpoint.folder)),
+            setup=describe(job, checkpoint.name, candidate, original, checkpoint, str(checkpoint.folder)),
             reference=reference,
-            subject=subject,
+            candidate=candidate,
             keepset=keepset,
             vocabulary=vocabulary,
             findings=findings,
-            limits=request.limits,
-            device=request.placement.device,
+            limits=job.limits,
+            device=job.placement.device,
         )
         return reach_verdict(case)
     except CannotRun as error:
         if not findings.problems:
             raise
-        bare = replace(bare, reference=name_of(request, original))
-        return unscored(bare, request.limits, findings + Findings.of_problem("structure", str(error)))
+        bare = replace(bare, reference=name_of(job, original))
+        return unscored(bare, job.limits, findings + Findings.of_problem("structure", str(error)))
 
 
-def _original(request: Request, checkpoint: Checkpoint, head: StoredHead, rescue: bool) -> Checkpoint | Reference:
+def _original(job: VerifyJob, checkpoint: Checkpoint, head: StoredHead, rescue: bool) -> Checkpoint | Reference:
     if rescue and head.label:
         raise SurgeryError(
             f"The head of {checkpoint.name} is already quantized ({head.label}), so it can't be rescued."
         )
-    if rescue and request.reference is None and checkpoint.marker is None:
-        return checked_model(request, checkpoint)
-    return open_reference(request, checkpoint)
+    if rescue and job.reference is None and checkpoint.marker is None:
+        return checked_model(job, checkpoint)
+    return open_reference(job, checkpoint)
 
 
 def _stop_ids(checkpoint: Checkpoint, original: Checkpoint | Reference, vocabulary: Vocabulary) -> list[int]:

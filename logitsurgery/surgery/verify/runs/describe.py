@@ -7,35 +7,35 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.marker import KEY
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.origin import original_name, revision_of
+from logitsurgery.surgery.checkpoint.saving import CALIBRATION_KEY
 from logitsurgery.surgery.checkpoint.step_cost import StepCost
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head
-from logitsurgery.surgery.checkpoint.writer import CALIBRATION_KEY
 from logitsurgery.surgery.scoring.reference import Reference
 from logitsurgery.surgery.scoring.scores import FullLogits
 from logitsurgery.surgery.scoring.tested import Tested, today
-from logitsurgery.surgery.verify.runs.request import Request, name_of
-from logitsurgery.surgery.verify.subject import Subject
+from logitsurgery.surgery.verify.candidate import Candidate
+from logitsurgery.surgery.verify.runs.job import VerifyJob, name_of
 from logitsurgery.surgery.verify.verdict.setup import Setup
 
 
-def bare_setup(request: Request, candidate: str, kind: str) -> Setup:
+def bare_setup(job: VerifyJob, candidate: str, kind: str) -> Setup:
     """For a candidate that is not scored."""
-    return Setup(candidate=candidate, reference=request.reference or "", tested=Tested(kind=kind, date=today()))
+    return Setup(candidate=candidate, reference=job.reference or "", tested=Tested(kind=kind, date=today()))
 
 
 def describe(
-    request: Request,
-    candidate: str,
-    subject: Subject,
+    job: VerifyJob,
+    name: str,
+    candidate: Candidate,
     original: Checkpoint | Reference,
     checkpoint: Checkpoint | None,
     keepset: str | None,
 ) -> Setup:
     """`checkpoint` is the candidate's folder, if that is known, and `keepset` is where its keepset was read from."""
-    dtype = subject.scores.hidden.dtype if isinstance(subject.scores, FullLogits) else None
+    dtype = candidate.scores.hidden.dtype if isinstance(candidate.scores, FullLogits) else None
     tested = Tested(
-        kind=subject.kind,
-        rows=None if subject.reachable is None else len(subject.reachable),
+        kind=candidate.kind,
+        rows=None if candidate.reachable is None else len(candidate.reachable),
         full_vocab=original.vocab_size if isinstance(original, Checkpoint) else original.full_vocab,
         dtype=None if dtype is None else str(dtype).removeprefix("torch."),
         revision=original.revision if isinstance(original, Checkpoint) else None,
@@ -46,13 +46,13 @@ def describe(
     if checkpoint and head:
         tested = _with_head(tested, checkpoint, head, cost)
     return Setup(
-        candidate=candidate,
-        reference=name_of(request, original),
+        candidate=name,
+        reference=name_of(job, original),
         tested=tested,
         original=_model_to_prune(model, checkpoint),
-        keepset=keepset if isinstance(subject.reachable, tuple) else None,
+        keepset=keepset if isinstance(candidate.reachable, tuple) else None,
         cost=cost,
-        prune_flags=("--trust-remote-code",) if request.trust_remote_code else (),
+        prune_flags=("--trust-remote-code",) if job.trust_remote_code else (),
         fill=checkpoint.marker.fill if checkpoint and checkpoint.marker else "-inf",
     )
 

@@ -10,7 +10,7 @@ from logitsurgery.surgery.checkpoint.stored_head import open_rows
 from logitsurgery.surgery.checkpoint.tensors import Stored, batches
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.runs.describe import bare_setup
-from logitsurgery.surgery.verify.runs.request import Request
+from logitsurgery.surgery.verify.runs.job import VerifyJob
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 _NO_GATES = (
@@ -19,8 +19,8 @@ _NO_GATES = (
 )
 
 
-def verify_drafter(request: Request, checkpoint: Checkpoint, drafter: Drafter) -> VerifyResult:
-    if request.limits.max_copy_misses is not None:
+def verify_drafter(job: VerifyJob, checkpoint: Checkpoint, drafter: Drafter) -> VerifyResult:
+    if job.limits.max_copy_misses is not None:
         raise SurgeryError(f"{checkpoint.name} is a drafter, which writes no answers. Leave out --max-copy-misses.")
     rows = None
     try:
@@ -28,10 +28,10 @@ def verify_drafter(request: Request, checkpoint: Checkpoint, drafter: Drafter) -
     except SurgeryError as error:
         findings = Findings.of_problem("structure", str(error))
     else:
-        rows, findings = len(tokens), _check_rows(request, drafter, tokens)
-    if request.text.corpus:
+        rows, findings = len(tokens), _check_rows(job, drafter, tokens)
+    if job.text.corpus:
         findings += Findings(warnings=["The corpus was not used, because a drafter is not run."])
-    setup = bare_setup(request, checkpoint.name, "drafter")
+    setup = bare_setup(job, checkpoint.name, "drafter")
     return VerifyResult(
         passed=not findings.problems,
         candidate=setup.candidate,
@@ -45,14 +45,14 @@ def verify_drafter(request: Request, checkpoint: Checkpoint, drafter: Drafter) -
     )
 
 
-def _check_rows(request: Request, drafter: Drafter, tokens: Sequence[int]) -> Findings:
+def _check_rows(job: VerifyJob, drafter: Drafter, tokens: Sequence[int]) -> Findings:
     if drafter.head is None:
         return Findings(warnings=["This drafter uses its target's head, so it has no rows to compare."])
-    if request.reference is None:
+    if job.reference is None:
         return Findings(
             warnings=["The head's rows were not compared. Name the model that they came from: --reference."]
         )
-    reference = request.open(request.reference).with_weights()
+    reference = job.open(job.reference).with_weights()
     weight, reference_tokens = _rows_of(reference)
     row_of = {token: row for row, token in enumerate(reference_tokens)}
     for rows in batches(range(len(tokens)), weight.row_bytes):

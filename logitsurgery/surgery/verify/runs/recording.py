@@ -11,6 +11,7 @@ from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.blocks import RowBuffer
+from logitsurgery.surgery.options.measuring import VerifyOptions
 from logitsurgery.surgery.scoring.reference import Reference, from_model, from_server
 from logitsurgery.surgery.scoring.scores import DRAWS, TOP, FullLogits, TopLogprobs, chunks
 from logitsurgery.surgery.scoring.texts import Text, TextOptions, choose_text
@@ -48,7 +49,7 @@ def record_server(
     stop_ids = sorted(stop_tokens(checkpoint, vocabulary))
     served.check_tokenizer(server, vocabulary, checkpoint.name)
     is_pruned = bool(served.probe_tokens(server, vocabulary, None, stop_ids).dropped)
-    reference = from_server(server, checkpoint, vocabulary.fingerprint, text, stop_ids, top or served.TOP)
+    reference = from_server(server, checkpoint, vocabulary.fingerprint, text, stop_ids, top or VerifyOptions.top)
     return reference, [_ALREADY_PRUNED] if is_pruned else []
 
 

@@ -14,11 +14,11 @@ from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import announce
 from logitsurgery.surgery.keepset.origin import read_with_sources
 from logitsurgery.surgery.scoring.reference import Reference
+from logitsurgery.surgery.verify.candidate import ServerQuery, from_server
 from logitsurgery.surgery.verify.checks import served
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.runs.describe import bare_setup, describe
-from logitsurgery.surgery.verify.runs.request import Request, check_same_tokenizer, open_reference, score_reference
-from logitsurgery.surgery.verify.subject import Asking, from_server
+from logitsurgery.surgery.verify.runs.job import VerifyJob, check_same_tokenizer, open_reference, score_reference
 from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict, unscored
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
@@ -32,46 +32,46 @@ class ServerOptions:
     rescue: bool  # The server must prove that its head is rescued.
 
 
-def verify_server(request: Request, server: Server, options: ServerOptions) -> VerifyResult:
+def verify_server(job: VerifyJob, server: Server, options: ServerOptions) -> VerifyResult:
     head = server.head()
     if options.rescue and head.kind != "rescue":
         return replace(
-            unscored(bare_setup(request, server.url, "server"), request.limits, _not_rescued(head)), served_head=head
+            unscored(bare_setup(job, server.url, "server"), job.limits, _not_rescued(head)), served_head=head
         )
-    request, options = _with_served_model(request, server, options)
+    job, options = _with_served_model(job, server, options)
     checkpoint = None
     if options.keepset is not None and (
         Path(options.keepset, "config.json").exists() or options.keepset == server.root
     ):
-        checkpoint = request.open(options.keepset)
-    original = open_reference(request, checkpoint)
-    model = _model_with_tokenizer(request, server, options.tokenizer, original, checkpoint)
+        checkpoint = job.open(options.keepset)
+    original = open_reference(job, checkpoint)
+    model = _model_with_tokenizer(job, server, options.tokenizer, original, checkpoint)
     vocabulary = load_vocabulary(model)
     check_same_tokenizer(original, vocabulary, model.name)
     served.check_tokenizer(server, vocabulary, model.name)
     stop_ids = sorted(stop_tokens(model, vocabulary))
     keepset = _served_keepset(str(checkpoint.folder) if checkpoint else options.keepset, checkpoint, vocabulary)
-    asking = Asking(options.top, _needs_decode_steps(checkpoint, options.decode_steps) or head.kind == "rescue")
-    if not request.limits.listed_only and not math.isinf(request.limits.max_kl):
+    query = ServerQuery(options.top, _needs_decode_steps(checkpoint, options.decode_steps) or head.kind == "rescue")
+    if not job.limits.listed_only and not math.isinf(job.limits.max_kl):
         announce(NEEDS_LISTED_ONLY)
 
     # The built-in prompts show what a head that drops tokens can't copy. Any other has no need of them.
-    drops_tokens = keepset is not None and not asking.decode_steps
-    checks_copies = drops_tokens or head.kind == "pruned" or request.limits.max_copy_misses is not None
-    request = replace(request, text=replace(request.text, limits_built_in=not checks_copies))
-    reference = score_reference(request, original, vocabulary, keepset, stop_ids, served.window_length(server))
-    subject = from_server(server, reference, vocabulary, keepset, stop_ids, asking)
+    drops_tokens = keepset is not None and not query.decode_steps
+    checks_copies = drops_tokens or head.kind == "pruned" or job.limits.max_copy_misses is not None
+    job = replace(job, text=replace(job.text, limits_built_in=not checks_copies))
+    reference = score_reference(job, original, vocabulary, keepset, stop_ids, served.window_length(server))
+    candidate = from_server(server, reference, vocabulary, keepset, stop_ids, query)
     scored = server.head().since(head)
     warnings = original.warnings if isinstance(original, Checkpoint) else []
     case = Case(
-        setup=describe(request, server.url, subject, original, checkpoint, options.keepset),
+        setup=describe(job, server.url, candidate, original, checkpoint, options.keepset),
         reference=reference,
-        subject=subject,
+        candidate=candidate,
         keepset=keepset,
         vocabulary=vocabulary,
         findings=Findings(warnings=warnings) + _check_steps(scored),
-        limits=request.limits,
-        device=request.placement.device,
+        limits=job.limits,
+        device=job.placement.device,
     )
     return replace(reach_verdict(case), served_head=scored)
 
@@ -96,37 +96,37 @@ def _check_steps(head: ServedHead) -> Findings:
     return Findings()
 
 
-def _with_served_model(request: Request, server: Server, options: ServerOptions) -> tuple[Request, ServerOptions]:
+def _with_served_model(job: VerifyJob, server: Server, options: ServerOptions) -> tuple[VerifyJob, ServerOptions]:
     """With no reference and no checkpoint named, the name of the model that the server has loaded supplies them."""
-    if request.reference or (options.keepset and Path(options.keepset, "config.json").exists()):
-        return request, options
+    if job.reference or (options.keepset and Path(options.keepset, "config.json").exists()):
+        return job, options
     try:
-        model = request.open(server.root)
+        model = job.open(server.root)
     except SurgeryError as error:
         raise SurgeryError(
             f"The model that {server.url} serves is not at hand. Name the original with --reference. {error}"
         ) from error
     if model.marker and not options.keepset:
-        return request, replace(options, keepset=server.root)
-    return replace(request, reference=original_name(model) if model.marker else server.root), options
+        return job, replace(options, keepset=server.root)
+    return replace(job, reference=original_name(model) if model.marker else server.root), options
 
 
 def _model_with_tokenizer(
-    request: Request,
+    job: VerifyJob,
     server: Server,
     named: str | None,
     original: Checkpoint | Reference,
     checkpoint: Checkpoint | None,
 ) -> Checkpoint:
     if named is not None:
-        return request.open(named)
+        return job.open(named)
     if isinstance(original, Checkpoint):
         return original
     if checkpoint:
         return checkpoint
     if Path(original.model).is_dir():
-        return request.open(original.model)
-    return served.served_checkpoint(server, request.trust_remote_code)
+        return job.open(original.model)
+    return served.served_checkpoint(server, job.trust_remote_code)
 
 
 def _served_keepset(path: str | None, checkpoint: Checkpoint | None, vocabulary: Vocabulary) -> Keepset | None:

@@ -28,7 +28,7 @@ from logitsurgery.surgery.trim.tokenizer import tokenizer_fault
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.checks.served import check_tokenizer
 from logitsurgery.surgery.verify.checks.trimmed import check_trimmed
-from logitsurgery.surgery.verify.runs.request import Request
+from logitsurgery.surgery.verify.runs.job import VerifyJob
 from logitsurgery.surgery.verify.verdict.cautions import overlap_warnings
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 from logitsurgery.surgery.verify.verdict.setup import Setup
@@ -52,85 +52,85 @@ class _Side:
         served = self.server.context - 2 if self.server and self.server.context else LONGEST_WINDOW
         return min(self.model.context_length, served, LONGEST_WINDOW)
 
-    def scorer(self, request: Request) -> Scorer:
+    def scorer(self, job: VerifyJob) -> Scorer:
         stop_ids = sorted(stop_tokens(self.model, self.vocabulary))
         if self.server:
             return served_scorer(self.server, stop_ids)
         gc.collect()  # The other model is freed before this one is loaded.
-        return local_scorer(Runner(self.model, request.placement), stop_ids, self.vocabulary.size)
+        return local_scorer(Runner(self.model, job.placement), stop_ids, self.vocabulary.size)
 
 
-def compares_with_untrimmed(request: Request, model: Checkpoint, is_rescued_now: bool) -> bool:
+def compares_with_untrimmed(job: VerifyJob, model: Checkpoint, is_rescued_now: bool) -> bool:
     """A trimmed model is also verified as any other is: for what rescue or quantization then does to its head."""
     trim_map = read_trim_map(model)
-    if trim_map is None or (is_rescued_now and request.reference is None):
+    if trim_map is None or (is_rescued_now and job.reference is None):
         return False
-    if request.reference is None:
+    if job.reference is None:
         return original_name(model) == name_in(trim_map.source, home_of(model))
-    if is_url(request.reference) or isinstance(model, GgufCheckpoint):
+    if is_url(job.reference) or isinstance(model, GgufCheckpoint):
         return True
-    is_recording = request.reference.endswith(".safetensors")
-    return not is_recording and open_model(request.reference, request.trust_remote_code).vocab_size != model.vocab_size
+    is_recording = job.reference.endswith(".safetensors")
+    return not is_recording and open_model(job.reference, job.trust_remote_code).vocab_size != model.vocab_size
 
 
-def verify_trimmed(request: Request, model: Checkpoint, server: Server | None) -> VerifyResult:
+def verify_trimmed(job: VerifyJob, model: Checkpoint, server: Server | None) -> VerifyResult:
     trim_map = read_trim_map(model)
     assert trim_map is not None
-    ids, source = IdMap(trim_map.source_ids, trim_map.source_vocab), _open_source(request, model, trim_map)
-    reference = _Side(source, load_vocabulary(source), _reference_server(request))
+    ids, source = IdMap(trim_map.source_ids, trim_map.source_vocab), _open_source(job, model, trim_map)
+    reference = _Side(source, load_vocabulary(source), _reference_server(job))
     candidate = _Side(model, load_vocabulary(model), server)
     if (reference.vocabulary.size, reference.vocabulary.fingerprint) != (ids.vocab, trim_map.source_fingerprint):
         raise SurgeryError(f"{model.name} was trimmed from a model with another tokenizer than {source.name}.")
     keepset = Keepset(tuple(ids.kept), ids.vocab, origin=anchored({"sources": trim_map.corpora}, home_of(model)))
     inputs = [source.folder, model.folder, *(corpus.get("location") for corpus in sources_of(keepset))]
-    for output in request.outputs:
+    for output in job.outputs:
         check_output_file(output, inputs, source.folder)
     for side in (reference, candidate):
         if side.server:
             check_tokenizer(side.server, side.vocabulary, side.model.name)
 
-    setup = _describe(request, candidate, reference, ids)
+    setup = _describe(job, candidate, reference, ids)
     findings, can_run = _check(candidate, reference, ids)
     if not can_run:
-        return judge_trimmed(setup, request.limits, findings, None)
+        return judge_trimmed(setup, job.limits, findings, None)
     context = min(reference.context, candidate.context)
-    options = replace(request.text, always_built_in=True)
+    options = replace(job.text, always_built_in=True)
     text = choose_text(options, source, reference.vocabulary, min(CONTEXT, context), keepset)
     findings += Findings(warnings=[*text.warnings, *overlap_warnings(keepset, text, reference.vocabulary)])
     try:
-        scorer = reference.scorer(request)
+        scorer = reference.scorer(job)
         predictions = scorer.run(text.windows, "Running the reference")
         answers = source_answers(scorer, reference.vocabulary, context)
         del scorer
         quality = score_trimmed(
             Baseline(text, reference.vocabulary, predictions, answers, context),
-            in_old_ids(candidate.scorer(request), ids),
+            in_old_ids(candidate.scorer(job), ids),
             candidate.vocabulary.backend,
             ids,
             "Running the candidate",
         )
     except CannotRun as error:
         if findings.problems:
-            return judge_trimmed(setup, request.limits, findings, None)
+            return judge_trimmed(setup, job.limits, findings, None)
         raise SurgeryError(f"{error}\n{_through_servers(model, source)}") from error
-    return judge_trimmed(setup, request.limits, findings, quality)
+    return judge_trimmed(setup, job.limits, findings, quality)
 
 
-def _open_source(request: Request, model: Checkpoint, trim_map: TrimMap) -> Checkpoint:
+def _open_source(job: VerifyJob, model: Checkpoint, trim_map: TrimMap) -> Checkpoint:
     """A server stands in only for its weights. Its files give the tokenizer, and are what the model is checked with."""
     name, revision = name_in(trim_map.source, home_of(model)), trim_map.source.get("revision")
-    if request.reference and not is_url(request.reference):
-        name, revision = request.reference, None
+    if job.reference and not is_url(job.reference):
+        name, revision = job.reference, None
     try:
-        return open_model(name or "", request.trust_remote_code, revision).with_weights()
+        return open_model(name or "", job.trust_remote_code, revision).with_weights()
     except SurgeryError as error:
         raise SurgeryError(
             f"The model that {model.name} was trimmed from is not at hand. Name it with --reference. {error}"
         ) from error
 
 
-def _reference_server(request: Request) -> Server | None:
-    return Server(request.reference) if request.reference and is_url(request.reference) else None
+def _reference_server(job: VerifyJob) -> Server | None:
+    return Server(job.reference) if job.reference and is_url(job.reference) else None
 
 
 def _check(candidate: _Side, reference: _Side, ids: IdMap) -> tuple[Findings, bool]:
@@ -149,8 +149,8 @@ def _check(candidate: _Side, reference: _Side, ids: IdMap) -> tuple[Findings, bo
     return findings, True
 
 
-def _describe(request: Request, candidate: _Side, reference: _Side, ids: IdMap) -> Setup:
-    marker, dtype = candidate.model.marker, str(request.placement.dtype).removeprefix("torch.")
+def _describe(job: VerifyJob, candidate: _Side, reference: _Side, ids: IdMap) -> Setup:
+    marker, dtype = candidate.model.marker, str(job.placement.dtype).removeprefix("torch.")
     tested = Tested(
         kind="trimmed",
         rows=len(ids.kept),
@@ -172,10 +172,10 @@ def _through_servers(model: Checkpoint, source: Checkpoint) -> str:
     )
 
 
-def served_trimmed_model(request: Request, server: Server, named: str | None) -> Checkpoint | None:
+def served_trimmed_model(job: VerifyJob, server: Server, named: str | None) -> Checkpoint | None:
     """The folder or the file that the server has loaded, if it is here and was trimmed."""
-    path = Path(named or server.root).expanduser()
+    path = Path(os.path.expanduser(named or server.root))
     if not (os.path.isfile(path / "config.json") or (path.suffix.lower() == ".gguf" and path.is_file())):
         return None
-    model = open_model(path, request.trust_remote_code)
+    model = open_model(path, job.trust_remote_code)
     return model if read_trim_map(model) else None

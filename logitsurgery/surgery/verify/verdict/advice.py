@@ -5,7 +5,7 @@ from collections import Counter
 
 from logitsurgery.surgery.checkpoint.schemes import GROUP_SIZES, SCHEMES
 from logitsurgery.surgery.io.paths import command, new_output
-from logitsurgery.surgery.scoring.damage import AtSize, Damage, MissedToken
+from logitsurgery.surgery.scoring.damage import AtSize, Damage, Disagreement, MissedToken
 from logitsurgery.surgery.scoring.figures import Figures
 from logitsurgery.surgery.scoring.gates import Gate
 from logitsurgery.surgery.verify.verdict.setup import Setup
@@ -14,22 +14,37 @@ from logitsurgery.surgery.verify.verdict.setup import Setup
 _SCRIPT_OF = {"CJK": "Han", "IDEOGRAPHIC": "Han", "FULLWIDTH": "Latin"}
 
 
-def advise(figures: Figures, gates: list[Gate], setup: Setup, damage: Damage | None, misses_copies: bool) -> list[str]:
+def advise(
+    figures: Figures,
+    gates: list[Gate],
+    setup: Setup,
+    damage: Damage | None,
+    causes: Disagreement | None,
+    misses_copies: bool,
+) -> list[str]:
+    """A command is printed only if its result is known to pass on the text that was scored."""
     unsure = [gate.figure for gate in gates if not gate.passed and _only_unsure(figures, gate)]
     failed = {gate.figure: gate for gate in gates if not gate.passed and gate.figure not in unsure}
-    advice = []
-    is_lossy = setup.keepset is not None or setup.tested.quantization is not None
-    if is_lossy and (failed or misses_copies):
+    advice, quantization = [], setup.tested.quantization
+    if (setup.keepset is not None or quantization) and (failed or misses_copies):
         advice.append(_rescue_advice(setup))
     advice += [_bounds_advice(figures, name) for name in unsure]
+    if not failed:
+        return advice
 
-    misses = sum(token.top1_misses for token in damage.missed_tokens) / figures.positions if damage else 0
-    if damage and damage.missed_tokens and ("lost_mass" in failed or ("top1_agreement" in failed and misses)):
-        advice += _pruning_advice(figures, damage.missed_tokens, misses)
-    if damage and damage.passing and failed.keys() & {"lost_mass", "top1_agreement", "copy_miss_rate"}:
-        advice.append(_size_advice(damage.passing, setup))
-
+    misses = causes.dropped_tokens if causes else 0
+    if quantization and damage and causes:
+        advice.append(
+            f"The top token differs at {misses + causes.changed_logits:.2%} of the positions: {misses:.2%} from "
+            f"dropped tokens, and {causes.changed_logits:.2%} from quantization. All lost mass is from dropped tokens, "
+            "and all KL over kept tokens from quantization."
+        )
     agreement = failed.get("top1_agreement")
+    fails_by_dropping = "lost_mass" in failed or (agreement is not None and 1 - misses < (agreement.limit or 0))
+    if damage and damage.missed_tokens and (fails_by_dropping or (agreement and misses and not quantization)):
+        advice += _pruning_advice(figures, damage.missed_tokens, misses)
+    if damage:
+        advice.append(_size_advice(damage.passing, setup))
     is_unexplained = agreement is not None and (agreement.value or 0) + misses < (agreement.limit or 0)
     if failed.keys() & {"kl_kept", "inexact_positions"} or is_unexplained:
         advice += _logit_advice(setup)
@@ -64,12 +79,11 @@ def _same_rows(setup: Setup) -> list[str]:
     return ["--keepset", setup.keepset, *([] if setup.fill == "-inf" else ["--fill", setup.fill])]
 
 
-def _speed(setup: Setup, rows: int | None, bytes_per_weight: float | None = None) -> str:
+def _speed(setup: Setup, rows: int) -> str:
     cost = setup.cost
-    if cost is None or rows is None:
+    if cost is None:
         return ""
-    row = cost.row if bytes_per_weight is None else bytes_per_weight * cost.hidden_size
-    return f", at an estimated {cost.speedup(rows * row):.2f}x the original's decoding speed"
+    return f", at an estimated {cost.speedup(rows * cost.row):.2f}x the original's decoding speed"
 
 
 def _rescue_advice(setup: Setup) -> str:
@@ -80,12 +94,15 @@ def _rescue_advice(setup: Setup) -> str:
     return f"Rescue keeps the model's own answers and needs no keepset{speed}{how}"
 
 
-def _size_advice(passing: AtSize, setup: Setup) -> str:
+def _size_advice(passing: AtSize | None, setup: Setup) -> str:
+    if passing is None:
+        return "No K of this keepset's ranking would pass on this text."
     copies = ""
     if passing.copy_miss_rate:
         copies = f", but would still miss {passing.copy_miss_rate:.0%} of the values that answers copy from a prompt"
     rows = " unquantized rows" if setup.tested.quantization else ""
-    how = _prune(setup, str(passing.size), *_same_rows(setup), "--size", passing.size)
+    size = () if passing.size == setup.tested.rows else ("--size", passing.size)
+    how = _prune(setup, str(passing.size), *_same_rows(setup), *size)
     return f"K = {passing.size:,}{rows} would pass on this text{_speed(setup, passing.size)}{copies}{how}"
 
 
@@ -105,26 +122,21 @@ def _logit_advice(setup: Setup) -> list[str]:
 
 
 def _quantization_advice(setup: Setup, name: str) -> list[str]:
-    tested, scheme = setup.tested, SCHEMES.get(name)
-    advice = [f"Quantization ({name}) changed the kept logits."]
+    tested, scheme, milder = setup.tested, SCHEMES.get(name), []
     if scheme and not tested.calibrated:
-        unless = "" if tested.calibrated is False else " if you have not"
-        advice[0] += f" Add --calibration with text like your workload's{unless}. It costs no speed."
+        milder.append("--calibration")
     if scheme and tested.group_size in GROUP_SIZES[:-1]:
-        advice[0] += f" --group-size {GROUP_SIZES[-1]} rounds more finely, for a few percent more bytes."
+        milder.append(f"--group-size {GROUP_SIZES[-1]}")
     if scheme and scheme.bits < 8:
-        how = _prune(setup, "w8a16", *_same_rows(setup), "--quantize", "w8a16")
-        advice.append(f"An 8-bit head changes far less{_speed(setup, tested.rows, 1)}{how}")
-    elif scheme and setup.keepset:
-        how = _prune(setup, "unquantized", *_same_rows(setup))
-        advice.append(f"The same rows, left unquantized, are exact{_speed(setup, tested.rows)}{how}")
-    return advice
+        milder.append("an 8-bit scheme")
+    untried = f" This run can't tell whether {' or '.join(milder)} would lessen that enough." if milder else ""
+    return [f"Quantization ({name}) by itself changes too much.{untried}"]
 
 
 def _pruning_advice(figures: Figures, missed: list[MissedToken], misses: float) -> list[str]:
     lost, recovered = figures.bounds["lost_mass"][0] or 0, sum(token.lost_mass for token in missed)
     advice = [
-        f"Dropped tokens are the cause: they hold {lost:.1%} of the reference's probability, and its first choice at "
+        f"Dropped tokens hold {lost:.1%} of the reference's probability, and its first choice at "
         f"{misses:.1%} of positions. Most missed: {', '.join(repr(token.text) for token in missed[:8])}."
     ]
     if figures.target_miss_rate is not None and figures.target_miss_rate < lost / 4:

@@ -8,12 +8,12 @@ from logitsurgery.surgery.scoring.gates import Limits
 from logitsurgery.surgery.scoring.reference import Reference
 from logitsurgery.surgery.scoring.scores import TopLogprobs
 from logitsurgery.surgery.scoring.texts import BUILT_IN, Text
-from logitsurgery.surgery.verify.subject import Subject
+from logitsurgery.surgery.verify.candidate import Candidate
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 
-def unavailable(figures: Figures, reference: Reference, subject: Subject, has_copies: bool) -> dict[str, str]:
-    served = isinstance(subject.scores, TopLogprobs)
+def unavailable(figures: Figures, reference: Reference, candidate: Candidate, has_copies: bool) -> dict[str, str]:
+    served = isinstance(candidate.scores, TopLogprobs)
     listed = served or isinstance(reference.scores, TopLogprobs)
     not_finite = "the candidate gave NaN or infinite logits"
     steps = "a decode step does not give the logprob of the text's own token" if served else not_finite
@@ -24,7 +24,7 @@ def unavailable(figures: Figures, reference: Reference, subject: Subject, has_co
         "perplexity": steps if figures.target_miss_rate is None else "no target token can be emitted",
     }
     missing = {name: reason for name, reason in reasons.items() if getattr(figures, name) is None}
-    if subject.reachable is None:
+    if candidate.reachable is None:
         missing["lost_mass"] = "a server does not say which tokens it dropped, so without --keepset this is a bound"
     if not has_copies:
         missing["copy_miss_rate"] = (

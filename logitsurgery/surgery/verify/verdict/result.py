@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from logitsurgery.surgery.inference.served_head import ServedHead
 from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.scoring.copying import CopyMiss
-from logitsurgery.surgery.scoring.damage import AtSize, MissedToken
+from logitsurgery.surgery.scoring.damage import AtSize, Disagreement, MissedToken
 from logitsurgery.surgery.scoring.figures import Figures
 from logitsurgery.surgery.scoring.gates import Gate
 from logitsurgery.surgery.scoring.tested import Tested
@@ -34,7 +34,8 @@ class VerifyResult(Figures, Readable):
     greedy: list[GreedyPair] = field(default_factory=list)
     missed_tokens: list[MissedToken] = field(default_factory=list)
     by_size: list[AtSize] = field(default_factory=list)
-    passing_size: int | None = None
+    disagreement: Disagreement | None = None
+    passing_size: int | None = None  # So many unquantized rows would pass.
     advice: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -11,15 +11,15 @@ from logitsurgery.surgery.checkpoint.stored_head import open_head
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.io.outputs import check_output_file
-from logitsurgery.surgery.io.storage import PathLike
 from logitsurgery.surgery.keepset.origin import sources_of
+from logitsurgery.surgery.options.fields import PathLike
 from logitsurgery.surgery.scoring.gates import Limits
 from logitsurgery.surgery.scoring.reference import Reference, from_model, read_reference
 from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class VerifyJob:
     """The arguments that apply to every kind of candidate."""
 
     reference: str | None
@@ -33,28 +33,28 @@ class Request:
         return open_checkpoint(model, self.trust_remote_code)
 
 
-def open_reference(request: Request, checkpoint: Checkpoint | None) -> Checkpoint | Reference:
+def open_reference(job: VerifyJob, checkpoint: Checkpoint | None) -> Checkpoint | Reference:
     """The model or the recorded file that was named, or else the model that `checkpoint` was made from."""
-    name = request.reference
+    name = job.reference
     if name is None:
-        return checked_model(request, open_original(checkpoint))
+        return checked_model(job, open_original(checkpoint))
     if not Path(name).is_file() and not name.endswith(".safetensors"):
-        return checked_model(request, request.open(name).with_weights())
-    if request.text.corpus:
+        return checked_model(job, job.open(name).with_weights())
+    if job.text.corpus:
         raise SurgeryError(f"{name} holds its own text, so --corpus does not apply. Record that corpus.")
     return read_reference(Path(name))
 
 
-def checked_model(request: Request, model: Checkpoint) -> Checkpoint:
-    for output in request.outputs:
+def checked_model(job: VerifyJob, model: Checkpoint) -> Checkpoint:
+    for output in job.outputs:
         check_output_file(output, (), model.folder)
     if model.marker is None and len(open_head(model)) < model.vocab_size:
         raise SurgeryError(f"{model.name} was itself pruned by PCK-04. Name the original model with --reference.")
     return model
 
 
-def name_of(request: Request, original: Checkpoint | Reference) -> str:
-    return original.name if isinstance(original, Checkpoint) else str(request.reference)
+def name_of(job: VerifyJob, original: Checkpoint | Reference) -> str:
+    return original.name if isinstance(original, Checkpoint) else str(job.reference)
 
 
 def check_same_tokenizer(original: Checkpoint | Reference, vocabulary: Vocabulary, name: str) -> None:
@@ -69,7 +69,7 @@ def check_same_tokenizer(original: Checkpoint | Reference, vocabulary: Vocabular
 
 
 def score_reference(
-    request: Request,
+    job: VerifyJob,
     original: Checkpoint | Reference,
     vocabulary: Vocabulary,
     keepset: Keepset | None,
@@ -77,9 +77,9 @@ def score_reference(
     context: int,
 ) -> Reference:
     if isinstance(original, Reference):
-        return original.first(request.text.max_tokens) if request.text.max_tokens else original
+        return original.first(job.text.max_tokens) if job.text.max_tokens else original
     locations = [source.get("location") for source in sources_of(keepset)] if keepset else []
-    for output in request.outputs:
+    for output in job.outputs:
         check_output_file(output, locations)
-    text = choose_text(replace(request.text, always_built_in=True), original, vocabulary, context, keepset)
-    return from_model(original, vocabulary.fingerprint, text, stop_ids, request.placement)
+    text = choose_text(replace(job.text, always_built_in=True), original, vocabulary, context, keepset)
+    return from_model(original, vocabulary.fingerprint, text, stop_ids, job.placement)

@@ -1,4 +1,4 @@
-"""The subject is the model under test, a checkpoint or a server. It is scored on the reference's text."""
+"""The candidate is the model under test, a checkpoint or a server. It is scored on the reference's text."""
 
 import gc
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ Reachable = tuple[int, ...] | range | None
 
 
 @dataclass(frozen=True)
-class Subject:
+class Candidate:
     scores: Scores
     greedy: Greedy  # This continues each prompt by at most so many tokens.
     reachable: Reachable  # These are the tokens that it can emit, or None if that is unknown.
@@ -34,7 +34,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Asking:
+class ServerQuery:
     """How to ask a server."""
 
     top: int  # It lists this many tokens at each position.
@@ -48,7 +48,7 @@ def from_checkpoint(
     stop_ids: list[int],
     placement: Placement,
     rescue: RescueSettings | None = None,
-) -> Subject:
+) -> Candidate:
     gc.collect()  # The reference's body is freed before this one is loaded.
     runner, marker, findings = Runner(checkpoint, placement, rescue), checkpoint.marker, Findings()
     if runner.not_rescued_because:
@@ -63,7 +63,7 @@ def from_checkpoint(
         hidden = reference.scores.hidden
     else:
         hidden = run_body(runner, reference.text.windows, "Running the candidate")
-    return Subject(
+    return Candidate(
         FullLogits(hidden, runner.head, runner.device),
         partial(runner.greedy, stop_ids=stop_ids),
         marker.keep_ids if marker and marker.drops_tokens else range(checkpoint.vocab_size),
@@ -91,18 +91,18 @@ def from_server(
     vocabulary: Vocabulary,
     keepset: Keepset | None,
     stop_ids: list[int],
-    asking: Asking,
-) -> Subject:
+    query: ServerQuery,
+) -> Candidate:
     probe = probe_tokens(server, vocabulary, keepset, stop_ids)
-    reachable, findings = _read_probe(probe, keepset, vocabulary.size, asking.decode_steps)
-    scores = ask_server(server, reference.text.windows, asking.top, asking.decode_steps)
+    reachable, findings = _read_probe(probe, keepset, vocabulary.size, query.decode_steps)
+    scores = ask_server(server, reference.text.windows, query.top, query.decode_steps)
     if isinstance(reachable, tuple) and not findings.problems:
         findings += _check_scores(scores, torch.tensor(reference.text.targets), set(reachable))
     if int(scores.top_ids.max()) >= vocabulary.size:
         raise SurgeryError(f"{server.url} serves a larger vocabulary than the reference's {vocabulary.size}.")
     stop_problems = structure.check_stop_tokens([token for token in stop_ids if token in probe.dropped], vocabulary)
     greedy = partial(server.greedy, stop_ids=stop_ids)
-    return Subject(scores, greedy, reachable, "server", Findings(stop_problems) + findings)
+    return Candidate(scores, greedy, reachable, "server", Findings(stop_problems) + findings)
 
 
 def _read_probe(

@@ -1,0 +1,58 @@
+"""How an option is declared, and how a function comes to take a command's options as its arguments."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ParamSpec, TypeVar, cast
+
+PathLike = str | os.PathLike[str]
+Specs = PathLike | Sequence[PathLike]
+P = ParamSpec("P")
+Options = TypeVar("Options")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an option appears on the command line."""
+
+    help: str | None
+    metavar: str | None
+    names: tuple[str, ...]  # With none, the flag is named after the field.
+    shown_default: str | None
+
+
+def option(
+    default: Any = MISSING,
+    help: str | None = None,
+    metavar: str | None = None,
+    *,
+    names: tuple[str, ...] = (),
+    shown: str | None = None,
+) -> Any:
+    """A field of a command's options. `shown` describes a default that the command works out for itself."""
+    return field(default=default, metadata={"flag": Flag(help, metavar, names, shown)})
+
+
+def takes(options: Callable[P, Options]) -> Callable[[Callable[[Options], Result]], Callable[P, Result]]:
+    """Makes a function of one options object into a function of that object's fields."""
+
+    def decorate(run: Callable[[Options], Result]) -> Callable[P, Result]:
+        @functools.wraps(run)
+        def command(*args: P.args, **kwargs: P.kwargs) -> Result:
+            return run(options(*args, **kwargs))
+
+        result = run.__annotations__["return"]
+        command.__annotations__ = {one.name: one.type for one in fields(cast(Any, options))} | {"return": result}
+        cast(Any, command).__signature__ = inspect.signature(options).replace(return_annotation=result)
+        return command
+
+    return decorate
+
+
+def part_of(options: object, part: type[Options], **others: Any) -> Options:
+    """A `part` that has the values of those of its fields that `options` has too."""
+    names = {one.name for one in fields(cast(Any, part))}
+    return part(**{name: value for name, value in vars(options).items() if name in names} | others)

@@ -1,0 +1,103 @@
+"""The options of the commands that measure a model or a server."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from logitsurgery.surgery.options.fields import PathLike, Specs, option
+from logitsurgery.surgery.options.shared import (
+    CORPUS,
+    MODEL,
+    MODEL_OR_GGUF,
+    OUTPUT,
+    Decoding,
+    Gates,
+    Prompting,
+    ReadingFiles,
+    Reporting,
+    Rescuing,
+    Running,
+    Scoring,
+    ScoringServer,
+    Trusting,
+)
+
+H100_GB_PER_S = 3000.0  # About what a large product reaches on that card.
+
+
+@dataclass(frozen=True)
+class InspectOptions(Trusting):
+    model: PathLike = option(help=MODEL_OR_GGUF, metavar="MODEL")
+    _: KW_ONLY
+    batch: int = option(1, "The number of sequences in a decode step.", "M")
+    gpu_bandwidth: float = option(H100_GB_PER_S, "Of your GPU's memory.", "GB/S", shown="an H100's")
+
+
+@dataclass(frozen=True)
+class CompareOptions(Running, Reporting, Gates, Scoring):
+    model: PathLike = option(help=MODEL, metavar="MODEL")
+    _: KW_ONLY
+    sizes: Sequence[int] = option((), "Prune and trim to this K. Repeats.", "K", names=("--size",), shown="a few")
+
+
+@dataclass(frozen=True)
+class RecordOptions(Running, ScoringServer, Prompting, Scoring):
+    model: PathLike = option(help="The original model, or its server.", metavar="MODEL|URL")
+    _: KW_ONLY
+    corpus: Specs = option(help="Text that no keepset will see. Repeats.", metavar="SRC")
+    output: PathLike = option("reference.safetensors", metavar="FILE", names=OUTPUT)
+    top: int | None = option(None, "Tokens listed a position.", shown="64, or 20 for a URL")
+
+
+@dataclass(frozen=True)
+class VerifyOptions(Running, Reporting, ScoringServer, Prompting, Gates, Scoring, Rescuing):
+    candidate: PathLike = option(help="The checkpoint, a trimmed GGUF file, or its server.", metavar="MODEL|URL")
+    _: KW_ONLY
+    reference: PathLike | None = option(None, "What to compare with.", "MODEL|FILE", shown="its source model")
+    rescue: bool = option(False, "Verify an unmodified model with a rescued head.")
+    listed_only: bool = option(False, "Where there are only bounds, gate on the better.")
+    keepset: PathLike | None = option(None, "The checkpoint, file or keepset that URL serves.", "DIR|FILE")
+    top: int = option(20, "Logprobs to ask the server for at each position.")  # vLLM gives no more by default.
+    decode_steps: bool = option(False, "Ask a step at a time, as rescue needs.")
+    save_missed: PathLike | None = option(None, "Save missed tokens for --keep.", "FILE")
+    update_card: bool = option(False, "Record the result in the checkpoint's model card.")
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(Running, Rescuing):
+    candidate: PathLike = option(help="A checkpoint, or any model with --rescue.", metavar="MODEL")
+    _: KW_ONLY
+    tasks: Specs = option(help="lm-evaluation-harness tasks, or YAML task files.", metavar="NAME,FILE")
+    reference: PathLike | None = option(None, "What to compare with.", "MODEL", shown="its source model")
+    rescue: bool = option(False, "Evaluate an unmodified model with a rescued head.")
+    limit: int | None = option(None, "At most this many problems of each task.")
+    num_fewshot: int | None = option(None, "Examples in each prompt.", shown="the task's")
+    max_new_tokens: int | None = option(None, "The longest answer.", shown="the task's")
+    batch_size: int = option(8, "Problems to run at once.")
+    chat_template: bool = option(False, "Ask through the model's chat template.")
+    cache: PathLike | None = option(None, "Keep the original's answers for later runs.", "DIR")
+
+
+@dataclass(frozen=True)
+class BenchOptions(Running, Decoding):
+    model: PathLike | None = option(None, "A folder or a Hub id, pruned or not.", "[MODEL]")
+    _: KW_ONLY
+    shape: str | None = option(None, "Time only the head, with no model.", "VxH")
+    size: int | None = option(None, "Rows kept.", "K", shown="an eighth")
+    keepset: PathLike | None = option(None, "Take K from this keepset.", "FILE")
+    corpus: Specs = option((), CORPUS, "SRC")
+    index: bool = option(False, "Time a faiss index over the rows too.")
+    batches: Sequence[int] = option((1, 8, 64, 512), metavar="M", names=("--batch",), shown="1, 8, 64, 512")
+    seconds: float = option(5.0, "To spend on each batch size, in at least three rounds.")
+    dtype: str | None = option(None, shown="the model's own, or bfloat16")
+
+
+@dataclass(frozen=True)
+class ReplayOptions(ReadingFiles):
+    log: PathLike = option(help="JSONL of chat or completion requests in OpenAI's form.", metavar="LOG")
+    _: KW_ONLY
+    stock: str = option(help="The server with the model's own head.", metavar="URL")
+    changed: str = option(help="The server with the changed head.", metavar="URL")
+    greedy: bool = option(False, "Send every request with a temperature of 0.")
+    max_different: float = option(0.0, "Gate: the share of greedy answers that may differ.")
+    limit: int | None = option(None, "Send only the first so many requests.")
+    concurrency: int = option(1, "Requests that a server is given at a time.")
