@@ -1,4 +1,4 @@
-"""`make demo`: compare, rescue and the keepset job on SmolLM2-135M-Instruct, with Python's library as the corpus."""
+"""`make demo`: rescue and trimming on SmolLM2-135M-Instruct, with Python's library as the corpus."""
 
 import os
 import shlex
@@ -42,34 +42,31 @@ def main() -> None:
     os.environ.update(TRANSFORMERS_VERBOSITY="error", TQDM_DISABLE="1")
     shutil.rmtree(FOLDER, ignore_errors=True)
     write_corpus()
-    keepset, pruned, rescued = (f"{FOLDER}/{name}" for name in ("keepset.json", "model-pruned", "model-rescued"))
+    keepset, trimmed = f"{FOLDER}/keepset.json", f"{FOLDER}/model-trimmed"
     seen, unseen = (
         [word for kind in ("code", "docs") for word in ("--corpus", f"{FOLDER}/{side}/{kind}")]
         for side in ("seen", "unseen")
     )
-    print("1. Which head suits this model and this text?")
+    print("1. Rescue keeps the model's own answers, and needs no corpus.")
     run("inspect", MODEL)
-    run("compare", MODEL, *seen, "--max-tokens", "3000", "--report", f"{FOLDER}/compare.html")
+    is_exact = run("verify", MODEL, "--rescue", *unseen, "--max-tokens", "1500")
+    run("bench", MODEL, "--batch", "1", "--seconds", "2")
 
-    print("\n2. Rescue keeps the model's own answers, and needs no corpus.")
-    run("prune", MODEL, "--rescue", "--keep-all", "-o", rescued)
-    is_exact = run("verify", rescued, *unseen, "--max-tokens", "1500")
-
-    print("\n3. Pruning keeps only the tokens that a corpus needs.")
-    run("build-keepset", MODEL, *seen, "--coverage", "0.998", "-o", keepset)
-    run("prune", MODEL, "--keepset", keepset, "-o", pruned)
-    passed = run("verify", pruned, *unseen, "--max-tokens", "6000", "--report", f"{FOLDER}/report.html")
+    print("\n2. Trimming makes a smaller model, which any engine runs with no plugin.")
+    run("build-keepset", MODEL, *seen, "--size", "24576", "--trim", "-o", keepset)
+    run("prune", MODEL, "--trim", "--keepset", keepset, "-o", trimmed)
+    passed = run("verify", trimmed, *unseen, "--max-tokens", "4000", "--report", f"{FOLDER}/report.html")
 
     if not is_exact:
         raise SystemExit("\nThe rescued model failed, which should not happen. Please report it.")
-    print("\nVerdict: the rescued model has the original's top tokens at every position.")
+    print("\nVerdict: the rescued model has the original's top tokens at every position. To serve it:")
+    print(f"\n    logitsurgery run -- vllm serve {MODEL}\n")
     if passed:
-        print("The pruned model passes every gate on Python source and docs that it has not seen. That says nothing")
-        print("of other text, or of names that it must copy from a prompt: verify on your own before you rely on it.")
+        print(f"{trimmed} is within every gate on Python source and docs that it has not seen.")
+        print("That says nothing of other text: verify it on your own before you rely on it.")
     else:
-        print("The pruned model changes too many answers to ship. The advice above says what would pass.")
-    print(f"The reports are {FOLDER}/compare.html and {FOLDER}/report.html.")
-    print(f"To serve the rescued model, with logitsurgery installed beside vLLM:\n\n    vllm serve {rescued}")
+        print(f"{trimmed} changes too much to ship. The advice above says what to do.")
+    print(f"Its report is {FOLDER}/report.html.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 
@@ -41,13 +42,26 @@ def write_model(folder, layers):
     return folder
 
 
+def write_tokenizer(folder):
+    """A byte-level BPE of V tokens, each an earlier token and one byte more."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces, merges = list(alphabet), []
+    while len(pieces) < VOCAB:
+        merges.append((pieces[len(merges) // 256], alphabet[len(merges) % 256]))
+        pieces.append("".join(merges[-1]))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, merges))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+
+
 def main():
     parser(__doc__).parse_args()
     with scratch() as folder:
         model, output, keepset = write_model(Path(folder, "model"), 13), Path(folder, "out"), Path(folder, "keep.json")
         write_json(keepset, spaced_ids(VOCAB, KEPT))
 
-        def measure(source, **how):
+        def measure(source, keepset=keepset, **how):
             job = partial(logitsurgery.prune, source, keepset=keepset, output=output, **how)
             measured = in_fresh_process(partial(job, dry_run=True), job)  # the dry run pays for the imports
             clean()
@@ -77,8 +91,10 @@ def main():
             "prune": (statistics.median(prunes), measure(model)[1]),
             "prune, one-layer body": measure(write_model(Path(folder, "small"), 1)),
             "prune --quantize w4a16": measure(model, quantize="w4a16"),
-            "prune --rescue": measure(model, rescue=True),
+            "prune --rescue": measure(model, None, rescue=True),
         }
+        write_tokenizer(model)
+        runs["prune --trim"] = measure(model, trim=True)
         print(f"checkpoint: {(model / 'model.safetensors').stat().st_size / 1e9:.2f} GB")
     rows = [[name, f"{seconds:.1f}", f"{peak / 1e6:.0f}"] for name, (seconds, peak) in runs.items()]
     table(["", "seconds", "peak MB"], [["cp -r", f"{statistics.median(copies):.1f}", ""], *rows])

@@ -16,7 +16,8 @@ from tests.checks import copy_of, read, tensors_of
 
 RECIPES = Path(__file__).parents[1] / "configs"
 STAND_INS = {"smollm2": "llama_tied", "qwen3-draft": "qwen3", "gemma-4-e4b-pck04": "gemma4_multimodal"}
-DRAFT_RECIPE = RECIPES / "qwen3.5-mtp.yaml"  # It makes only a keepset, so it has a test of its own.
+# These two make no pruned or rescued checkpoint, so each has a test of its own.
+DRAFT_RECIPE, TRIM_RECIPE = RECIPES / "qwen3.5-mtp.yaml", RECIPES / "granite-trimmed.yaml"
 
 
 def test_the_main_job_with_no_flags_to_spare(cli, trained, texts, tmp_path):
@@ -68,7 +69,9 @@ def test_bench(cli, saved):
     assert "bytes allow" in cli("bench", "--shape", "1000x100", "--size", 77, "--seconds", 0).stdout
 
 
-@pytest.mark.parametrize("recipe", sorted(set(RECIPES.glob("*.yaml")) - {DRAFT_RECIPE}), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe", sorted(set(RECIPES.glob("*.yaml")) - {DRAFT_RECIPE, TRIM_RECIPE}), ids=lambda path: path.stem
+)
 def test_recipes_run_with_flags_overriding_them(cli, saved, texts, tmp_path, recipe):
     model, settings = saved(STAND_INS[recipe.stem]), yaml.safe_load(recipe.read_text())
     cli("build-keepset", model, "--config", recipe, "--corpus", texts.seen, "--coverage", 0.9)
@@ -87,6 +90,15 @@ def test_the_rescue_recipe_prunes_as_its_comment_says(cli, saved, texts):
     flags = ("--no-rescue", "--keepset", "smollm2-keepset.json", "-o", "smollm2-pruned")
     result = cli("prune", model, *recipe, *flags, "--json")
     assert (result["kind"], result["kept"]) == ("pruned", 512)
+
+
+def test_the_trimming_recipe(cli, trained, texts, tmp_path):
+    recipe = ("--config", TRIM_RECIPE)
+    cli("build-keepset", trained, *recipe, "--corpus", texts.seen, "--size", 900)
+    assert cli("prune", trained, *recipe, "--json")["kind"] == "trimmed"
+    assert read(tmp_path / "granite-small/config.json")["vocab_size"] == 900
+    cli("verify", "granite-small", *recipe, "--corpus", texts.unseen)
+    assert "PASSED" in (tmp_path / "granite-small/README.md").read_text()
 
 
 def test_the_draft_recipe_counts_the_models_answers_and_estimates_acceptance(cli, saved, tmp_path):

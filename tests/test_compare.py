@@ -129,3 +129,15 @@ def test_the_same_answers_win_unless_the_gain_is_large(rescue, pruned, max_copy_
         replace(FULL, **{"name": "pruned", "kind": "pruned", "decode_speedup": 1.5, **pruned}),
     ]
     assert recommend(heads, max_copy_misses)[0] == expected
+
+
+def test_a_head_that_miswrites_copied_values_gets_no_plain_pass(cli, trained, texts, tmp_path):
+    gates = ("--min-agreement", 0, "--max-lost-mass", 1, "--max-tokens", 100)
+    table = cli("compare", trained, "--corpus", texts.seen, "--size", 400, *gates, "--report", "report.html").stdout
+    assert "miswrites" in table and "miswrites" in (tmp_path / "report.html").read_text()
+    assert (FULL.verdict, replace(FULL, copy_miss_rate=0.72).verdict.count("pass")) == ("pass", 0)
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_the_work(cli, trained, texts, monkeypatch):
+    monkeypatch.delattr(Runner, "__init__")
+    assert "no folder" in cli("compare", trained, "--report", texts.seen / "report.html", code=2).stderr

@@ -83,6 +83,14 @@ def test_a_rescued_model_gives_the_same_answers_through_its_screen(cli, model, t
 def test_scoring_alone_never_reaches_the_screen(model, tasks):
     result = logitsurgery.evaluate(model, rescue=True, tasks=tasks["choosing"])
     assert result.screened_steps == 0 and "None of these tasks" in result.warnings[0]
+    assert not result.passed and "None of these tasks" in result.inconclusive
+
+
+def test_too_few_problems_are_inconclusive_and_the_number_named_is_enough(cli, model, tasks):
+    command = ("evaluate", model, "--rescue", "--tasks", tasks["writing"], "--limit")
+    assert "INCONCLUSIVE" in cli(*command, 2, code=1).stdout
+    (task,) = cli(*command, 2, "--json", code=1)["tasks"]
+    assert cli(*command, task["metrics"][0]["problems_needed"], "--json")["passed"]
 
 
 def test_the_harness_is_quiet_when_asked(model, tasks, capsys, caplog):
@@ -133,6 +141,8 @@ def test_the_paired_interval():
     margin = 1.96 * math.sqrt((15 / 102 - (10 / 102) ** 2) / 102)
     assert metric.interval == pytest.approx((-10 / 102 - margin, -10 / 102 + margin)) and metric.significant_loss
     assert not compare_metric("acc", "none", ours[9:], theirs[9:], mean, higher_is_better=True).significant_loss
+
+    assert compare_metric("acc", "none", [0] * 8, [0] * 8, mean, higher_is_better=True).problems_needed > 8
 
     errors = [index % 7 + 0.5 for index in range(50)]
     more = [value + 0.1 for value in errors]  # Only pairing shows so small a change.

@@ -152,3 +152,24 @@ def test_results_can_be_passed_on_and_print_readably(saved, texts, tmp_path, mon
         lines = str(result).splitlines()
         assert 3 < len(lines) < 100 and all(len(line) < 140 or line.endswith(".") or "`" in line for line in lines)
     assert "  kept: 400" in str(pruned).splitlines() and str(verdict).startswith("FAILED")
+
+
+def test_the_card_keeps_the_publishers_metadata_as_it_was_typed(saved, keepset, tmp_path):
+    metadata = "language:\n- no  # Norwegian\nversion: 1.10\n"
+    source = copy_of(saved(), tmp_path / "source")
+    (source / "README.md").write_text(f"---\n{metadata}---\nText")
+    logitsurgery.prune(source, keepset=keepset, output=tmp_path / "out")
+    assert (tmp_path / "out/README.md").read_text().startswith(f"---\n{metadata}")
+
+
+def test_the_card_holds_a_verdict_only_when_asked(cli, saved, keepset, texts, tmp_path):
+    cli("prune", saved(), "--keepset", keepset, "-o", "out")
+    card, quick = tmp_path / "out/README.md", ("--corpus", texts.unseen, "--max-tokens", 50, "--prompts", 0)
+    cli("verify", "out", *quick, code=1)
+    assert "No result is recorded" in card.read_text() and "pip install" in card.read_text()
+    cli("verify", "out", *quick, "--update-card", code=1)
+    assert "FAILED" in card.read_text() and "No result is recorded" not in card.read_text()
+    cli("verify", "out", *quick, "--min-agreement", 0, "--max-lost-mass", 1, "--update-card")
+    assert "PASSED, but it can't write" in card.read_text() and "FAILED" not in card.read_text()
+    assert_no_absolute_path(tmp_path / "out")
+    assert "prune wrote" in cli("verify", saved(), "--rescue", *quick, "--update-card", code=2).stderr

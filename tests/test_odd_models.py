@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
+import transformers
 from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import save_file
 
@@ -142,3 +143,42 @@ def test_verify_of_a_rescued_head_of_a_million_rows_needs_little_memory(saved, t
     output = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], check=False)
     assert output.returncode == 0, output.stderr
     assert int(output.stdout) < 1.2e9  # The logits of all 300 positions would take that alone.
+
+
+READS_ROWS = """import transformers
+class ReadsRows(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, **options):
+        states = self.model(input_ids, **options)[0]
+        return states @ getattr(self.get_output_embeddings(), "weight")[input_ids[0]].T
+"""
+
+
+def test_a_class_that_reads_head_rows_is_found_by_running_it(saved, keepset, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model = copy_of(saved(), tmp_path / "model")
+    (model / "reads.py").write_text(READS_ROWS)
+    names = {"architectures": ["ReadsRows"], "auto_map": {"AutoModelForCausalLM": "reads.ReadsRows"}}
+    edit_json(model / "config.json", lambda config: config.update(names))
+    with pytest.raises(SurgeryError, match="by token id"):
+        logitsurgery.prune(model, keepset=keepset, output=tmp_path / "out", trust_remote_code=True)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("has_centroids", [True, False])
+def test_gemma_4s_assistant_is_refused_only_with_centroids(keepset, tmp_path, has_centroids):
+    """Its forward pass needs the target's states, so here the source of `forward` must tell."""
+    text = {
+        "vocab_size": tiny.VOCAB, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32,
+        "num_attention_heads": 2, "num_key_value_heads": 2, "model_type": "gemma4_text", "global_head_dim": 32,
+        "layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 2,
+    }  # fmt: skip
+    settings = {"backbone_hidden_size": 64, "num_centroids": 8, "centroid_intermediate_top_k": 2}
+    config = transformers.Gemma4AssistantConfig(text_config=text, use_ordered_embeddings=has_centroids, **settings)
+    transformers.Gemma4AssistantForCausalLM(config).save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    if has_centroids:
+        with pytest.raises(SurgeryError, match="by token id"):
+            logitsurgery.prune(tmp_path / "model", keepset=keepset)
+    else:
+        assert logitsurgery.prune(tmp_path / "model", keepset=keepset).kept == 512

@@ -27,18 +27,18 @@ def commands(saved, texts, keepset):
     }
 
 
-def test_no_output_lands_in_any_model_or_in_the_hub_cache(commands, saved, keepset, tmp_path):
+def test_no_output_changes_a_model_or_lands_in_the_hub_cache(commands, saved, tmp_path):
     commands["compare"] = lambda path: logitsurgery.compare(saved(), report=path)
     commands["evaluate"] = lambda path: logitsurgery.evaluate(saved(), rescue=True, tasks="task.yaml", cache=path)
     other = copy_of(saved(), tmp_path / "other")
     snapshot = copy_of(saved(), tmp_path / "models--a--b/snapshots/0123")
     (tmp_path / "link").symlink_to(other / "model.safetensors")
     for write in commands.values():
-        for path in (other / "config.json", other / "new/file", tmp_path / "link", snapshot.parent / "file"):
+        for path in (other / "config.json", other / "tokenizer.model", tmp_path / "link", snapshot.parent / "file"):
             with pytest.raises(logitsurgery.SurgeryError, match="never written to"):
                 write(path)
-    with pytest.raises(logitsurgery.SurgeryError, match="Hub cache"):
-        logitsurgery.prune(snapshot, keepset=keepset)
+    with pytest.raises(logitsurgery.SurgeryError, match="never written to"):
+        commands["record"](saved() / "new-file")
 
 
 def test_no_output_overwrites_an_input(cli, saved, texts, tmp_path):
@@ -53,7 +53,7 @@ def test_no_output_overwrites_an_input(cli, saved, texts, tmp_path):
         ("record", saved(), "--corpus", "texts", "-o", corpus),
         ("record", saved(), "--corpus", "texts/*.jsonl", "-o", corpus),
         ("verify", "pruned", "--report", corpus),  # It holds the keepset's held-out documents.
-        ("build-keepset", saved(), "--counts", "counts", "--save-counts", "counts"),
+        ("build-keepset", saved(), "--counts", "counts", "--size", 400, "-o", "counts"),
         ("build-keepset", saved(), "--corpus", corpus, "--config", "recipe.yaml", "-o", "recipe.yaml"),
         ("export", "maps/d2t.npy", "--format", "sglang", "-o", "maps/t2d.npy"),
     ):

@@ -61,3 +61,13 @@ def test_a_rescued_checkpoint_of_format_2(monkeypatch):
     assert (settings.exact_top, settings.candidates) == (5, 9)
     assert list(settings.kept) == read(V1 / "keepset.json")["keep_ids"]
     assert logits_of(model, IDS).equal(logits_of(stock(V1 / "model"), IDS))
+
+
+def test_a_trimmed_checkpoint_and_its_map():
+    trimmed = V1.with_name("trim-v1") / "trimmed"
+    old_ids = read(trimmed / "trim_map.json")["source_ids"]
+    new_ids = torch.tensor([[5, len(old_ids) - 1, 20, 9]])
+    expected = logits_of(stock(V1 / "model"), torch.tensor(old_ids)[new_ids])[:, old_ids]
+    torch.testing.assert_close(logits_of(stock(trimmed), new_ids), expected)
+    result = logitsurgery.verify(trimmed, max_tokens=20, prompts=0)
+    assert (result.problems, result.kept) == ([], len(old_ids))

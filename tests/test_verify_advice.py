@@ -71,16 +71,30 @@ def test_advice_from_inside_the_models_folder(cli, saved, keepset, tmp_path, mon
 
 
 @pytest.mark.parametrize(("scheme", "calibrated"), [("w4a16", False), ("w4a16", True), ("w8a8", False)])
-def test_advice_fits_the_quantization_that_was_run(cli, saved, keepset, texts, scheme, calibrated):
+def test_advice_on_a_quantized_head_fits_its_scheme_and_passes(cli, saved, keepset, texts, scheme, calibrated):
     calibration = ("--calibration", texts.unseen) if calibrated else ()
     cli("prune", saved(), "--keepset", keepset, "--quantize", scheme, *calibration, "-o", "out")
-    gates = ("--min-agreement", 0, "--max-lost-mass", 1, "--max-kl", 0)
-    advice = cli("verify", "out", "--corpus", texts.unseen, *QUICK, *gates, "--json", code=1)["advice"]
+    flags = ("--corpus", texts.unseen, *QUICK, "--min-agreement", 0, "--max-lost-mass", 1, "--max-kl", 1e-9, "--json")
+    advice = cli("verify", "out", *flags, code=1)["advice"]
     assert ("--calibration" in " ".join(advice)) != calibrated
     assert ("8-bit" in " ".join(advice)) == (scheme == "w4a16")
-    rescue, milder = (run_printed(cli, line) for line in commands_in(advice))
-    assert rescue["kind"] == "rescue" and milder["kept"] == 512
-    assert milder["quantization"] == ("w8a16" if scheme == "w4a16" else None)
+    rescue, unquantized = (run_printed(cli, line) for line in commands_in(advice))
+    assert rescue["kind"] == "rescue" and unquantized["quantization"] is None
+    assert cli("verify", unquantized["output"], *flags)["passed"]
+
+
+def test_a_loss_is_split_between_dropped_tokens_and_quantization(cli, trained, texts):
+    cli("build-keepset", trained, "--corpus", texts.seen, "--size", 500)
+    cli("prune", trained, "-o", "pruned")
+    cli("prune", trained, "--quantize", "w4a16", "-o", "both")
+    flags = ("--corpus", texts.unseen, "--prompts", 0, "--max-lost-mass", 0.05, "--json")
+    pruned, both = (cli("verify", name, *flags, code=1) for name in ("pruned", "both"))
+    causes = both["disagreement"]
+    assert causes["dropped_tokens"] == pytest.approx(1 - pruned["top1_agreement"]) and min(causes.values()) > 0
+    assert sum(causes.values()) == pytest.approx(1 - both["top1_agreement"])
+    assert f"K = {both['passing_size']:,} unquantized rows would pass" in " ".join(both["advice"])
+    for line in commands_in(both["advice"]):
+        assert cli("verify", run_printed(cli, line)["output"], *flags)["passed"]
 
 
 def test_a_perfect_score_has_an_interval_with_a_width(cli, trained, texts):
