@@ -2,10 +2,13 @@
 
 import ast
 import collections
+import dis
+import functools
 import importlib
 import inspect
 import re
 import sys
+import types
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -16,6 +19,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import logitsurgery
 from logitsurgery.runtime_patch.engines.common.contract import Attributes, Function
@@ -61,6 +65,8 @@ def names_of_ours_and_of_libraries():
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
             yield node.attr
     kinds = (torch.Tensor, torch.nn.Linear(1, 1), torch.device, np.ndarray, Path, inspect.BoundArguments, ContextVar)
+    kinds += (types.FrameType, types.CodeType, types.MethodType, functools.partial, dis.Instruction, re.Pattern)
+    kinds += (StorageWeakRef, torch.autograd.function.BackwardCFunction)
     for kind in (*kinds, collections.namedtuple("Any", ""), dict, list, property, range, set, str, type):
         yield from dir(kind)
 
@@ -78,7 +84,7 @@ def test_a_contract_declares_every_attribute_that_its_package_reads(engine):
     # No class of an engine has these, or only some do and they are read with a default.
     elsewhere = {"__func__", "__get__", "_old_forward", "hf_quantizer", "compressor", "decompress_model"}
     elsewhere |= {"ct_decompress_hook", "quantization_scheme", "auto_map", "transformers_weights", "value"}
-    elsewhere |= {"router_aux_loss_coef", "__set__"}
+    elsewhere |= {"router_aux_loss_coef", "__set__", "_hf_hook", "final_logits_bias", "screened_logits"}
     undeclared = set(attributes_read(engine)) - set(names_of_ours_and_of_libraries()) - elsewhere
     assert len(undeclared) > 10 and sorted(undeclared - set(declared_in(engine))) == []
 

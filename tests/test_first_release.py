@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-import logitsurgery
 from logitsurgery.surgery.corpus.json_files import read_json_values
 from tests import tiny
 from tests.checks import copy_of, read
@@ -43,7 +42,7 @@ def test_a_snapshot_is_pruned_into_the_working_folder(cli, saved, keepset, tmp_p
     before = set((tmp_path / "cache").rglob("*"))
     output = cli("prune", snapshot, "--keepset", keepset, "--json")["output"]
     assert (tmp_path / output).parent == tmp_path and set((tmp_path / "cache").rglob("*")) == before
-    assert logitsurgery.inspect(tmp_path / output).kept == 512
+    assert read(tmp_path / output / "config.json")["logitsurgery"]["kept"] == 512
 
 
 ARRAYS = {
@@ -81,7 +80,7 @@ def test_a_skipped_item_takes_no_others_with_it_unreported(cli, saved, tmp_path)
     assert cli(*command)["sources"][0]["documents"] == 10
     (tmp_path / "a.json").write_text("[" + ",\n".join([*items[:2], '{"text": "unclosed}', *items[2:]]) + "]")
     result = cli(*command)
-    assert result["sources"][0]["documents"] == 2 and "rest of" in " ".join(result["warnings"])
+    assert result["sources"][0]["documents"] == 2 and "nothing after it was read" in " ".join(result["warnings"])
 
 
 def test_text_may_start_as_bzip2_does(vocabulary, tmp_path):

@@ -172,4 +172,4 @@ def test_the_card_holds_a_verdict_only_when_asked(cli, saved, keepset, texts, tm
     cli("verify", "out", *quick, "--min-agreement", 0, "--max-lost-mass", 1, "--update-card")
     assert "PASSED, but it can't write" in card.read_text() and "FAILED" not in card.read_text()
     assert_no_absolute_path(tmp_path / "out")
-    assert "prune wrote" in cli("verify", saved(), "--rescue", *quick, "--update-card", code=2).stderr
+    assert "prune wrote" in cli("verify", saved(), "--reference", saved(), *quick, "--update-card", code=2).stderr

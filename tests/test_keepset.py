@@ -116,7 +116,7 @@ def test_coverage_picks_the_smallest_multiple_of_128(build, tmp_path):
     assert "too small to tell" in build(coverage=0.9999)[0].warnings[0]
     (warning,) = result.warnings
     enough = build(coverage=0.99)[0]
-    assert f"bound to fail verify's default gates. They need K = {enough.kept} " in warning
+    assert f"bound to fail verify's default gates. Coverage reaches 99% at K = {enough.kept}. Only verify" in warning
     assert not any("bound to fail" in line for line in enough.warnings)
     (tmp_path / "line.txt").write_text("eta")
     with pytest.raises(logitsurgery.SurgeryError, match="too small"):

@@ -86,7 +86,7 @@ def test_an_english_keepset_on_russian_text(cli, trained, texts):
     cli("prune", trained, "-o", "out")
     cli("verify", "out", "--corpus", texts.unseen, "--max-lost-mass", 0.1, "--prompts", 0)
     output = cli("verify", "out", "--corpus", texts.russian, "--max-lost-mass", 0.1, "--prompts", 0, code=1).output
-    assert "Dropped tokens are the cause" in output and "--keep-script Cyrillic" in output
+    assert "Dropped tokens hold" in output and "--keep-script Cyrillic" in output
 
 
 def test_a_keepset_of_every_scored_token_and_little_else(cli, trained, tmp_path):

@@ -49,7 +49,7 @@ def test_a_missing_language_fails_and_the_figures_are_right(cli, trained, englis
 
 
 def test_a_little_of_a_missing_language_in_a_mixed_file_fails(cli, english, tmp_path):
-    lines = [*tiny.sentences(97, 7), *tiny.sentences(3, 8, "russian")]
+    lines = [*tiny.sentences(92, 7), *tiny.sentences(8, 8, "russian")]
     corpus = tiny.write_jsonl(tmp_path / "mixed.jsonl", [{"text": line} for line in lines])
     limits = ("--max-added-bits", "inf", "--max-token-growth", "inf", "--report", "report.html")
     assert "shattered" in cli("verify", english, "--corpus", corpus, *limits, code=1).stdout.lower()

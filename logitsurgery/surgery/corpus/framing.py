@@ -9,7 +9,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 _QUOTE = r"""\\*["']"""
-_SPEAKER = rf"{_QUOTE}(user|assistant|system|human|gpt|ai|model)\b"
+_CONTENT = rf"\b(content|value|text|parts){_QUOTE}?\s*[:=]"
+# A list of people may well have the role "user", so that role needs a message's content after it.
+_SPEAKER = rf"{_QUOTE}((assistant|gpt|ai|model)\b|(user|system|human)\b.{{1,80}}{_CONTENT})"
 _EVENT = r"(^|\\n)(data: ?(\{|\[DONE\])|event: ?[\w.]+(\\n|$))"
 _MARKS = {
     "the events of a stream": rf"{_EVENT}|\bdelta{_QUOTE}?\s*[:=]\s*\w*[{{(]",

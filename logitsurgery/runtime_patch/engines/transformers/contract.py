@@ -8,8 +8,8 @@ _MODEL = "transformers:PreTrainedModel"
 _ANY_MODEL: Terms = (
     Function(_MODEL, "get_output_embeddings", "self"),
     Function(_MODEL, "get_input_embeddings", "self"),
-    Attributes(_MODEL, "config from_pretrained can_generate"),
-    Attributes("transformers:PreTrainedConfig", "architectures model_type get_text_config"),
+    Attributes(_MODEL, "config from_pretrained can_generate base_model get_decoder name_or_path"),
+    Attributes("transformers:PreTrainedConfig", "architectures model_type get_text_config to_dict"),
     Attributes("transformers.modeling_outputs:CausalLMOutputWithPast", "logits"),
     Attributes("transformers", "AutoConfig MODEL_FOR_CAUSAL_LM_MAPPING MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING"),
     Attributes("transformers.dynamic_module_utils", "get_class_from_dynamic_module"),
@@ -19,7 +19,7 @@ _ANY_MODEL: Terms = (
 PRUNED: Terms = (
     *_ANY_MODEL,
     Attributes(_MODEL, "resize_token_embeddings save_pretrained"),
-    Attributes("transformers:LlamaConfig", "tie_word_embeddings"),
+    Attributes("transformers:LlamaConfig", "tie_word_embeddings hidden_size"),
     Attributes("transformers.modeling_outputs:MoeCausalLMOutputWithPast", "aux_loss"),
     Attributes("transformers.loss.loss_utils", "ForCausalLMLoss"),
 )
@@ -40,12 +40,13 @@ GENERATE: Terms = (
         "self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, "
         "**model_kwargs",
     ),
-    Attributes(_MIXIN, "_prefill _update_model_kwargs_for_generation"),
+    Attributes(_MIXIN, "generate _prefill _update_model_kwargs_for_generation"),
     Attributes("transformers:GenerationConfig", "output_scores output_logits do_sample is_assistant"),
     Attributes("transformers:TemperatureLogitsWarper", "temperature"),
     Attributes("transformers:TopKLogitsWarper", "top_k filter_value"),
     Attributes("transformers:TopPLogitsWarper", "filter_value"),
     Attributes("transformers:MinPLogitsWarper", "filter_value"),
+    Attributes("transformers", "SuppressTokensLogitsProcessor"),
     Attributes("transformers:SuppressTokensAtBeginLogitsProcessor", "begin_index"),
     Attributes("transformers:WhisperTimeStampLogitsProcessor", "timestamp_begin _detect_timestamp_from_logprob"),
 )

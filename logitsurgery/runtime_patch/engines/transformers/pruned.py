@@ -125,6 +125,8 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
             if keepset and not (target.exists() and target.samefile(keepset)):
                 shutil.copyfile(keepset, target)
 
+    if marker.rescue:  # Format 1 gets its whole head back, and rescue needs transformers' own forward pass.
+        del Pruned.forward, Pruned.__call__
     # transformers finds weight renames, losses and the saved `architectures` by these.
     Pruned.__name__, Pruned.__qualname__, Pruned.__module__ = base.__name__, base.__qualname__, base.__module__
     return Pruned
