@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from logitsurgery import SurgeryError
 from logitsurgery.surgery.corpus.corpus import Corpus
+from logitsurgery.surgery.corpus.framing import framing_in
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.corpus.streams import with_streams_joined
 from tests import tiny
@@ -97,11 +98,36 @@ def test_framing_of_an_unknown_shape_stops_the_count(vocabulary, tmp_path, kind)
 def test_json_answers_and_a_quoted_message_still_count(vocabulary, tmp_path):
     answers = [
         '{"name": "get_weather", "arguments": {"city": "Oslo", "days": [1, 2, 3]}}',
+        '{"name": "Ada", "role": "assistant professor"}',
+        "delta = abs(a - b) / max(a, b)",
         '{"employee": "Ada", "role": "engineer", "from": "London"}',
         'Send this:\n```json\n{"role": "user", "content": "Hi"}\n```\nThe server then answers with its own message.',
     ]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Go on.", "completion": text} for text in answers])
-    assert counted(path, vocabulary) == answers
+    assert counted(path, vocabulary) == answers and not any(map(framing_in, answers))
+
+
+@pytest.mark.parametrize(
+    "response", [{"response": "Hi", "done_reason": "stop"}, {"content": "Hi", "tokens_predicted": 1, "stop": True}]
+)
+def test_a_response_of_an_unknown_server_is_not_taken_for_an_answer(vocabulary, tmp_path, response):
+    with pytest.raises(SurgeryError, match="API responses"):
+        counted(tiny.write_jsonl(tmp_path / "log.jsonl", [{"prompt": "Say it.", "response": response}]), vocabulary)
+
+
+def test_a_gateways_rows(vocabulary, tmp_path):
+    question, begun = {"role": "user", "content": "Say it."}, {"role": "assistant", "content": "Well"}
+    first, second = (anthropic_chunks(reply) for reply in REPLIES[:2])
+    rows = [
+        {"messages": [question], "status": 502, "response": "<html>Bad Gateway</html>"},
+        {"messages": [question], "response": list(map(json.dumps, openai_chunks(REPLIES[2])))},
+        {"messages": [question, begun], "response": {"object": "chat.completion", "choices": [{"text": REPLIES[3]}]}},
+        *({"request_id": "a", "event": event} for event in first[:2]),
+        *({"request_id": "b", "event": event} for event in second),
+        *({"request_id": "a", "event": event} for event in first[2:]),
+    ]
+    found = "\n".join(counted(tiny.write_jsonl(tmp_path / "log.jsonl", rows), vocabulary))
+    assert all(found.count(reply) == 1 for reply in REPLIES[:4]) and "Gateway" not in found
 
 
 def test_build_keepset_shows_what_it_counted_from_each_source(cli, saved, tmp_path):

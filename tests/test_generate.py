@@ -1,6 +1,7 @@
 """A rescued model in transformers: who gets the screen, and who does not. The stock model is the oracle."""
 
 import asyncio
+import contextlib
 import logging
 import types
 
@@ -271,3 +272,40 @@ def test_a_model_in_place_of_a_path_and_the_other_way_round(pair, peaked):
         logitsurgery.rescue(peaked)
     with pytest.raises(logitsurgery.SurgeryError, match="no transformers model with an output head"):
         logitsurgery.rescue(pair[0].model)
+
+
+def test_estimates_stay_inside_their_block(pair):
+    original, model, _ = pair
+
+    def stream():
+        with logitsurgery.allow_estimates():
+            yield model.lm_head(STATES)
+            yield model.lm_head(STATES)
+
+    async def in_a_thread():
+        with logitsurgery.allow_estimates():
+            return model.lm_head(STATES), await asyncio.to_thread(model.lm_head, STATES)
+
+    exact = original.lm_head(STATES)
+    for inside in stream():
+        assert not inside.equal(exact) and model.lm_head(STATES).equal(exact)
+    inside, elsewhere = asyncio.run(in_a_thread())
+    assert not inside.equal(exact) and elsewhere.equal(exact)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(logitsurgery.allow_estimates())
+        assert not model.lm_head(STATES).equal(exact)
+        assert model.forward(IDS, labels=IDS).loss == original(IDS, labels=IDS).loss
+
+
+def test_a_processor_may_change_between_steps(pair):
+    def generate(model):
+        suppress = transformers.SuppressTokensLogitsProcessor([0])
+
+        def suppress_the_best(ids, scores, **_):
+            suppress.suppress_tokens = original(ids).logits[0, -1].topk(300).indices
+            return torch.zeros(1, dtype=torch.bool)
+
+        return seeded(model, logits_processor=[suppress], stopping_criteria=[suppress_the_best])
+
+    original, model, handle = pair
+    assert generate(model).equal(generate(original)) and handle.screened_steps == 15

@@ -188,6 +188,15 @@ def fused_loss(model, ids=LOW_IDS):
     return nn.functional.cross_entropy(states @ model.lm_head.weight.T, ids[0, 1:])
 
 
+def fused_loss_on_a_copy(model):
+    states = model.model(LOW_IDS).last_hidden_state.detach().clone()
+    return states @ model.lm_head.weight.T
+
+
+def logit_lens(model):
+    return model(LOW_IDS, output_hidden_states=True).hidden_states[-1] @ model.lm_head.weight.T
+
+
 def patched_forward(model):
     weight = model.lm_head.weight
     model.forward = lambda ids: nn.functional.cross_entropy(model.model(ids).last_hidden_state[0] @ weight.T, ids[0])
@@ -206,7 +215,16 @@ def lora_on_the_head(model):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "use", [fused_loss, patched_forward, swapped_head, lora_on_the_head, lambda model: model.resize_token_embeddings(9)]
+    "use",
+    [
+        fused_loss,
+        fused_loss_on_a_copy,
+        logit_lens,
+        patched_forward,
+        swapped_head,
+        lora_on_the_head,
+        lambda model: model.resize_token_embeddings(9),
+    ],
 )
 def test_a_tool_that_would_take_rows_for_tokens_is_stopped(pruned, use):
     with pytest.raises(SurgeryError, match="--trim"):

@@ -88,8 +88,8 @@ def test_a_silent_command_says_that_it_is_working(monkeypatch):
 def test_a_log_gives_only_the_bodies_of_its_requests(tmp_path):
     chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3}
     records = [
-        {**chat, "stream": True, "api_key": "secret"},
-        {"method": "POST", "url": "http://elsewhere.invalid/v1/chat/completions", "body": chat},
+        {**chat, "stream": True, "api_key": "secret", "Authorization": "secret", "metadata": {"key": "secret"}},
+        {"messages": chat["messages"], "url": "http://elsewhere.invalid/v1/chat/completions", "body": chat},
         {"request": '{"prompt": "hi"}', "response": "ho"},
         {"text": "no request"},
     ]

@@ -8,8 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import logitsurgery
 from logitsurgery import SurgeryError
 from logitsurgery.surgery.inference import server as client
+from logitsurgery.surgery.inference.served_head import ServedHead
+from logitsurgery.surgery.verify.checks.served import check_greedy
+from tests import tiny
 
 MODELS = {"data": [{"id": "served"}]}
 
@@ -117,3 +121,27 @@ def test_the_model_that_was_named_must_answer(scripted):
     assert server.chat([], None, 1) == {"content": "A"}
     with pytest.raises(SurgeryError, match="but other answered"):
         server.chat([], None, 1)
+
+
+@pytest.mark.parametrize(("logprob", "causes"), [(-1.2, []), (-3.0, ["greedy"])])
+def test_a_greedy_token_must_be_the_dense_heads_or_tie_with_it(scripted, logprob, causes):
+    steps = [
+        None,
+        {"6": {"logprob": -9.0}, "2": {"logprob": -0.1}},
+        {"7": {"logprob": logprob}, "8": {"logprob": -1.0}},
+    ]
+    scripted.script = [(200, MODELS), (200, {"choices": [{"prompt_logprobs": steps}]})]
+    found = check_greedy(client.Server(scripted.url), [[5, 6]], [[7]])
+    assert [problem.cause for problem in found.problems] == causes
+
+
+@pytest.mark.parametrize(("mismatches", "passed"), [(0, True), (3, False)])
+def test_replay_fails_on_a_mismatch_of_the_audit(scripted, tmp_path, monkeypatch, mismatches, passed):
+    heads = iter(
+        [ServedHead("stock"), ServedHead("rescue"), ServedHead("stock"), ServedHead("rescue", 5, 0, mismatches)]
+    )
+    monkeypatch.setattr(client.Server, "head", lambda _: next(heads))
+    scripted.script = [(200, MODELS)] * 2 + [(200, {"choices": [{"text": "same"}]})] * 2
+    log = tiny.write_jsonl(tmp_path / "log.jsonl", [{"prompt": "hi", "temperature": 0}])
+    result = logitsurgery.replay(log, stock=scripted.url, changed=scripted.url.replace("127.0.0.1", "localhost"))
+    assert result.passed == passed and result.differences == []

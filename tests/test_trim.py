@@ -152,6 +152,8 @@ def tokenizer_model(**settings):
 REFUSED = {
     "ngram_vocab_size_ratio": config(ngram_vocab_size_ratio=3),
     "thinking_marker": config(thinking_marker=STOP),
+    "silence_token": config(silence_token=STOP),
+    "stop_tokens": config(stop_tokens=[701, 702]),
     "router_idx": config(router_idx=900),
     "norm_head": config(norm_head=True),
     "model.token_prior": tensor("model.token_prior", torch.zeros(tiny.VOCAB)),

@@ -4,6 +4,7 @@ import json
 import math
 
 import gguf
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -56,6 +57,13 @@ def test_a_little_of_a_missing_language_in_a_mixed_file_fails(cli, english, tmp_
     assert "mixed.jsonl" in (tmp_path / "report.html").read_text()
 
 
+def test_a_missing_language_in_the_prompts_fails(english, tmp_path):
+    pairs = zip(tiny.sentences(10, 8, "russian"), tiny.sentences(10, 7), strict=True)
+    corpus = tiny.write_jsonl(tmp_path / "chats.jsonl", [{"prompt": one, "completion": other} for one, other in pairs])
+    result = logitsurgery.verify(english, corpus=corpus, max_added_bits=float("inf"))
+    assert (result.passed, result.token_growth) == (False, 0) and result.shattered > 0.9
+
+
 def swap_rows(folder):
     def swap(tensors):
         tensors["lm_head.weight"][[400, 401]] = tensors["lm_head.weight"][[401, 400]]
@@ -71,11 +79,23 @@ def swap_ids(folder):
     edit_json(folder / "tokenizer.json", swap)
 
 
+def swap_roles(settings):
+    settings["pad_token"], settings["eos_token"] = settings["eos_token"], settings["pad_token"]
+
+
+def add_stale_stop(settings):
+    settings["eos_token_id"] = [*np.ravel(settings["eos_token_id"]).tolist(), tiny.VOCAB - 1]
+
+
 FAULTS = {
     "token rows": swap_rows,
     "changed body": lambda folder: edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][3].add_(1e-3)),
     "settings": lambda folder: edit_json(folder / "generation_config.json", lambda old: old.update(eos_token_id=7)),
+    "settings, a stale id": lambda folder: edit_json(folder / "generation_config.json", add_stale_stop),
     "tokenizer": swap_ids,
+    "tokenizer, no decoder": lambda folder: edit_json(folder / "tokenizer.json", lambda old: old.update(decoder=None)),
+    "tokenizer, no template": lambda folder: (folder / "chat_template.jinja").unlink(),
+    "tokenizer, roles": lambda folder: edit_json(folder / "tokenizer_config.json", swap_roles),
 }
 
 
@@ -83,7 +103,7 @@ FAULTS = {
 def test_each_fault_is_named(english, trained, texts, tmp_path, kind):
     FAULTS[kind](copy := copy_of(english, tmp_path / "copy"))
     result = logitsurgery.verify(copy, reference=trained, corpus=texts.unseen, max_tokens=200)
-    assert not result.passed and [problem.cause for problem in result.problems] == [kind]
+    assert not result.passed and [problem.cause for problem in result.problems] == [kind.partition(",")[0]]
 
 
 @pytest.mark.parametrize(("change", "words"), [({"format_version": 2}, "version"), ({"source_ids": [3, 2]}, "damaged")])
@@ -99,6 +119,7 @@ def test_a_gguf_file_is_checked_and_scored(cli, trained, english, texts, tmp_pat
     assert found["problems"] == []
     for figure in ("reference_bits_per_byte", "bits_per_byte", "token_growth"):
         assert found[figure] == pytest.approx(expected[figure], rel=1e-3)
+    assert cli("verify", "small.gguf", "--reference", trained, "--corpus", texts.unseen, "--json")["problems"] == []
     head = next(one for one in gguf.GGUFReader(tmp_path / "small.gguf", "r+").tensors if one.name == "output.weight")
     head.data[300, 0] += 1e-3
     (problem,) = cli("verify", "small.gguf", "--corpus", texts.unseen, "--json", code=1)["problems"]

@@ -71,7 +71,7 @@ def replay(options: ReplayOptions) -> ReplayResult:
         pair for pair in zip(requests, *answers, strict=True) if not (pair[1].is_refusal and pair[2].is_refusal)
     ]
     differences = [_difference(request, old, new) for request, old, new in answered if old.text != new.text]
-    greedy_requests = sum(not request.is_sampled for request, _, _ in answered)
+    greedy_requests = sum(not _may_differ(*pair) for pair in answered)
     if refused := len(requests) - len(answered):
         first = next(old for old, new in zip(*answers, strict=True) if old.is_refusal and new.is_refusal)
         warnings.append(f"Both servers refused {refused:,} requests. The first: {first.text}")
@@ -81,8 +81,11 @@ def replay(options: ReplayOptions) -> ReplayResult:
         )
     if replayed[0].head.kind not in ("stock", "unknown") or replayed[1].head.kind == "stock":
         warnings.append(f"The servers may be mixed up. --stock: {replayed[0].head} --changed: {replayed[1].head}")
+    if fault := replayed[1].head.fault():
+        warnings.append(fault)
     failures = sum(not one.sampled for one in differences)
-    passed = greedy_requests > 0 and failures <= options.max_different * greedy_requests
+    is_alike = greedy_requests > 0 and failures <= options.max_different * greedy_requests
+    passed = is_alike and not replayed[1].head.audit_mismatches
     return ReplayResult(
         passed, len(requests), greedy_requests, refused, differences, replayed[0], replayed[1], warnings
     )
@@ -128,5 +131,10 @@ def _send(
 
 def _difference(request: LoggedRequest, stock: Answer, changed: Answer) -> Difference:
     shared = os.path.commonprefix([stock.text, changed.text])  # noqa: RUF071 (these are texts, not paths)
-    is_sampled = request.is_sampled and stock.is_refusal == changed.is_refusal
-    return Difference(request.line, is_sampled, shared, stock.text[len(shared) :], changed.text[len(shared) :])
+    rests = stock.text[len(shared) :], changed.text[len(shared) :]
+    return Difference(request.line, _may_differ(request, stock, changed), shared, *rests)
+
+
+def _may_differ(request: LoggedRequest, stock: Answer, changed: Answer) -> bool:
+    """A request that only one server refuses is judged as a greedy one is."""
+    return request.is_sampled and stock.is_refusal == changed.is_refusal

@@ -68,7 +68,9 @@ def is_failure(value: Any) -> bool:
     status, error = response.get("status_code"), response.get("error")
     if type(status) is int and status >= 400 and ("request_id" in response or "body" in response):
         return True
-    is_api_error = isinstance(error, dict) and "message" in error and "type" in error
+    is_api_error = (
+        isinstance(error, dict) and "message" in error and ("type" in error or error.keys() >= {"code", "status"})
+    )
     return is_api_error or response.get("object") == "error" or response.get("type") == "errored"
 
 

@@ -11,15 +11,19 @@ from dataclasses import dataclass, field
 _QUOTE = r"""\\*["']"""
 _CONTENT = rf"\b(content|value|text|parts){_QUOTE}?\s*[:=]"
 # A list of people may well have the role "user", so that role needs a message's content after it.
-_SPEAKER = rf"{_QUOTE}((assistant|gpt|ai|model)\b|(user|system|human)\b.{{1,80}}{_CONTENT})"
+_SPEAKER = rf"{_QUOTE}((assistant|gpt|ai|model){_QUOTE}|(user|system|human){_QUOTE}.{{1,80}}{_CONTENT})"
 _EVENT = r"(^|\\n)(data: ?(\{|\[DONE\])|event: ?[\w.]+(\\n|$))"
+_RESPONSE_KEYS = (
+    *("finish_reason", "stop_reason", "finishReason", "done_reason"),
+    *("completion_tokens", "prompt_tokens", "tokens_predicted", "eval_count"),
+)
 _MARKS = {
-    "the events of a stream": rf"{_EVENT}|\bdelta{_QUOTE}?\s*[:=]\s*\w*[{{(]",
+    "the events of a stream": rf"{_EVENT}|\bdelta{_QUOTE}?\s*[:=]\s*\w*[{{(].{{0,80}}{_CONTENT}",
     "serialized messages": rf"\b(role|from){_QUOTE}?\s*[:=]\s*{_SPEAKER}|\b[A-Z]\w*Message(Chunk)?\((content|id)=",
-    "API responses": rf"\b(finish_reason|stop_reason|finishReason|completion_tokens){_QUOTE}?\s*[:=]",
+    "API responses": rf"\b({'|'.join(_RESPONSE_KEYS)}){_QUOTE}?\s*[:=]",
 }
 _PATTERNS = {kind: re.compile(pattern, re.MULTILINE) for kind, pattern in _MARKS.items()}
-_HINTS = ("data:", "event:", "delta", "role", "from", "Message", "eason", "completion_tokens")
+_HINTS = ("data:", "event:", "delta", "role", "from", "Message", *_RESPONSE_KEYS)
 _STRUCTURE = re.compile(r"""\s*(\[\s*)*(\{\s*\\*["']|[A-Z]\w+\(\w+=)""")
 _TOKEN_IDS = re.compile(r"(\w+\()?[\s\[(]*(-?\d{1,6}[\s,]++){15,}+[-\d\s\]),]*")
 _RECORD_ID = re.compile(r"(chatcmpl|cmpl|msg|resp|req)[-_][\w-]+|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")

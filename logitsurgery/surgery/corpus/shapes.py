@@ -249,11 +249,12 @@ def _exchange(record: Record, prompt: Conversation, read: list[str]) -> Reading:
         prompt, read = [{"role": "system", "content": system}, *prompt], [*read, "system"]
     tools, tool_fields = _tools(record)
     read = read + tool_fields
-    is_answered = bool(prompt) and prompt[-1]["role"] == "assistant"
+    is_answered = bool(prompt) and prompt[-1]["role"] == "assistant" and not _is_prefilled(record, prompt)
     key = None if is_answered else first_filled(record, _ANSWER) or _key_of_reply(record, read)
     if key is None:
         return Reading([Sample(messages=prompt, tools=tools)], read)
-    if is_failure(record[key]):
+    statuses = (record.get("status"), record.get("status_code"))
+    if is_failure(record[key]) or any(type(status) is int and 400 <= status < 600 for status in statuses):
         return Reading([Sample(messages=prompt, tools=tools)], [*read, key], failed=True)
     answers = _answers(key, record[key], tools)
     reasoning_key = first_filled(record, REASONING_KEYS)
@@ -261,6 +262,13 @@ def _exchange(record: Record, prompt: Conversation, read: list[str]) -> Reading:
         *earlier, reply = answers[0]
         answers, read = [[*earlier, {"reasoning_content": record[reasoning_key], **reply}]], [*read, reasoning_key]
     return Reading([Sample(messages=one, tools=tools) for one in _joined(prompt, answers)], [*read, key])
+
+
+def _is_prefilled(record: Record, prompt: Conversation) -> bool:
+    """Whether the assistant's last turn only begins a reply, which the record's API response holds."""
+    response = unpack(record.get("response"))
+    found = replies_of_response(lower_keys(response)) if isinstance(response, dict) else None
+    return found is not None and all(reply["content"] != prompt[-1]["content"] for reply in found[1])
 
 
 def _key_of_reply(record: Record, read: list[str]) -> str | None:

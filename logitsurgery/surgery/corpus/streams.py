@@ -1,12 +1,12 @@
 """Joins the chunks of a streamed reply: OpenAI's, Anthropic's, Gemini's and Ollama's."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from logitsurgery.surgery.corpus.embedded import unpack
-from logitsurgery.surgery.corpus.records import Records
+from logitsurgery.surgery.corpus.records import Records, Unreadable
 
 EVENT_STREAM = re.compile(r"\s*((event|id|retry|):.*\r?\n\s*)*data: ?\{")
 _OPEN_REPLIES = 1024  # If more replies have not ended, the oldest is taken to have.
@@ -75,7 +75,9 @@ def _of_typed_event(event: dict[str, Any], kind: str) -> _Delta:
     return _Delta((), kind in _ENDS, _object(delta).get("text"), _object(delta).get("thinking"))
 
 
-def _deltas_of(event: Any, is_streamed: bool, ollama_is_open: bool) -> list[_Delta] | None:
+def _deltas_of(
+    event: Any, is_streamed: bool, is_open: Callable[[tuple[Any, ...]], bool] = lambda _: False
+) -> list[_Delta] | None:
     """None for anything that is no chunk. A whole response looks like some chunks, unless `is_streamed` is known."""
     if not isinstance(event, dict):
         return None
@@ -87,9 +89,14 @@ def _deltas_of(event: Any, is_streamed: bool, ollama_is_open: bool) -> list[_Del
         ]
     if isinstance(kind, str) and _OTHER_EVENTS.fullmatch(kind):
         return [_of_typed_event(event, kind)]
-    if "model" in event and (event.get("done") is False or (event.get("done") and (ollama_is_open or is_streamed))):
+    if "model" in event and (
+        event.get("done") is False or (event.get("done") and (is_open(("ollama",)) or is_streamed))
+    ):
         return [_of_message(("ollama",), _object(event.get("message")) or event, event["done"])]
-    if is_streamed and choices:
+    is_unfinished = event.get("object") == "text_completion" and any(
+        one.get("finish_reason", "") is None for one in choices
+    )
+    if choices and (is_streamed or is_unfinished or is_open((id, str(choices[0].get("index"))))):
         return [_Delta((id, str(one.get("index"))), bool(one.get("finish_reason")), one.get("text")) for one in choices]
     if is_streamed and (candidates := _objects(event.get("candidates"))):
         parts = _objects(_object(candidates[0].get("content")).get("parts"))
@@ -101,15 +108,25 @@ def _deltas_of(event: Any, is_streamed: bool, ollama_is_open: bool) -> list[_Del
     return None
 
 
+def _deltas_of_record(record: Any, is_streamed: bool, replies: dict[tuple[Any, ...], _Reply]) -> list[_Delta] | None:
+    """A log may wrap each chunk. The wrapper's request id then tells the replies apart."""
+    wrapper = _object(record)
+    request = str(wrapper.get("request_id"))
+    for event in (record, *map(wrapper.get, ("chunk", "data", "event", "response"))):
+        deltas = _deltas_of(event, is_streamed, lambda reply: (request, *reply) in replies)
+        if deltas is not None:
+            return [replace(delta, reply=(request, *delta.reply)) for delta in deltas]
+    return None
+
+
 def with_streams_joined(records: Records, is_streamed: bool = False) -> Records:
     """Each reply's chunks become one response, though other replies' chunks lie between them. Other records pass."""
     replies: dict[tuple[Any, ...], _Reply] = {}
     for line, record in records:
-        inner = [record.get(key) for key in ("chunk", "data", "event")] if isinstance(record, dict) else []
-        found = (_deltas_of(event, is_streamed, ("ollama",) in replies) for event in (record, *inner) if event)
-        deltas = next((one for one in found if one is not None), None)
+        deltas = _deltas_of_record(record, is_streamed, replies)
         if deltas is None:
-            yield line, record
+            is_unknown = is_streamed and isinstance(record, dict) and record.keys().isdisjoint(("choices", "error"))
+            yield line, Unreadable("this is an event of a stream in no known form") if is_unknown else record
         for delta in deltas or ():
             replies.setdefault(delta.reply, _Reply(line)).add(delta)
             if delta.is_last or len(replies) > _OPEN_REPLIES:
@@ -129,10 +146,10 @@ def joined(value: Any) -> Any:
     """The responses in the body of a stream, or in a list of chunks. Any other value is returned as it is."""
     if isinstance(value, str) and EVENT_STREAM.match(value):
         events = [unpack(data) for _, data in event_data(value.split("\n"))]
-    elif isinstance(value, str) and "}\n{" in value and _deltas_of(unpack(value.partition("\n")[0]), False, False):
+    elif isinstance(value, str) and "}\n{" in value and _deltas_of(unpack(value.partition("\n")[0]), False):
         events = [unpack(line) for line in value.split("\n") if line.strip()]
-    elif isinstance(value, list) and value and _deltas_of(value[0], False, False) is not None:
-        events = value
+    elif isinstance(value, list) and any(_deltas_of(unpack(one), False) is not None for one in value[:2]):
+        events = list(map(unpack, value))
     else:
         return value
     responses = [record for _, record in with_streams_joined(enumerate(events), True) if "choices" in _object(record)]

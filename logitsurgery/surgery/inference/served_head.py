@@ -37,6 +37,16 @@ class ServedHead:
             self.audit_mismatches - before.audit_mismatches,
         )
 
+    def fault(self) -> str | None:
+        """What these steps show to be wrong with a rescued head, or untested."""
+        if self.audit_mismatches:
+            return f"The server's audit found {self.audit_mismatches} mismatches meanwhile."
+        if self.kind == "rescue" and not self.screened_steps:
+            return (
+                "The screen served none of these requests, so nothing about it was tested. The server's log says why."
+            )
+        return None
+
     def __str__(self) -> str:
         if self.kind == "rescue":
             steps = self.screened_steps + self.dense_steps

@@ -1,5 +1,6 @@
 """Reads the requests in a log. Only their bodies are used: no address, header or key of the log is."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,9 @@ from logitsurgery.surgery.corpus.messages import is_conversation
 from logitsurgery.surgery.corpus.records import Notice, Unreadable
 
 _WRAPPERS = ("body", "request", "request_body")
-_NOT_SENT = ("stream", "stream_options", "api_key", "api_base", "base_url", "headers", "extra_headers")
+_NOT_SENT = re.compile(
+    r"(?i)stream(_options)?|api_base|base_url|metadata|response|.*(api.?key|authorization|headers).*"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def read_log(path: Path, encoding: str | None) -> Iterator[LoggedRequest | str]:
         if isinstance(record, Unreadable):
             yield f"{path}, line {line}: {record.reason}"
         elif (body := _body_of(record)) is not None:
-            yield LoggedRequest(line, {key: value for key, value in body.items() if key not in _NOT_SENT})
+            yield LoggedRequest(line, {key: value for key, value in body.items() if not _NOT_SENT.fullmatch(key)})
         elif not isinstance(record, Notice):
             yield f"{path}, line {line}: this is no request with messages or a prompt, by itself or under {_WRAPPERS}"
 
@@ -47,7 +50,7 @@ def _body_of(record: Any) -> dict[str, Any] | None:
         return {"messages": record}
     if not isinstance(record, dict):
         return None
-    if isinstance(record.get("messages"), list) or isinstance(record.get("prompt"), str | list):
-        return record
+    is_request = isinstance(record.get("messages"), list) or isinstance(record.get("prompt"), str | list)
     inner = (parse_json(value) if isinstance(value, str) else value for value in map(record.get, _WRAPPERS))
-    return next(filter(None, map(_body_of, inner)), None)
+    # A gateway's row may repeat the messages beside the request, which has the settings too.
+    return next(filter(None, map(_body_of, inner)), record if is_request else None)

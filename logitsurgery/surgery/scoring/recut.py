@@ -25,12 +25,13 @@ class Recut:
     span_of_source: np.ndarray  # This gives each position of the source's text its span, or -1 if it is not scored.
     span_of_trimmed: np.ndarray  # The same for each position of `windows`. All of those are scored.
     span_bytes: np.ndarray
+    window_tokens: np.ndarray  # [windows, 2]: each source window's tokens in both cuts, scored or not.
 
 
 def recut(text: Text, vocabulary: Vocabulary, encode: Encode, context: int) -> Recut:
     """`encode` is the trimmed tokenizer. A window that grows past `context` loses its end."""
     encode = lru_cache(64)(encode)
-    windows, of_source, of_trimmed, sizes = [], [], [], []
+    windows, of_source, of_trimmed, sizes, tokens = [], [], [], [], []
     count = 0
     for window in text.windows:
         one = _recut_window(window, vocabulary, encode, context)
@@ -38,21 +39,23 @@ def recut(text: Text, vocabulary: Vocabulary, encode: Encode, context: int) -> R
         of_source.append(np.where(one.span_of_source < 0, -1, one.span_of_source + count))
         of_trimmed.append(one.span_of_trimmed + count)
         sizes.append(one.span_bytes)
+        tokens.append(one.window_tokens)
         count += len(one.span_bytes)
-    return Recut(windows, *map(np.concatenate, (of_source, of_trimmed, sizes)))
+    return Recut(windows, *map(np.concatenate, (of_source, of_trimmed, sizes, tokens)))
 
 
 def _recut_window(window: Document, vocabulary: Vocabulary, encode: Encode, context: int) -> Recut:
     start = vocabulary.start if window.ids[: len(vocabulary.start)] == vocabulary.start else []
     old = window.ids[len(start) :]
     new = encode(window.text if window.text is not None else vocabulary.backend.decode(old, skip_special_tokens=False))
+    tokens = np.array([[len(old), len(new)]])
     old_edges, new_edges = _edges(old, vocabulary), _edges(new, vocabulary)
     found = vocabulary.spell(new).find(vocabulary.spell(old))
     # These index the tokens that follow each shared boundary.
     edges, at_old, at_new = np.intersect1d(old_edges + found, new_edges, return_indices=True)
     if found < 0 or len(edges) < 2:
         nothing = np.zeros(0, np.int64)
-        return Recut([], np.full(len(window.positions), -1), nothing, nothing)
+        return Recut([], np.full(len(window.positions), -1), nothing, nothing, tokens)
     fits = at_new - at_new[0] <= context - len(start)
     edges, at_old, at_new = edges[fits], at_old[fits], at_new[fits]
 
@@ -65,7 +68,8 @@ def _recut_window(window: Document, vocabulary: Vocabulary, encode: Encode, cont
     of_new = np.append(np.full(len(start), -1), np.repeat(numbers, np.diff(at_new)))
     trimmed = replace(window, ids=start + new[at_new[0] : at_new[-1]], counted=of_new >= 0)
     of_source = of_old[np.array(window.positions) + 1]
-    return Recut([trimmed] if is_scored.any() else [], of_source, of_new[of_new >= 0], np.diff(edges)[is_scored])
+    windows = [trimmed] if is_scored.any() else []
+    return Recut(windows, of_source, of_new[of_new >= 0], np.diff(edges)[is_scored], tokens)
 
 
 def _edges(tokens: list[int], vocabulary: Vocabulary) -> np.ndarray:

@@ -122,7 +122,7 @@ def run_body(runner: Runner, windows: Sequence[Document], label: str) -> Tensor:
 
 def ask_server(server: Server, windows: Sequence[Document], top: int, decode_steps: bool) -> TopLogprobs:
     parts = []
-    with progress("ServerQuery the server", "positions", sum(len(window.positions) for window in windows)) as advance:
+    with progress("Asking the server", "positions", sum(len(window.positions) for window in windows)) as advance:
         for window in windows:
             replies: list[Logprobs] = []
             if decode_steps:

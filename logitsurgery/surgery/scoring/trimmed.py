@@ -72,7 +72,13 @@ def score_trimmed(baseline: Baseline, scorer: Scorer, tokenizer: Tokenizer, ids:
     text, vocabulary = baseline.text, baseline.vocabulary
     cut = recut(text, vocabulary, encode, baseline.context)
     spans = _Spans.of(text, cut, baseline.predictions, scorer.run(cut.windows, label))
-    by_source = {name: spans.summarise(spans.source == index) for index, name in enumerate(text.sources)}
+    is_shattered = _shattered_positions(text, cut, spans)
+
+    def summarise(of_spans: np.ndarray, of_positions: np.ndarray) -> Figures:
+        figures = spans.summarise(of_spans)
+        return replace(figures, shattered=float(is_shattered[of_positions].mean())) if figures.positions else figures
+
+    by_source = {name: summarise(spans.source == at, text.source_of == at) for at, name in enumerate(text.sources)}
     gated = {text.sources[index] for index in text.source_of[text.gated]}
 
     values = [(value, record["prompt"]) for record in copying_records() for value in record["copied"]]
@@ -80,13 +86,25 @@ def score_trimmed(baseline: Baseline, scorer: Scorer, tokenizer: Tokenizer, ids:
     answers = _answers(scorer, vocabulary, encode, 2 * _ANSWER_TOKENS, baseline.context) if copied else {}
     wrote = [CopyMiss(value, prompt, answers.get(prompt, ""), respelt=False) for value, prompt in copied]
     return TrimmedQuality(
-        figures=spans.summarise(spans.gated),
+        figures=summarise(spans.gated, text.gated),
         by_source=by_source,
         gated={name: figures for name, figures in by_source.items() if name in gated},
         copied_values=len(copied),
         copy_misses=[one for one in wrote if one.value not in one.wrote],
         unscored_share=float((cut.span_of_source[text.gated] < 0).mean()),
     )
+
+
+def _shattered_positions(text: Text, cut: Recut, spans: "_Spans") -> np.ndarray:
+    """Whether each position's document is shattered, in what the model writes or together with its prompts."""
+    firsts = np.cumsum([0, *(len(window.positions) for window in text.windows[:-1])])
+    is_shattered = np.zeros(len(text.document_of), bool)
+    for documents, tokens in ((spans.document, spans.tokens), (text.document_of[firsts], cut.window_tokens.T)):
+        names, index = np.unique(documents, return_inverse=True)
+        before, after = (np.bincount(index, side) for side in tokens)
+        grew = after - before > np.maximum(SHATTERED * before, _LEAST_GROWTH - 1)
+        is_shattered |= np.isin(text.document_of, names[grew])
+    return is_shattered
 
 
 @dataclass(frozen=True)
@@ -122,23 +140,19 @@ class _Spans:
             return Figures()
         tokens, bits, documents = self.tokens[:, which], self.bits[:, which], self.document[which]
         alike, size = (tokens == 1).all(0), self.bytes[which].sum()
-        index = np.unique(documents, return_inverse=True)[1]
-        before, after = (np.bincount(index, side) for side in tokens)
-        is_shattered = after - before > np.maximum(SHATTERED * before, _LEAST_GROWTH - 1)
         with np.errstate(all="ignore"):
             growths = {"bits_growth": (bits[1] - bits[0]) / bits[0].mean()}
         growths["token_growth"] = (tokens[1] - tokens[0]) / tokens[0].mean()
         figures = Figures(
-            positions=int(before.sum()),
-            documents=len(before),
+            positions=int(tokens[0].sum()),
+            documents=len(np.unique(documents)),
             top1_agreement=float(self.agrees[which][alike].mean()) if alike.any() else None,
             reference_bits_per_byte=finite(bits[0].sum() / size),
             bits_per_byte=finite(bits[1].sum() / size),
             added_bits=finite((bits[1] - bits[0]).sum() / size),
             bits_growth=finite(growths["bits_growth"].mean()),
             token_growth=float(growths["token_growth"].mean()),
-            cut_alike=float(alike.sum() / before.sum()),
-            shattered=float(before[is_shattered].sum() / before.sum()),
+            cut_alike=float(alike.sum() / tokens[0].sum()),
         )
         intervals = {name: interval_by_document(values, documents, -1, math.inf) for name, values in growths.items()}
         return replace(figures, intervals=intervals)

@@ -21,7 +21,9 @@ _COMPUTES_WITH_IDS = re.compile(
 )
 _MAY_BE_ID = re.compile(r"_(ids?|index|idx)$")
 _NO_ID = re.compile(r"layer|expert|label|type_id|^(additional|type|mel|audio)_vocab|divisible|multiple")
-_SIZE = re.compile(r"size|len|dim|position|window|(^|_)(num|n|d|max|min)_|theta|base|width|height|count|rate|pixels")
+_SIZE = re.compile(
+    r"size|len(gth)?s?(_|$)|dim|position|window|(^|_)((num|n|d|max|min)_|rate|top_k)|theta|base|width|height|count|pixels"
+)
 
 
 def named_ids(config: Any) -> set[int]:
@@ -111,7 +113,8 @@ class Renumbering:
         if _MAY_BE_ID.search(key) and all(number in self.added for number in moved):
             return self._renumbered(key, value)
         is_special = any(number in self.added for number in moved) and not _SIZE.search(key)
-        if is_special or _MAY_BE_ID.search(key) or "vocab" in key:
+        names_tokens = key.endswith("_tokens" if isinstance(value, list) else "_token") and not _SIZE.search(key)
+        if is_special or (names_tokens and "per_token" not in key) or _MAY_BE_ID.search(key) or "vocab" in key:
             raise self._refusal(key, f"holds {moved[0]}, which may or may not stand for a token")
         return value
 

@@ -63,8 +63,11 @@ def tokenizer_fault(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> str 
     if found != expected:
         piece = min(piece for piece in found.keys() | expected.keys() if found.get(piece) != expected.get(piece))
         return f"the token {piece!r} has the id {found.get(piece)}, where it should have {expected.get(piece)}"
-    if sorted(trimmed.tokenizer.all_special_ids) != sorted(map(ids.new, source.tokenizer.all_special_ids)):
+    is_same_form = type(source.checkpoint) is type(trimmed.checkpoint)  # A GGUF file names fewer special tokens.
+    if is_same_form and trimmed.tokenizer.special_tokens_map != source.tokenizer.special_tokens_map:
         return "its special tokens differ from the source's"
+    if is_same_form and source.tokenizer.chat_template and not trimmed.tokenizer.chat_template:
+        return "it lacks the source's chat template"
     tokens = list(source.pieces)[:: max(1, len(source.pieces) // _SAMPLED_TOKENS)]
     texts = [*_SAMPLES, *ChatTemplate(source).own_text(), *map(source.text, [*tokens, *ids.kept])]
     cuts = (vocabulary.backend.encode_batch_fast(texts) for vocabulary in (source, trimmed))
@@ -74,6 +77,9 @@ def tokenizer_fault(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> str 
             return f"it can't spell {text[:80]!r}"
         if as_old_ids != before.ids and all(token in ids for token in before.ids):
             return f"it cuts {text[:80]!r} otherwise, though all its tokens are kept"
+        is_comparable = is_same_form and as_old_ids == before.ids
+        if is_comparable and trimmed.backend.decode(after.ids) != source.backend.decode(before.ids):
+            return f"it decodes {text[:80]!r} otherwise"
     return None
 
 

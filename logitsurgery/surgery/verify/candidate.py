@@ -19,7 +19,7 @@ from logitsurgery.surgery.scoring.reference import Reference, sample_ids
 from logitsurgery.surgery.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
 from logitsurgery.surgery.verify.checks import structure
 from logitsurgery.surgery.verify.checks.findings import Findings
-from logitsurgery.surgery.verify.checks.served import TokenProbe, probe_tokens
+from logitsurgery.surgery.verify.checks.served import TokenProbe, check_greedy, probe_tokens
 
 Reachable = tuple[int, ...] | range | None
 
@@ -102,6 +102,9 @@ def from_server(
         raise SurgeryError(f"{server.url} serves a larger vocabulary than the reference's {vocabulary.size}.")
     stop_problems = structure.check_stop_tokens([token for token in stop_ids if token in probe.dropped], vocabulary)
     greedy = partial(server.greedy, stop_ids=stop_ids)
+    if query.decode_steps:  # Greedy steps take a path of their own through the screen, which the scores do not.
+        text = reference.text
+        findings += check_greedy(server, text.prompts, greedy(text.prompts, text.new_tokens))
     return Candidate(scores, greedy, reachable, "server", Findings(stop_problems) + findings)
 
 

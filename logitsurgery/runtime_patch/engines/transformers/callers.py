@@ -16,7 +16,8 @@ from logitsurgery.runtime_patch.engines.transformers.head import has_own_forward
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 _MODULE_CALL, _GENERATION = "torch.nn.modules.module", "transformers.generation."
-_KNOWN_CODE = ("transformers.models.", "transformers.utils.", "torch.utils._contextlib", "accelerate.hooks")
+_MODEL_CODE = "transformers.models."
+_KNOWN_CODE = ("transformers.utils.", "torch.utils._contextlib", "accelerate.hooks")
 _PREFILL = Dense(Reason.CALLER, "it read a prompt")
 _OTHER_LOOPS = {
     "_beam_search": "beam search ranks sequences by the whole distribution",
@@ -30,6 +31,7 @@ class Callers:
 
     modules: list[nn.Module] = field(default_factory=list)  # These are being called, the head first.
     foreign: str | None = None  # This is the nearest Python module on the stack that is not known.
+    is_in_model: bool = False  # A model's own code is on the stack, though its `forward` may be called directly.
     has_labels: bool = False
     has_cache: bool = False
     generation: FrameType | None = None
@@ -53,6 +55,9 @@ class Callers:
                 given = {name for name, value in call["kwargs"].items() if value is not None}
                 found.has_labels |= "labels" in given
                 found.has_cache |= not given.isdisjoint(("cache", "past_key_values"))
+            elif source.startswith(_MODEL_CODE):
+                found.is_in_model = True
+                found.has_labels |= current.f_locals.get("labels") is not None
             elif not found.is_direct and not source.startswith(_KNOWN_CODE):
                 found.foreign = found.foreign or source
             current = current.f_back

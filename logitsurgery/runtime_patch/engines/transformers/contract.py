@@ -21,6 +21,7 @@ PRUNED: Terms = (
     Attributes(_MODEL, "resize_token_embeddings save_pretrained"),
     Attributes("transformers:LlamaConfig", "tie_word_embeddings hidden_size"),
     Attributes("transformers.modeling_outputs:MoeCausalLMOutputWithPast", "aux_loss"),
+    Attributes("transformers.modeling_outputs:BaseModelOutputWithPast", "hidden_states"),
     Attributes("transformers.loss.loss_utils", "ForCausalLMLoss"),
 )
 
@@ -46,7 +47,7 @@ GENERATE: Terms = (
     Attributes("transformers:TopKLogitsWarper", "top_k filter_value"),
     Attributes("transformers:TopPLogitsWarper", "filter_value"),
     Attributes("transformers:MinPLogitsWarper", "filter_value"),
-    Attributes("transformers", "SuppressTokensLogitsProcessor"),
+    Attributes("transformers:SuppressTokensLogitsProcessor", "suppress_tokens"),
     Attributes("transformers:SuppressTokensAtBeginLogitsProcessor", "begin_index"),
     Attributes("transformers:WhisperTimeStampLogitsProcessor", "timestamp_begin _detect_timestamp_from_logprob"),
 )

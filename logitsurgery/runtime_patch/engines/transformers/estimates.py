@@ -1,10 +1,14 @@
 """`allow_estimates`, by which a caller with a decode loop of its own accepts a rescued head's contract."""
 
+import inspect
 import math
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import FrameType
 
 from logitsurgery.errors import refuse_any
 from logitsurgery.runtime_patch.engines.common.hooks import setting
@@ -15,7 +19,16 @@ from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, De
 class Allowance:
     top_k: int | None
     temperature: float
+    generator: FrameType | None  # The generator or coroutine that opened the block, if one did. It can be suspended.
+    thread: int = field(default_factory=threading.get_ident)
     is_open: bool = True  # An asyncio task that starts inside the block keeps its context after the block.
+
+    def covers_caller(self) -> bool:
+        """A context variable reaches further: to the consumer of a generator, and into `asyncio.to_thread`."""
+        frame: FrameType | None = sys._getframe()
+        while self.generator and frame and frame is not self.generator:
+            frame = frame.f_back
+        return self.is_open and self.thread == threading.get_ident() and frame is not None
 
     def demand(self, exact_top: int) -> Demand:
         top_k = self.top_k or exact_top
@@ -27,7 +40,23 @@ _ALLOWANCE: ContextVar[Allowance | None] = ContextVar("logitsurgery_allowance", 
 
 def current_allowance() -> Allowance | None:
     allowance = _ALLOWANCE.get()
-    return allowance if allowance and allowance.is_open else None
+    return allowance if allowance and allowance.covers_caller() else None
+
+
+def _opening_generator() -> FrameType | None:
+    """The frame that holds the `with` statement, if it can be suspended. Context managers on the way are passed."""
+    frame = sys._getframe(1)
+    while frame.f_back and (_is_contextlib(frame) or (_can_suspend(frame) and _is_contextlib(frame.f_back))):
+        frame = frame.f_back
+    return frame if _can_suspend(frame) else None
+
+
+def _is_contextlib(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "contextlib"
+
+
+def _can_suspend(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
 
 
 @contextmanager
@@ -48,9 +77,9 @@ def allow_estimates(top_k: int | None = None, temperature: float = 1.0) -> Itera
             f"temperature is {temperature!r:.60}. Use a number of 0 or more.",
         ),
     )
-    allowance = Allowance(top_k, temperature)
+    allowance = Allowance(top_k, temperature, _opening_generator())
     try:
         with setting(_ALLOWANCE, allowance):
             yield
     finally:
-        allowance.is_open = False
+        allowance.is_open, allowance.generator = False, None

@@ -60,7 +60,7 @@ def _scatter_output(head: Any, _inputs: Any, logits: Tensor) -> Tensor:
     if not hasattr(head, "scatter"):
         raise SurgeryError(f"A {type(head).__name__} has taken the place of this model's pruned head. {WAY_OUT}")
     if hasattr(head, "bypass") and not torch.compiler.is_compiling():
-        head.bypass.states = None
+        head.bypass.note_head()
     return head.scatter.widen(logits)
 
 
@@ -153,7 +153,7 @@ def _check_head_ran(model: Any, output: Any, kept: int) -> None:
     logits = getattr(output, "logits", None)
     has_loss = getattr(output, "loss", None) is not None or (isinstance(output, Tensor) and output.ndim == 0)
     has_rows = isinstance(logits, Tensor) and logits.shape[-1] == kept
-    if has_rows or (is_patched and has_loss and model.bypass.states is not None):
+    if has_rows or (is_patched and has_loss and model.bypass.skipped_head):
         raise SurgeryError(
             f"This model's forward pass did not call its pruned head, and took rows for tokens. {WAY_OUT}"
         )

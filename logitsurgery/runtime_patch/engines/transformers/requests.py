@@ -32,6 +32,7 @@ _EDITS = (
     "SuppressTokensLogitsProcessor",
     "SuppressTokensAtBeginLogitsProcessor",
 )
+_FIXED_SETTINGS = ("temperature", "top_k", "filter_value", "suppress_tokens", "begin_index")
 _CUT_OFFS = ("TopPLogitsWarper", "MinPLogitsWarper")
 
 
@@ -98,6 +99,15 @@ def decoding_plan(loop: dict[str, Any], exact_top: int, vocab: int) -> DecodingP
         return Dense(Reason.REQUEST, why_dense(sampling) or "")
     constant = list(takewhile(partial(_is_constant, length=loop["input_ids"].shape[1]), edits))
     return DecodingPlan(need, vocab, constant, edits[len(constant) :])
+
+
+def settings_of_processors(processors: Any) -> list[object]:
+    """What a plan takes as fixed. A stopping criterion or a streamer can change any of it between two steps."""
+    found: list[object] = []
+    for processor in processors:
+        values = [getattr(processor, name, None) for name in _FIXED_SETTINGS]
+        found += [id(processor), *(one.cpu().numpy().tobytes() if isinstance(one, Tensor) else one for one in values)]
+    return found
 
 
 def _is_constant(edit: Any, length: int) -> bool:

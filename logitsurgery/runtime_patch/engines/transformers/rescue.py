@@ -19,7 +19,7 @@ from logitsurgery.runtime_patch.engines.transformers import contract
 from logitsurgery.runtime_patch.engines.transformers.callers import Callers
 from logitsurgery.runtime_patch.engines.transformers.estimates import Allowance, current_allowance
 from logitsurgery.runtime_patch.engines.transformers.head import Form, has_own_forward
-from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan, decoding_plan
+from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan, decoding_plan, settings_of_processors
 from logitsurgery.runtime_patch.engines.transformers.screened_head import ScreenedHead
 from logitsurgery.runtime_patch.heads.choose import decline
 from logitsurgery.runtime_patch.heads.counts import StepCounts
@@ -40,7 +40,8 @@ class _Generate:
     """One call of `generate`."""
 
     criteria: weakref.ref  # transformers makes a new list of stopping criteria for each call.
-    plan: DecodingPlan | Dense
+    settings: object = None  # The plan was made for these settings of the logits processors.
+    plan: DecodingPlan | Dense = _NOT_ALLOWED
 
 
 class ModelRescue:
@@ -142,7 +143,7 @@ class ModelRescue:
             return _TRAINING
         callers, allowance = Callers.of_hook(), current_allowance()
         is_one_step = states.ndim == 3 and states.shape[1] == 1 and not callers.has_labels
-        is_direct_call = len(callers.modules) == 1
+        is_direct_call = len(callers.modules) == 1 and not callers.is_in_model
         if callers.generation is not None:
             demand = self._demand_of_generate(screened, callers, is_one_step)
         elif not is_one_step and not is_direct_call:
@@ -165,9 +166,10 @@ class ModelRescue:
         try:
             call = getattr(self._thread, "generate", None)
             if call is None or call.criteria() is not loop["stopping_criteria"]:
-                plan = decoding_plan(loop, self.settings.exact_top, screened.vocab)
-                call = self._thread.generate = _Generate(weakref.ref(loop["stopping_criteria"]), plan)
+                call = self._thread.generate = _Generate(weakref.ref(loop["stopping_criteria"]))
                 screened.rescue.may_have_changed = True
+            if (settings := settings_of_processors(loop["logits_processor"])) != call.settings:
+                call.plan, call.settings = decoding_plan(loop, self.settings.exact_top, screened.vocab), settings
             if isinstance(call.plan, Dense):
                 return call.plan
             return call.plan.demand(loop["input_ids"]) if screened.gains(len(loop["input_ids"]), call.plan) else _BATCH
@@ -189,7 +191,7 @@ def _own_hooks(module: nn.Module) -> Iterator[tuple[dict[int, Any], int, ModelRe
 def _remove_hooks(module: nn.Module, owner: ModelRescue | None = None) -> None:
     """The handles that torch gave out would be of no use in a copy of the model."""
     for hooks, key, found in _own_hooks(module):
-        if owner in (None, found):
+        if owner in (None, found) or found.screened is None:  # A copy of a head has an owner with no screen.
             del hooks[key]
 
 
@@ -204,4 +206,4 @@ def _is_traced() -> bool:
     """Whether torch records or intercepts its operations. The native kernel would be left out."""
     is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     is_intercepted = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack() > 0
-    return torch.jit.is_tracing() or is_captured or is_intercepted
+    return torch.jit.is_tracing() or is_captured or is_intercepted or torch.autograd.forward_ad._current_level >= 0

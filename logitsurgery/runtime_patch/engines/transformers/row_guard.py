@@ -3,7 +3,8 @@
 import dis
 import sys
 import threading
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ class Bypass(threading.local):
     """Whether this thread has hidden states from the body that the head has not been given."""
 
     states: StorageWeakRef | None = None
+    skipped_head = False  # The body has run, and the head has not run since.
+    _returns_states = False  # With `output_hidden_states`, the caller has the states even after the head has run.
+    _caller: tuple[int, CodeType] | None = None  # The function that ran the body may hold a copy of the states.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bypass, ()
@@ -30,6 +34,28 @@ class Bypass(threading.local):
         if not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
             states = output if isinstance(output, Tensor) else output[0]
             self.states = StorageWeakRef(states.untyped_storage())
+            self.skipped_head, self._returns_states = True, getattr(output, "hidden_states", None) is not None
+            caller = next(filter(_is_foreign, _stack(sys._getframe(1))), None)
+            self._caller = (id(caller), caller.f_code) if caller and caller.f_code.co_name != "<module>" else None
+
+    def note_head(self) -> None:
+        self.skipped_head, self._caller = False, None
+        if not self._returns_states:
+            self.states = None
+
+    def has_states(self, reader: FrameType) -> bool:
+        is_in_caller = self._caller and any((id(frame), frame.f_code) == self._caller for frame in _stack(reader))
+        return bool(is_in_caller) or (self.states is not None and not self.states.expired())
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_foreign(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _KNOWN_READERS
 
 
 class PrunedLinear(nn.Linear):
@@ -46,10 +72,9 @@ class PrunedLinear(nn.Linear):
         return super().__getattr__(name)
 
     def _check_reader(self, frame: FrameType) -> None:
-        reader, states = str(frame.f_globals.get("__name__")), self.bypass.states
-        has_states = states is not None and not states.expired()
-        is_foreign = reader.partition(".")[0] not in _KNOWN_READERS
-        if reader == _SLICES_BY_TOKEN or (has_states and is_foreign and not _reads_no_rows(frame)):
+        reader = str(frame.f_globals.get("__name__"))
+        may_multiply = _is_foreign(frame) and self.bypass.has_states(frame) and not _reads_no_rows(frame)
+        if reader == _SLICES_BY_TOKEN or may_multiply:
             raise SurgeryError(
                 f"{reader} reads the weight of a pruned head in place of calling the head, and its rows are not in the "
                 f"order of token ids. Call lm_head(states), or logitsurgery.head_rows. {WAY_OUT}"

@@ -77,7 +77,8 @@ def _stale_ids(name: str, ours: dict[str, object], theirs: dict[str, object], id
     found, problems = id_settings(ours), []
     for key, old in id_settings(theirs).items():
         expected = list(map(ids.new, old))
-        if not set(expected) <= set(found.get(key, ())):
+        gained = set(found.get(key, ())) - set(expected)
+        if not set(expected) <= set(found.get(key, ())) or any(token >= len(ids.kept) for token in gained):
             problems.append(Problem("settings", f"{key} in {name} should hold {expected[:8]}. {_AGAIN}"))
     return problems
 

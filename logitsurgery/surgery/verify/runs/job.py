@@ -76,10 +76,10 @@ def score_reference(
     stop_ids: list[int],
     context: int,
 ) -> Reference:
-    if isinstance(original, Reference):
-        return original.first(job.text.max_tokens) if job.text.max_tokens else original
     locations = [source.get("location") for source in sources_of(keepset)] if keepset else []
     for output in job.outputs:
         check_output_file(output, locations)
+    if isinstance(original, Reference):
+        return original.first(job.text.max_tokens) if job.text.max_tokens else original
     text = choose_text(replace(job.text, always_built_in=True), original, vocabulary, context, keepset)
     return from_model(original, vocabulary.fingerprint, text, stop_ids, job.placement)

@@ -62,14 +62,14 @@ def verify_server(job: VerifyJob, server: Server, options: ServerOptions) -> Ver
     reference = score_reference(job, original, vocabulary, keepset, stop_ids, served.window_length(server))
     candidate = from_server(server, reference, vocabulary, keepset, stop_ids, query)
     scored = server.head().since(head)
-    warnings = original.warnings if isinstance(original, Checkpoint) else []
+    findings = Findings(warnings=original.warnings if isinstance(original, Checkpoint) else []) + _check_steps(scored)
     case = Case(
         setup=describe(job, server.url, candidate, original, checkpoint, options.keepset),
         reference=reference,
         candidate=candidate,
         keepset=keepset,
         vocabulary=vocabulary,
-        findings=Findings(warnings=warnings) + _check_steps(scored),
+        findings=findings,
         limits=job.limits,
         device=job.placement.device,
     )
@@ -86,11 +86,8 @@ def _not_rescued(head: ServedHead) -> Findings:
 def _check_steps(head: ServedHead) -> Findings:
     if head.kind != "rescue":
         return Findings()
-    if head.audit_mismatches:
-        return Findings.of_problem("audit", f"The server's audit found {head.audit_mismatches} mismatches meanwhile.")
-    if not head.screened_steps:
-        message = "The screen served none of these requests, so nothing about it was tested. The server's log says why."
-        return Findings.of_problem("not screened", message)
+    if fault := head.fault():
+        return Findings.of_problem("audit" if head.audit_mismatches else "not screened", fault)
     if head.dense_steps > head.screened_steps:
         return Findings(warnings=["Most steps took the dense product. Other traffic or a low batch limit does that."])
     return Findings()

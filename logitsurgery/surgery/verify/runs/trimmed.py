@@ -144,6 +144,9 @@ def _check(candidate: _Side, reference: _Side, ids: IdMap) -> tuple[Findings, bo
     else:
         other_form = "The reference is in another form, so no tensor was compared, and the figures include rounding."
         findings += Findings(warnings=[other_form])
+        ours, theirs = (stop_tokens(side.model, side.vocabulary) for side in (candidate, reference))
+        if theirs and ours.isdisjoint(ids.new(token) for token in theirs if token in ids):
+            findings += Findings.of_problem("settings", "The model stops on none of its source's stop tokens.")
     if fault := tokenizer_fault(reference.vocabulary, candidate.vocabulary, ids):
         return findings + Findings.of_problem("tokenizer", f"The tokenizer is wrong: {fault}."), False
     return findings, True
