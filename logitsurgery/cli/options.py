@@ -17,7 +17,7 @@ _Config = Annotated[
     str | None,
     typer.Option(metavar="FILE", callback=use_recipe, is_eager=True, help="A YAML recipe. Flags override it."),
 ]
-Given = dict[str, Any]  # These are the values of a command line, by the name of each field.
+Given = dict[str, Any]  # The values of a command line, by the name of each field.
 Command = Callable[[typer.Context, Given], None]
 
 

@@ -18,7 +18,7 @@ from logitsurgery.surgery.io.progress import write_to
 
 # Exit code 1 is a failed gate of `verify`, `evaluate` or `replay`, and nothing else.
 BAD_INPUT = 2
-UNEXPECTED_ERROR = 70  # This is EX_SOFTWARE of sysexits.h.
+UNEXPECTED_ERROR = 70  # EX_SOFTWARE in sysexits.h.
 INTERRUPTED = 130
 
 _NOT_ARGUMENTS = ("config", "as_json")

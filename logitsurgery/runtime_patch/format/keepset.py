@@ -20,9 +20,9 @@ def whole_number(value: Any) -> Any:
 class Keepset:
     keep_ids: tuple[int, ...]  # The ids are in ascending order.
     full_vocab: int | None  # A bare list of ids does not give it.
-    fingerprint: str | None = None  # It identifies the tokenizer.
-    pinned: dict[str, list[int]] = field(default_factory=dict)  # These ids are kept whatever their counts, by reason.
-    origin: dict[str, Any] = field(default_factory=dict)  # It names the model, the sources and how they were read.
+    fingerprint: str | None = None  # The tokenizer's fingerprint.
+    pinned: dict[str, list[int]] = field(default_factory=dict)  # The ids kept whatever their counts, by reason.
+    origin: dict[str, Any] = field(default_factory=dict)  # The model, the sources and how they were read.
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -46,7 +46,7 @@ class Marker:
     full_vocab: int
     head: str = "lm_head"  # The names of the head's stored tensors start with this.
     fill: str = "-inf"
-    quantization: str | None = None  # It says how the head is stored, if it is not dense.
+    quantization: str | None = None  # How the head is stored. None if it is dense.
     rescue: RescueSpec | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
 

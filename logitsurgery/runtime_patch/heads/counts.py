@@ -10,8 +10,8 @@ from torch import Tensor
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 LOG = logging.getLogger("logitsurgery")
-_ORDINARY = (Reason.BATCH, Reason.REQUEST, Reason.CALLER, Reason.STALE)  # These need no warning.
-_ENOUGH_STEPS = 100  # After each so many steps with one cause, it is compared with all the others.
+_ORDINARY = (Reason.BATCH, Reason.REQUEST, Reason.CALLER, Reason.STALE)  # Reasons that need no warning.
+_ENOUGH_STEPS = 100  # Each time a cause has this many more steps, it is compared with all the others.
 _STEPS_A_SUM = 64
 
 

@@ -23,7 +23,7 @@ _HOTTEST_WITH_LOGPROBS = 2.0
 class Need:
     """What one state's logits must satisfy."""
 
-    top_k: int  # This many of the best tokens are exact.
+    top_k: int  # The number of best tokens that must be exact.
     temperature: float = 1.0
     tolerance: float = math.inf  # At that temperature. If it is infinite, only the top k matter.
 

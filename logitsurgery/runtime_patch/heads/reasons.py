@@ -22,7 +22,7 @@ class Dense:
     """The decision that a step takes the dense product."""
 
     reason: Reason
-    detail: str = ""  # It must not vary from step to step, since each new text is logged.
+    detail: str = ""  # The detail must not vary from step to step, since each new text is logged.
     warns: bool = False  # Whether to warn, though the reason is an ordinary one.
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ _OVERRIDABLE = ("exact_top", "candidates", "max_states", "audit")
 
 @dataclass(frozen=True)
 class RescueSettings:
-    exact_top: int = DEFAULT_EXACT_TOP  # This many of the best tokens are exact, unless the request is known.
+    exact_top: int = DEFAULT_EXACT_TOP  # The number of best tokens that are exact, unless the request is known.
     candidates: int = 1  # The least number of rows that are rescored.
     kept: tuple[int, ...] = ()  # Tokens that are always exact.
     max_states: int | None = None  # Use the screen for steps of up to this many states. None: time it at load.

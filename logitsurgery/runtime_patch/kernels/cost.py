@@ -3,7 +3,7 @@
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 
 CUDA_LAUNCHES = 5
-# Under the whole contract on real models, a state rescores about this many rows for a screen of so many bits.
+# The rows that a state rescores under the whole contract on real models, by the screen's bits.
 _RESCORED = {2: 3000, 4: 800}
 _RESCORED_OF = 150_000  # A head with more rows than this is taken to rescore the same share of them.
 # For each logit, a step writes and reads an fp32 estimate and an int8 level.

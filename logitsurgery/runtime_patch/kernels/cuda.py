@@ -16,7 +16,7 @@ from torch import Tensor
 from logitsurgery.runtime_patch.kernels.interface import Estimates, Kernel, Step
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Rounded, Screen
 
-_BLOCK_BYTES = 32  # This many bytes of a row's codes lie together.
+_BLOCK_BYTES = 32  # The number of bytes of a row's codes that lie together.
 
 
 @cache

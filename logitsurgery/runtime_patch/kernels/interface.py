@@ -74,7 +74,7 @@ class Step:
         for row, state in enumerate(self.edited):
             values[4 * state + 3] = row
         table = torch.empty((len(needs), 4), dtype=torch.float32, device="cpu", pin_memory=pin_memory)
-        table.numpy().reshape(-1)[:] = values  # This is several times as fast as `torch.tensor`.
+        table.numpy().reshape(-1)[:] = values  # Several times as fast as `torch.tensor`.
         return table
 
     def roles(self) -> Tensor:

@@ -17,7 +17,7 @@ from logitsurgery.surgery.inference.runner import Runner
 class DecodeTiming:
     kind: str
     tokens_per_s: float
-    spread: tuple[float, float]  # These are the quartiles.
+    spread: tuple[float, float]  # The quartiles.
     speedup: float
 
 

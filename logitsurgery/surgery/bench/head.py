@@ -91,7 +91,7 @@ def time_heads(contenders: Contenders, states: Tensor, batches: Sequence[int], s
         jobs = {kind: _on_next_states(head, states, batch) for kind, head in contenders.heads.items()}
         first = states[torch.arange(batch) % len(states)]
         for head in contenders.heads.values():
-            head(first if states.is_cuda else first[:32])  # This warms it up, and picks the dense products.
+            head(first if states.is_cuda else first[:32])  # Warm the head up, and pick the dense products.
         times = eager = time_in_rounds(jobs, device, seconds)
         if states.is_cuda:
             on_device = {kind: partial(head, first) for kind, head in contenders.heads.items() if kind != "index"}

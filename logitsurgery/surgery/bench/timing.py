@@ -41,7 +41,7 @@ def time_as_graphs(jobs: Mapping[str, Callable[[], object]], seconds: float) -> 
     times: dict[str, list[float]] = {name: [] for name in jobs}
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(jobs) + 1)]
     for order in _turns(list(jobs), seconds):
-        graphs[order[-1]].replay()  # This keeps the GPU busy while the round is queued.
+        graphs[order[-1]].replay()  # Keep the GPU busy while the round is queued.
         marks[0].record()
         for name, mark in zip(order, marks[1:], strict=True):
             graphs[name].replay()

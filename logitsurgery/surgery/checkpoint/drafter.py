@@ -19,7 +19,7 @@ _KINDS = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dflashdraftmodel": "DFlash"}
 
 @dataclass(frozen=True)
 class Drafter:
-    kind: str  # This is "EAGLE-3" or "DFlash".
+    kind: str  # "EAGLE-3" or "DFlash".
     head: Stored | None  # None if it uses the target's head.
     target: str | None  # The model that it drafts for, if its config says.
 

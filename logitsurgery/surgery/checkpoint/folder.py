@@ -34,10 +34,10 @@ def is_side_file(name: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    name: str  # This is an absolute path, or a Hub id.
+    name: str  # An absolute path, or a Hub id.
     folder: Path  # For a Hub id this is a snapshot, which holds the weights only after `with_weights`.
     files: tuple[str, ...]
-    revision: str | None = None  # This is a Hub commit.
+    revision: str | None = None  # A Hub commit.
     trust_remote_code: bool = False
     has_weights: bool = True
 

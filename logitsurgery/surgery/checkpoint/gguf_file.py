@@ -35,7 +35,7 @@ class GgufTensor:
     name: str
     kind: GGMLQuantizationType
     shape: tuple[int, ...]  # The rows come first, as in torch. The file has the reverse order.
-    content: Stored | Streamed  # This has the shape [rows, bytes of a row].
+    content: Stored | Streamed  # [rows, bytes of a row]
 
     @property
     def stored(self) -> Stored:

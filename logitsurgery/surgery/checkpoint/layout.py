@@ -21,7 +21,7 @@ _WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
 class Layout:
     head: str  # The head's tensors have this prefix, or will get it if the model is tied.
     tensors: dict[str, Stored]  # The key is the suffix. A tied model's `weight` is its embedding.
-    embedding: str | None  # This is the embedding's stored name, if the head's rows are read from it.
+    embedding: str | None  # The embedding's stored name, if the head's rows are read from it.
     hidden_size: int
 
     @property

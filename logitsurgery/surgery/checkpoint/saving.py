@@ -54,7 +54,7 @@ class Changes:
     tensors: Tensors
     config: dict[str, Any]
     keepset: dict[str, Any] | None
-    files: Mapping[str, bytes] = field(default_factory=dict)  # These small files are written as they are.
+    files: Mapping[str, bytes] = field(default_factory=dict)  # Small files to write as they are.
 
 
 def patched_config(config: dict[str, Any], marker: Marker, calibration_tokens: int | None = None) -> dict[str, Any]:

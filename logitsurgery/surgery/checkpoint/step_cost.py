@@ -15,7 +15,7 @@ class StepCost:
     """The bytes that the original model reads in a step."""
 
     body: int
-    row: float  # One row of the original head takes so many bytes.
+    row: float  # The bytes of one row of the original head.
     vocab: int
     hidden_size: int
 
@@ -37,5 +37,5 @@ class StepCost:
         return screen_bytes(self.vocab, self.hidden_size) + _RESCORED_SHARE * self.head
 
     def speedup(self, head_bytes: float) -> float:
-        """Of a whole step, if the head reads only so many bytes."""
+        """The speed-up of a whole step, given the bytes that the head reads."""
         return (self.body + self.head) / (self.body + head_bytes)

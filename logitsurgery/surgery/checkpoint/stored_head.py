@@ -36,8 +36,8 @@ _KNOWN = {
 @dataclass(frozen=True)
 class StoredHead:
     layout: Layout
-    method: str  # This is a key of _KNOWN.
-    scheme: Any = None  # This is compressed-tensors' QuantizationScheme.
+    method: str  # A key of _KNOWN.
+    scheme: Any = None  # compressed-tensors' QuantizationScheme.
 
     @property
     def weight(self) -> Stored:
@@ -100,7 +100,7 @@ class StoredHead:
         whole = tensor.read()
         if suffix == "weight_shape":
             return torch.tensor([len(rows), self.layout.hidden_size], dtype=whole.dtype)
-        if suffix == "weight_zero_point" and whole.dtype == torch.int32:  # These are packed along the rows.
+        if suffix == "weight_zero_point" and whole.dtype == torch.int32:  # Zero points are packed along the rows.
             from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 
             bits, shape = 32 * self.weight.shape[1] // self.layout.hidden_size, torch.Size((len(self), whole.shape[1]))

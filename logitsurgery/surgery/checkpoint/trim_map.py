@@ -18,9 +18,9 @@ FIELD = "logitsurgery.trim_map"  # A GGUF file has this field, which holds the s
 class TrimMap:
     source_ids: list[int]  # Entry i is the source's id for the token i. They ascend.
     source_vocab: int
-    source_fingerprint: str  # This identifies the source's tokenizer.
-    source: dict[str, Any]  # This names the source, as a marker's `source` does.
-    corpora: list[dict[str, Any]]  # These are the `origin.sources` of the keepset.
+    source_fingerprint: str  # The fingerprint of the source's tokenizer.
+    source: dict[str, Any]  # The source model, named as in a marker's `source`.
+    corpora: list[dict[str, Any]]  # The `origin.sources` of the keepset.
 
     def to_json(self) -> dict[str, Any]:
         return {"format": "trim_map", "format_version": FORMAT_VERSION, **vars(self)}

@@ -38,7 +38,7 @@ class BenchResult:
     kept: int
     dtype: str
     head: list[HeadTiming]
-    decode: list[DecodeTiming]  # This and `agreement` are empty with `shape`.
+    decode: list[DecodeTiming]  # `decode` and `agreement` are empty with `shape`.
     agreement: list[Agreement]
     rescue: str  # Its kernel, its memory and the batch sizes at which it is used.
 

@@ -59,10 +59,10 @@ class KeepsetResult(Readable):
     sources: list[SourceSummary]
     warnings: list[str]
     counts_file: str | None = None
-    output: str | None = None  # This is None if the run only counted.
+    output: str | None = None  # None if the run only counted.
     kept: int | None = None
     pinned: dict[str, int] = field(default_factory=dict)
-    filled: int = 0  # So many kept tokens are neither pinned nor in the corpus.
+    filled: int = 0  # The number of kept tokens that are neither pinned nor in the corpus.
     coverage: float | None = None
     answer_miss_chance: float | None = None
     coverage_by_size: list[CoverageAt] = field(default_factory=list)
@@ -98,7 +98,7 @@ class _Counting:
     saved_counts: list[Counts]
     weights: dict[str, float]  # The key is a source's name.
     pins: dict[str, set[int]]  # The key is the reason for pinning.
-    pieces: Pieces | None  # This is set if the keepset is for trimming.
+    pieces: Pieces | None  # Set if the keepset is for trimming.
 
 
 def _check(options: BuildKeepsetOptions) -> None:

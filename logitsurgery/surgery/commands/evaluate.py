@@ -30,9 +30,9 @@ class EvaluateResult(Readable):
     reference: str
     kind: str  # The candidate's head is "rescue", "pruned" if it drops tokens, "trimmed", or else "other".
     tasks: list[TaskResult]
-    screened_steps: int  # So many of the candidate's decode steps went through rescue's screen.
+    screened_steps: int  # The number of the candidate's decode steps that went through rescue's screen.
     warnings: list[str]
-    inconclusive: str | None = None  # This says why no loss could have been shown, and what would show one.
+    inconclusive: str | None = None  # Why no loss could have been shown, and what would show one.
 
     @property
     def verdict(self) -> str:

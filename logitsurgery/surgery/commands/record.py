@@ -26,10 +26,10 @@ from logitsurgery.surgery.verify.runs.recording import BUDGET, MOST_TOP, record_
 class RecordResult(Readable):
     output: str
     model: str
-    positions: int  # The corpus has so many.
+    positions: int  # The number of positions in the corpus.
     built_in_positions: int
     top: int
-    bytes_per_position: float  # This is the mean over the positions of both kinds.
+    bytes_per_position: float  # The mean over the positions of both kinds.
     warnings: list[str]
 
     def __fspath__(self) -> str:

@@ -23,14 +23,14 @@ _REQUESTS_A_TURN = 4  # A server gets this many requests for each one that runs 
 class ReplayedServer:
     url: str
     head: ServedHead
-    tokens: int  # This counts the tokens of its answers.
+    tokens: int  # The number of tokens in the server's answers.
     seconds: float
     tokens_per_s: float
 
 
 @dataclass(frozen=True)
 class Difference:
-    line: int  # This is the request's line in the log.
+    line: int  # The request's line in the log.
     sampled: bool  # Two right servers may sample differently, so such a difference fails nothing.
     shared: str  # Both answers start with this text.
     stock: str
@@ -42,7 +42,7 @@ class ReplayResult(Readable):
     passed: bool
     requests: int
     greedy_requests: int  # The verdict rests on these. Those that both servers refused are not among them.
-    refused: int  # Both servers refused so many.
+    refused: int  # The number of requests that both servers refused.
     differences: list[Difference]
     stock: ReplayedServer
     changed: ReplayedServer

@@ -15,7 +15,7 @@ class CommandLines:
     model: str
     text: TextOptions
     limits: Limits
-    run_flags: tuple[str, ...]  # These are --device and --dtype.
+    run_flags: tuple[str, ...]  # --device and --dtype.
     trust_remote_code: bool
 
     def whole(self, suffix: str, *flags: str) -> tuple[str, str]:

@@ -43,7 +43,7 @@ class Scored:
     logits: FullLogits
     listed: TopLogprobs
     token_mass: np.ndarray  # [V] holds each token's mean probability over the gated positions.
-    of_rescue: dict[str, Tensor]  # These are the rescued head's columns, or none if the model can't be rescued.
+    of_rescue: dict[str, Tensor]  # The rescued head's columns, or none if the model can't be rescued.
 
 
 @torch.inference_mode()

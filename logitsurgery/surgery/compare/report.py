@@ -24,9 +24,9 @@ HEADER = (
     "size",
     "verdict",
 )
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 16, 300  # These are the edges of the plot's frame.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 16, 300  # The edges of the plot's frame.
 _LINE_HEIGHT, _LETTER_WIDTH, _DOT = 14, 8, 7
-Box = tuple[float, float, float, float]  # These are its left, top, right and bottom.
+Box = tuple[float, float, float, float]  # Its left, top, right and bottom.
 _TRIMMED_NOTE = (
     "A trimmed model cuts text into more tokens. So its top-1 covers the tokens that are cut alike, its copy misses "
     "come from free answers, and its gates are on the rise in bits per byte and in tokens."

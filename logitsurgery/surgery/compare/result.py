@@ -17,18 +17,18 @@ class ComparedHead:
     passed: bool
     top1_agreement: float | None
     copy_miss_rate: float | None
-    decode_speedup: float  # This is estimated for one sequence, from `head_speedup` and the head's share of the bytes.
+    decode_speedup: float  # An estimate for one sequence, from `head_speedup` and the head's share of the bytes.
     head_speedup: float
     measured: bool  # If not, this machine has no kernel for it, and `head_speedup` is the ratio of the bytes.
     lost_mass: float | None
     kl_kept: float | None
-    kind: str  # This is "full", "rescue", "pruned", "trimmed" or "quantized".
+    kind: str  # "full", "rescue", "pruned", "trimmed" or "quantized".
     rows: int
-    added_bytes: int  # The model takes so much more memory than the original, or less if this is negative.
+    added_bytes: int  # The change in memory from the original model. It is negative for a smaller one.
     gates: list[Gate]
-    command: str | None  # This makes the checkpoint. The full head needs none.
+    command: str | None  # The command that makes the checkpoint. The full head needs none.
     verify_command: str | None
-    stored_bytes: int = 0  # The checkpoint's tensors take so many bytes.
+    stored_bytes: int = 0  # The size of the checkpoint's tensors.
     # A trimmed model needs more tokens for the same text, and its `decode_speedup` counts text.
     token_growth: float | None = None
     bits_growth: float | None = None
@@ -50,10 +50,10 @@ class CompareResult(Readable):
     recommended: str
     reason: str
     heads: list[ComparedHead]
-    positions: int  # The figures rest on so many.
+    positions: int  # The number of positions that were scored.
     head_share: float  # The head is this share of the bytes that a decode step reads.
     hardware: str
-    baseline: str  # This dense product was the fastest, so it stands for the full head.
+    baseline: str  # The fastest dense product, which stands for the full head.
     tested: Tested
     warnings: list[str]
 

@@ -20,9 +20,9 @@ _SECONDS = 2.0
 @dataclass(frozen=True)
 class Speeds:
     speedups: dict[str, float]  # The key is the head's name. A head with no kernel on this machine has no entry.
-    baseline: str  # This is the dense product that was fastest.
+    baseline: str  # The dense product that was fastest.
     hardware: str
-    screen_bytes: int | None  # This is None if a rescued head would step aside here, because it gains nothing.
+    screen_bytes: int | None  # None if a rescued head would step aside here, because it gains nothing.
 
 
 def pruned_name(size: int) -> str:

@@ -17,7 +17,7 @@ from logitsurgery.surgery.scoring.trimmed import TrimmedQuality
 @dataclass(frozen=True, kw_only=True)
 class Table:
     cost: StepCost
-    stored_bytes: int  # These are the original's.
+    stored_bytes: int  # The original's.
     tied: bool
     speeds: Speeds
     limits: Limits

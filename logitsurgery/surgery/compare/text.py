@@ -16,7 +16,7 @@ from logitsurgery.surgery.scoring.texts import Text, TextOptions, choose_text
 @dataclass(frozen=True)
 class Workload:
     text: Text
-    # This holds the pinned tokens, and its origin ranks the others. It is None if pruning can't be judged.
+    # The pinned tokens, with the others ranked in its origin. None if pruning can't be judged.
     keepset: Keepset | None
     warnings: list[str]
 

@@ -22,7 +22,7 @@ _REPEATED = 8000  # A later segment repeats this many characters of the system p
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    spans: list[tuple[int, int]]  # These ranges of characters count.
+    spans: list[tuple[int, int]]  # The ranges of characters that count.
 
 
 class ChatTemplate:

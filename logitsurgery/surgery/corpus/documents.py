@@ -16,9 +16,9 @@ _LONGEST = 1 << 16  # The tokenizer takes over 100 bytes of memory for each char
 @dataclass(frozen=True)
 class Document:
     ids: list[int]
-    counted: np.ndarray | None  # This marks the ids that the model would write. None means all of them.
+    counted: np.ndarray | None  # True for each id that the model would write. None means all of them.
     source: str
-    key: int  # This is a hash of the record's content.
+    key: int  # A hash of the record's content.
     text: str | None = None  # The ids were cut from this, or are a window of those that were.
 
     @property
@@ -102,7 +102,7 @@ class Untokenized:
 def tokenize(batch: list[Untokenized], source: str, vocabulary: Vocabulary) -> list[Document]:
     plain = [item.content for item in batch if isinstance(item.content, str)]
     chats = [item.content.text for item in batch if isinstance(item.content, Rendered)]
-    fast = iter(vocabulary.backend.encode_batch_fast(plain, add_special_tokens=False))  # This skips the offsets.
+    fast = iter(vocabulary.backend.encode_batch_fast(plain, add_special_tokens=False))  # It computes no offsets.
     with_offsets = iter(vocabulary.backend.encode_batch(chats, add_special_tokens=False))
     documents = []
     for item in batch:

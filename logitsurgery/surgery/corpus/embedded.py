@@ -32,7 +32,7 @@ def as_written(value: Any) -> str:
     try:
         parsed = json.loads(text, strict=False)
     except ValueError:
-        return text  # This is prose or code, in which an escape is what was written.
+        return text  # In prose or code, an escape is what was written.
     if isinstance(parsed, str):
         return as_written(parsed)
     return _ESCAPES.sub(_unescaped, text)

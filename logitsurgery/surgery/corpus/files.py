@@ -65,7 +65,7 @@ def _is_settings(start: str, is_field: IsField) -> bool:
         return False
     first_line, _, rest = opening.partition("\n")
     if rest.strip() and isinstance(parse_json(first_line), dict):
-        return False  # It has a record on each line.
+        return False  # The file has a record on each line.
     # Only its start is looked at, because such a file may be larger than any record, or have comments.
     fields = opening_fields(opening[: 1 << 20])
     return not any(is_field(name) or (nested and name.lower() in _WRAPPERS) for name, nested in fields)
@@ -100,7 +100,7 @@ def _turns_joined(values: Records) -> Records:
         return
     turns, size = [first_value], 0
     for line, turn in values:
-        size += size_of(turn) + 20  # The keys and the punctuation of a turn take at least so many characters.
+        size += size_of(turn) + 20  # A turn's keys and punctuation take at least 20 characters.
         if size > MAX_RECORD:
             yield first_line, Unreadable(TOO_LARGE)
             yield first_line, took_the_rest(first_line)

@@ -51,7 +51,7 @@ def framing_in(text: str) -> str | None:
 class FramingTally:
     texts: int = 0
     characters: int = 0
-    framed: Counter[str] = field(default_factory=Counter)  # This holds the characters of each kind.
+    framed: Counter[str] = field(default_factory=Counter)  # The number of characters of each kind of framing.
     examples: dict[str, str] = field(default_factory=dict)
 
     def add(self, text: str) -> None:

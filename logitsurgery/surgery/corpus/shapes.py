@@ -140,7 +140,7 @@ def _joined(prompt: Conversation, found: list[Conversation]) -> list[Conversatio
             if conversation != [last_reply]:  # An agent's log may give the whole conversation, and its end again.
                 joined.append(prompt + conversation)
         elif conversation[-1]["role"] == "assistant":
-            joined.append(conversation)  # It repeats the prompt.
+            joined.append(conversation)  # The conversation repeats the prompt.
             last_reply = conversation[-1]
         else:
             prompt = conversation

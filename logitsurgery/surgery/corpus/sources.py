@@ -21,11 +21,11 @@ _FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2
 
 @dataclass(frozen=True)
 class CorpusSource:
-    name: str  # This is what the user typed.
-    location: str  # This is the same, in a form that works from any directory.
+    name: str  # What the user typed.
+    location: str  # The same, in a form that works from any directory.
     paths: tuple[Path, ...] = ()  # A Hub data set has none.
-    left_out: tuple[Path, ...] = ()  # These are in a folder, but hold no text.
-    is_folder: bool = False  # It is a folder or a glob.
+    left_out: tuple[Path, ...] = ()  # The files of a folder that hold no text.
+    is_folder: bool = False  # True for a folder or a glob.
 
     def records(self, encoding: str | None, is_field: IsField) -> Iterator[tuple[str, int, Any]]:
         """Each record, after its file and its line or row."""

@@ -27,12 +27,12 @@ class ReadSummary:
     started: bool = False
     finished: bool = False
     cut_off: bool = False  # A limit on tokens ended the reading at one of this source's documents.
-    fields: set[str] = field(default_factory=set)  # These were read.
-    characters: Counter[str] = field(default_factory=Counter)  # This is by top-level field, read or not.
+    fields: set[str] = field(default_factory=set)  # The fields that were read.
+    characters: Counter[str] = field(default_factory=Counter)  # By top-level field, read or not.
     notices: Counter[str] = field(default_factory=Counter)  # Each is a sentence that lacks its opening number.
     framing: FramingTally = field(default_factory=FramingTally)
-    not_replies: set[str] = field(default_factory=set)  # These top-level fields hold something other than plain text.
-    first_text: str | None = None  # This is the start of the first text that counted.
+    not_replies: set[str] = field(default_factory=set)  # Top-level fields that hold something other than plain text.
+    first_text: str | None = None  # The start of the first text that counted.
 
     def add_record(self, record: Any, fields: list[str]) -> None:
         self.records += 1

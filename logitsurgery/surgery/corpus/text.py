@@ -73,7 +73,7 @@ def read_text(path: Path) -> str:
 
 def has_undecodable(text: str) -> bool:
     try:
-        text.encode()  # This is many times faster than a search.
+        text.encode()  # Encoding is many times faster than a search.
     except UnicodeEncodeError:
         return True
     return False

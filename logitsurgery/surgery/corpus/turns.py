@@ -19,23 +19,23 @@ from logitsurgery.surgery.corpus.template import MARK_PATTERN, QUESTION, Templat
 # A part is known by its number. Tool calls have the numbers from FIRST_CALL on.
 REASONING, TEXT, FIRST_CALL = 1, 2, 3
 _NAME_MARKS = 500_000  # A call's name has the mark of this plus the call's number.
-_CHECKED_VALUES = 100  # Each is a search through the turn, so only so many of a call's arguments are checked.
+_CHECKED_VALUES = 100  # The most arguments of a call that are checked. Each costs a search through the turn.
 Parts = frozenset[int]
 
 
 @dataclass(frozen=True)
 class Turn:
-    text: str  # This is what the model writes, up to and including the token that it stops on.
+    text: str  # What the model writes, up to and including the token that it stops on.
     unused_opening: str  # The prompt ends with this, but the turn does not go on from it: an open <think>, say.
-    as_plain_text: set[str]  # These kinds of part were added as plain text.
+    as_plain_text: set[str]  # The kinds of part that were added as plain text.
 
 
 @dataclass(frozen=True)
 class _Frame:
     """How the template writes every turn that has the same parts."""
 
-    written: Parts  # It writes these exactly once.
-    ending: str  # It ends the turn with this, which begins with the stop token if it writes one.
+    written: Parts  # The parts that the template writes exactly once.
+    ending: str  # The template's end of a turn. It begins with the stop token, if there is one.
     stop: str
 
 

@@ -42,7 +42,7 @@ class Run:
 
     metrics: dict[str, dict[str, Any]]  # The inner keys are "metric,filter".
     samples: dict[str, list[dict[str, Any]]]  # There is one sample for each problem and filter.
-    screened_steps: int  # So many calls of the head went through rescue's screen.
+    screened_steps: int  # The number of calls of the head that went through rescue's screen.
 
 
 def load_tasks(names: list[str]) -> Tasks:

@@ -11,7 +11,7 @@ from logitsurgery.surgery.evaluate.harness import Run
 
 _RESAMPLES = 1000
 _FEWEST_RESAMPLED = 10  # A bootstrap over fewer problems gives no interval to trust.
-_FEWEST_LOST = 5  # The paired interval of a proportion shows a loss only if about so many right answers are lost.
+_FEWEST_LOST = 5  # About the fewest lost right answers at which the paired interval shows a loss.
 Samples = list[dict[str, Any]]
 
 
@@ -27,7 +27,7 @@ class Metric:
     difference: float | None  # The candidate's value minus the reference's.
     interval: tuple[float | None, float | None]  # The 95% confidence interval of the difference.
     significant_loss: bool
-    # If the sample could not have shown even a total loss, about so many problems would. Else this is None.
+    # About the number of problems that could show a total loss. None if this sample could.
     problems_needed: int | None = None
 
 
@@ -36,7 +36,7 @@ class TaskResult:
     name: str
     output_type: str
     problems: int
-    changed_answers: int | None  # This is None for a task that only scores a text.
+    changed_answers: int | None  # None for a task that only scores a text.
     exercises_head: bool  # Whether the task uses the changed head as decoding does.
     note: str | None
     metrics: list[Metric]
@@ -88,7 +88,7 @@ def compare_metric(
 
 
 def _problems_needed(right: int, problems: int) -> int | None:
-    """The original got so many of the problems right. With none, half a problem stands in for its rate."""
+    """`right` counts the problems that the original got right. With none, half a problem stands in."""
     had = np.arange(problems) < right
     if _paired_proportions(had.astype(float), np.zeros(problems))[1] < 0:
         return None

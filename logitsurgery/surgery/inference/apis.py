@@ -16,13 +16,13 @@ Prompts = Sequence[Sequence[int]]
 class Call:
     path: str
     body: dict[str, Any]
-    read: Callable[[Any], Any]  # This turns the reply's JSON into the result.
+    read: Callable[[Any], Any]  # Turns the reply's JSON into the result.
 
 
 class VllmApi:
     """OpenAI's completions, with vLLM's extensions."""
 
-    reserved_tokens = 0  # The engine keeps so many tokens of its context to itself.
+    reserved_tokens = 0  # The number of tokens of its context that the engine keeps to itself.
 
     def prompt_logprobs(self, ids: Sequence[int], top: int) -> Call:
         def read(reply: Any) -> list[Logprobs]:
@@ -55,7 +55,7 @@ class VllmApi:
 class SglangApi:
     """SGLang's own /generate. It gives each logprob as a list of the value, the id and the text."""
 
-    adapter: str | None  # This is the LoRA adapter to ask. /generate ignores the name of a model.
+    adapter: str | None  # The LoRA adapter to ask. /generate ignores the name of a model.
     reserved_tokens = 8
 
     def prompt_logprobs(self, ids: Sequence[int], top: int) -> Call:

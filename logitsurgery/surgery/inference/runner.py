@@ -58,7 +58,7 @@ class Head:
     transform: Transform
     bias: Tensor | None = None  # The model adds this after its head.
     rescued: RescuedHead | None = None
-    screened: DenseHead | None = None  # This is the head as the screen sees it.
+    screened: DenseHead | None = None  # The head as the screen sees it.
 
     @torch.inference_mode()
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ _LABEL = re.compile(r'(\w+)="([^"]*)"')
 
 @dataclass(frozen=True)
 class ServedHead:
-    kind: str  # This is "rescue", "pruned", "quantized" or "stock". With no metrics it is "unknown".
-    screened_steps: int = 0  # These three are summed over the ranks.
+    kind: str  # "rescue", "pruned", "quantized" or "stock"; "unknown" if there are no metrics.
+    screened_steps: int = 0  # The three counts are summed over the ranks.
     dense_steps: int = 0
     audit_mismatches: int = 0
 

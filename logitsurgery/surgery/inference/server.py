@@ -19,7 +19,7 @@ from logitsurgery.surgery.inference.apis import DROPPED, Call, LlamaApi, Logprob
 from logitsurgery.surgery.inference.served_head import ServedHead
 
 KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")  # The last is sent only if asked for.
-_PAUSES = (0.5, 1.0, 2.0)  # The client waits so many seconds before each retry.
+_PAUSES = (0.5, 1.0, 2.0)  # The seconds to wait before each retry.
 _LONGEST_PAUSE = 300.0  # A longer Retry-After is cut to this many seconds.
 _RETRIED = (408, 429, 500, 502, 503, 504)
 _BAD_REQUEST = (400, 413, 422)

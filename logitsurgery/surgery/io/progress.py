@@ -15,7 +15,7 @@ from typing import TextIO
 _LOG_EVERY = 3.0  # A log gets a line after this many seconds.
 _LONGEST_SILENCE = 4.0
 _quiet = ContextVar("quiet", default=False)
-_silent_since = time.monotonic()  # This is infinite while a bar is on the terminal.
+_silent_since = time.monotonic()  # Infinite while a bar is on the terminal.
 
 
 def write_to(stream: TextIO, text: str) -> None:

@@ -23,7 +23,7 @@ from logitsurgery.surgery.inference.server import RequestRefused, Server
 
 @dataclass(frozen=True)
 class Answer:
-    record: dict[str, Any]  # This is a corpus record of the prompt and its answer.
+    record: dict[str, Any]  # A corpus record of the prompt and its answer.
     tokens: int  # The answer has this many.
 
 
@@ -43,7 +43,7 @@ class LocalAnswerer:
             )
         self.warnings: list[str] = []
         files = checkpoint.revision or _file_stamps(checkpoint.folder)
-        # This is everything but the prompt that decides an answer.
+        # Everything but the prompt that decides an answer.
         self.identity = [checkpoint.name, files, max_new_tokens, str(placement.dtype)]
 
     @cached_property

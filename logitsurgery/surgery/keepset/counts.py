@@ -20,7 +20,7 @@ from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_file
 
 FORMAT_VERSION = 1
-SKETCH = 2048  # This many document hashes are remembered for each source.
+SKETCH = 2048  # The number of document hashes that are remembered for each source.
 USED, HELD_OUT = 0, 1
 _ARRAYS = ("tokens", "spread", "documents", "sketch")
 
@@ -35,8 +35,8 @@ class SourceCounts:
     """The first axis of each array is USED or HELD_OUT."""
 
     name: str
-    reading: dict[str, Any]  # This says how to read the source again.
-    fields: list[str]  # These fields were read.
+    reading: dict[str, Any]  # The options with which to read the source again.
+    fields: list[str]  # The fields that were read.
     parts: list[dict[str, Any]]  # Each run that was summed has its shard here, and a digest of its counts.
     tokens: np.ndarray  # [2, V] occurrences
     spread: np.ndarray  # [2, V] documents that hold the token

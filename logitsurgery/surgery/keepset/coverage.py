@@ -14,7 +14,7 @@ ANSWER = 256  # A typical answer has this many tokens.
 @dataclass(frozen=True)
 class CoverageAt:
     size: int
-    coverage: float  # This is the weighted mean over the sources.
+    coverage: float  # The weighted mean over the sources.
     answer_miss_chance: float  # A 256-token answer meets a dropped token this often, if misses are independent.
     by_source: dict[str, float]
 

@@ -155,10 +155,10 @@ def reopen(source: dict[str, Any], vocabulary: Vocabulary, held_out_only: bool =
 
 @dataclass(frozen=True)
 class Overlap:
-    sources: list[str]  # These sources of the keepset counted some of the documents.
+    sources: list[str]  # The keepset's sources that counted some of the documents.
     documents: int
     is_exact: bool  # If not, there may be more such documents.
-    unknown: list[str]  # These sources may have counted some.
+    unknown: list[str]  # The sources that may have counted some.
 
 
 def seen_sources(keepset: Keepset, keys: set[int], locations: set[str], vocabulary: Vocabulary) -> Overlap:

@@ -26,9 +26,9 @@ class Ranked:
     counts: Counts
     weights: Mapping[str, float]  # The key is a source's name.
     pins: Mapping[str, set[int]]  # The key is the reason for pinning.
-    pinned: int  # The first so many tokens of `ranking` are the pinned ones.
+    pinned: int  # The number of pinned tokens, which come first in `ranking`.
     ranking: np.ndarray
-    curves: Curves | None  # This is None if no document was held out.
+    curves: Curves | None  # None if no document was held out.
 
     def keepset(self, size: int, model: str) -> Keepset:
         made_from = {

@@ -99,5 +99,5 @@ class ReplayOptions(ReadingFiles):
     changed: str = option(help="The server with the changed head.", metavar="URL")
     greedy: bool = option(False, "Send every request with a temperature of 0.")
     max_different: float = option(0.0, "Gate: the share of greedy answers that may differ.")
-    limit: int | None = option(None, "Send only the first so many requests.")
+    limit: int | None = option(None, "Send at most this many requests.")
     concurrency: int = option(1, "Requests that a server is given at a time.")

@@ -9,7 +9,7 @@ from logitsurgery.surgery.inference.runner import Runner
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.quantize.gptq import Calibration
 
-_POSITIONS = 256  # So many are run at a time, since their logits are the largest temporary.
+_POSITIONS = 256  # The number of positions to run at a time. Their logits are the largest temporary.
 
 
 @torch.inference_mode()

@@ -14,7 +14,7 @@ from logitsurgery.surgery.replay.log import LoggedRequest
 
 @dataclass(frozen=True)
 class Answer:
-    text: str  # This has every choice's reasoning, text, tool calls and reason for ending. Or else it is the refusal.
+    text: str  # Every choice's reasoning, text, tool calls and reason for ending; or else the refusal.
     tokens: int = 0
     is_refusal: bool = False
 

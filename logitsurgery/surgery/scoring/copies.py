@@ -17,9 +17,9 @@ _FILE = BUILT_IN_FOLDER / "names.jsonl"
 class CopiedValue:
     text: str
     prompt: str
-    context: list[int]  # These tokens come before it: the prompt, and the start of the answer.
+    context: list[int]  # The tokens before the value: the prompt, and the start of the answer.
     tokens: list[int]
-    positions: list[int]  # These predict its tokens. They count through all the positions of the text.
+    positions: list[int]  # The positions that predict the value's tokens, counted through the whole text.
 
 
 def copying_records() -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from logitsurgery.surgery.scoring.gates import Limits
 class MissedToken:
     id: int
     text: str
-    top1_misses: int  # It was the reference's first choice at so many positions.
+    top1_misses: int  # The number of positions at which the token was the reference's first choice.
     lost_mass: float
 
 
@@ -24,7 +24,7 @@ class Disagreement:
     """The shares of all positions at which the top token differs, by cause. They add up to 1 - `top1_agreement`."""
 
     dropped_tokens: float  # The reference's first choice is dropped.
-    changed_logits: float  # It is kept, and quantization or another dtype has put another token first.
+    changed_logits: float  # The first choice is kept, but quantization or another dtype put another token first.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Damage:
 
     missed_tokens: list[MissedToken]  # The worst come first. They are every first choice, and enough more to pass.
     by_size: list[AtSize]
-    passing: AtSize | None  # This is the smallest larger K that would pass.
+    passing: AtSize | None  # The smallest larger K that would pass.
 
 
 def assess(curves: SizeCurves, reference_best: np.ndarray, kept: int, limits: Limits, vocabulary: Vocabulary) -> Damage:

@@ -27,19 +27,19 @@ class Figures:
     kl_kept: float | None = None
     max_logit_error: float | None = None
     # The next two are known for a rescued head that is run here.
-    inexact_positions: int | None = None  # At so many, its top k tokens or their logits were not the dense head's.
-    rows_rescored: float | None = None  # This is the mean for a position.
+    inexact_positions: int | None = None  # Positions whose top k tokens or logits were not the dense head's.
+    rows_rescored: float | None = None  # The mean for a position.
     bounds: dict[str, Range] = field(default_factory=dict)  # The stored or served lists leave this open.
-    intervals: dict[str, Range] = field(default_factory=dict)  # These are 95% confidence intervals.
+    intervals: dict[str, Range] = field(default_factory=dict)  # 95% confidence intervals.
     kl_percentiles: dict[str, float | None] = field(default_factory=dict)
     # The next seven are known for a trimmed model. Its `top1_agreement` covers the tokens that both models cut alike.
     reference_bits_per_byte: float | None = None
     bits_per_byte: float | None = None
-    added_bits: float | None = None  # This is their difference.
+    added_bits: float | None = None  # Their difference.
     bits_growth: float | None = None
     token_growth: float | None = None
-    cut_alike: float | None = None  # This share of the reference's tokens are the trimmed model's too.
-    shattered: float | None = None  # This share of them lie in documents that need far more tokens.
+    cut_alike: float | None = None  # The share of the reference's tokens that are the trimmed model's too.
+    shattered: float | None = None  # The share of positions in documents that need far more tokens.
     # The rest cover only the positions whose target both models can emit.
     reference_perplexity: float | None = None
     perplexity: float | None = None
@@ -128,7 +128,7 @@ def interval_by_document(values: np.ndarray, documents: np.ndarray, least: float
         return None, None
     mean, freedom = float(values.mean()), len(sizes) - 1
     residuals = np.bincount(index, values) - mean * sizes
-    student = 1.96 + 2.4 / freedom + 3 / freedom**2 + 5.4 / freedom**4  # This is t at 97.5%, to within 3%.
+    student = 1.96 + 2.4 / freedom + 3 / freedom**2 + 5.4 / freedom**4  # Student's t at 97.5%, to within 3%.
     margin = student * math.sqrt(np.square(residuals).sum() * len(sizes) / freedom) / len(values)
     return max(least, mean - margin), min(most, mean + margin)
 

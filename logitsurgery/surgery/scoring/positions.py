@@ -10,9 +10,9 @@ from torch import Tensor
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.scoring.scores import FullLogits, Scores, TopLogprobs, chunks
 
-_FLOAT_SLACK = 1e-5  # This is taken off lower bounds on KL, so that rounding alone never makes one positive.
+_FLOAT_SLACK = 1e-5  # Taken off lower bounds on KL, so that rounding alone never makes one positive.
 
-Columns = dict[str, Tensor]  # These are fields of `Positions`, for one chunk.
+Columns = dict[str, Tensor]  # Fields of `Positions`, for one chunk.
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,17 @@ class Positions:
 
     reference_best: np.ndarray
     candidate_best: np.ndarray
-    reference_logprob: np.ndarray  # This is the logprob of the text's own next token.
+    reference_logprob: np.ndarray  # The logprob of the text's own next token.
     candidate_logprob: np.ndarray
     lost_low: np.ndarray
     lost_high: np.ndarray
-    lost_variance: np.ndarray  # This is above 0 where the figure is estimated from the reference's tail draws.
+    lost_variance: np.ndarray  # Above 0 where lost mass is estimated from the reference's tail draws.
     kl_low: np.ndarray
     kl_high: np.ndarray
     kl_variance: np.ndarray
     logit_error: np.ndarray
-    inexact: np.ndarray  # This is 1 where a rescued head's top k were not the dense head's.
-    rescored: np.ndarray  # It rescored so many rows.
+    inexact: np.ndarray  # 1 where a rescued head's top k were not the dense head's.
+    rescored: np.ndarray  # The number of rows that a rescued head rescored.
 
     def __getitem__(self, which: np.ndarray) -> "Positions":
         return Positions(**{field.name: getattr(self, field.name)[which] for field in fields(self)})
@@ -46,7 +46,7 @@ def compare_positions(
     `kept` ([V] bool, on the device to work on) is what the candidate can emit; None if that is unknown.
     """
     device = targets.device
-    # These are made beforehand. Small results kept between the chunks' large buffers fragment the heap by gigabytes.
+    # Allocate the columns first: small results kept between large buffers fragment the heap by gigabytes.
     arrays = {field.name: np.zeros(len(targets)) for field in fields(Positions)}
     arrays.update({name: np.full(len(targets), np.nan) for name in ("logit_error", "inexact", "rescored")})
     token_mass = torch.zeros(vocab, dtype=torch.float64, device=device)

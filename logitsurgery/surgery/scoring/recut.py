@@ -15,14 +15,14 @@ from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.scoring.texts import Text
 
-LONGEST_WINDOW = 2 * CONTEXT  # A window may grow to so many tokens when it is cut anew.
+LONGEST_WINDOW = 2 * CONTEXT  # The most tokens that a window may grow to when it is cut anew.
 Encode = Callable[[str], list[int]]
 
 
 @dataclass(frozen=True)
 class Recut:
     windows: list[Document]
-    span_of_source: np.ndarray  # This gives each position of the source's text its span, or -1 if it is not scored.
+    span_of_source: np.ndarray  # The span of each position of the source's text, or -1 if it is not scored.
     span_of_trimmed: np.ndarray  # The same for each position of `windows`. All of those are scored.
     span_bytes: np.ndarray
     window_tokens: np.ndarray  # [windows, 2]: each source window's tokens in both cuts, scored or not.
@@ -51,7 +51,7 @@ def _recut_window(window: Document, vocabulary: Vocabulary, encode: Encode, cont
     tokens = np.array([[len(old), len(new)]])
     old_edges, new_edges = _edges(old, vocabulary), _edges(new, vocabulary)
     found = vocabulary.spell(new).find(vocabulary.spell(old))
-    # These index the tokens that follow each shared boundary.
+    # `at_old` and `at_new` index the tokens that follow each shared boundary.
     edges, at_old, at_new = np.intersect1d(old_edges + found, new_edges, return_indices=True)
     if found < 0 or len(edges) < 2:
         nothing = np.zeros(0, np.int64)

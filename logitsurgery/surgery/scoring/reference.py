@@ -30,9 +30,9 @@ class Reference:
     fingerprint: str
     text: Text
     scores: Scores
-    answers: list[list[int]]  # These are its greedy answers to `text.prompts`.
+    answers: list[list[int]]  # Its greedy answers to `text.prompts`.
     body_digest: str | None = None
-    sample_hidden: Tensor | None = None  # These are its hidden states for `sample_ids(text)`.
+    sample_hidden: Tensor | None = None  # Its hidden states for `sample_ids(text)`.
 
     def first(self, limit: int) -> "Reference":
         """A recorded reference with at most `limit` positions of its corpus, and all of the built-in prompts."""

@@ -20,7 +20,7 @@ from logitsurgery.surgery.trim.ids import IdMap
 class Predictions:
     """One value a position."""
 
-    logprobs: np.ndarray  # These are of the text's own next token.
+    logprobs: np.ndarray  # The logprob of the text's own next token.
     best: np.ndarray
 
 

@@ -15,8 +15,8 @@ from logitsurgery.surgery.inference.runner import Head, Runner
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import progress
 
-TOP, DRAWS = 64, 32  # A stored position lists so many of its likeliest tokens, and draws so many of the others.
-_DECODE_BATCH = 8  # It is small, because a rescued head takes the dense product for a large batch.
+TOP, DRAWS = 64, 32  # The likeliest tokens that a stored position lists, and its draws from the others.
+_DECODE_BATCH = 8  # A rescued head would take the dense product for a larger batch.
 
 
 @dataclass(frozen=True)

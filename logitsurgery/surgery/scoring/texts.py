@@ -28,7 +28,7 @@ _LONGEST_PROMPT = 192
 @dataclass(frozen=True)
 class TextOptions:
     corpus: Specs = ()
-    max_tokens: int | None = None  # This limits the corpus.
+    max_tokens: int | None = None  # The most positions to take from the corpus.
     reading: ReadOptions = field(default_factory=ReadOptions)
     prompts: int = Prompting.prompts
     new_tokens: int = Prompting.new_tokens

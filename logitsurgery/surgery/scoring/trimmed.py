@@ -18,7 +18,7 @@ from logitsurgery.surgery.trim.ids import IdMap
 
 SHATTERED = 0.25  # A document is shattered if its tokens grow by more than this share, and by 10 or more.
 _LEAST_GROWTH = 10
-_ANSWER_TOKENS = 48  # The source has so many to copy the values, and the trimmed model twice as many.
+_ANSWER_TOKENS = 48  # The length of the source's answer that copies values. The trimmed model gets twice that.
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Baseline:
     text: Text
     vocabulary: Vocabulary
     predictions: Predictions
-    answers: dict[str, str]  # These are its free answers, by the built-in prompt that asks it to copy values.
+    answers: dict[str, str]  # Its free answers, by the built-in prompt that asks it to copy values.
     context: int
 
 
 @dataclass(frozen=True)
 class TrimmedQuality:
-    figures: Figures  # These are for all gated text.
+    figures: Figures  # For all gated text.
     by_source: dict[str, Figures]
-    gated: dict[str, Figures]  # These are the sources that the gates apply to.
-    copied_values: int  # The source copies so many values right.
+    gated: dict[str, Figures]  # The sources that the gates apply to.
+    copied_values: int  # The number of values that the source copies right.
     copy_misses: list[CopyMiss]  # The trimmed model does not copy these of them.
-    unscored_share: float  # This share of the positions could not be lined up, or no longer fits the context.
+    unscored_share: float  # The share of positions that could not be lined up, or no longer fit the context.
 
     @property
     def copy_miss_rate(self) -> float | None:

@@ -23,9 +23,9 @@ from logitsurgery.surgery.trim.tokenizer import check_tokenizer
 @dataclass(frozen=True)
 class TrimmedFolder:
     side_files: SideFiles
-    tables: list[StoredHead]  # These are the source's modules that have a row for each token.
-    tensors: Tensors  # These replace their tensors.
-    fingerprint: str  # This identifies the new tokenizer.
+    tables: list[StoredHead]  # The source's modules that have a row for each token.
+    tensors: Tensors  # The sliced tensors that replace the tables' own.
+    fingerprint: str  # The new tokenizer's fingerprint.
 
     @property
     def added_bytes(self) -> int:

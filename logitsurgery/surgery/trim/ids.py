@@ -12,7 +12,7 @@ from logitsurgery.errors import SurgeryError
 class IdMap:
     """Some models have ids from `vocab` on, such as that of an image's placeholder. All of those stay."""
 
-    kept: Sequence[int]  # These old ids ascend, and lie below `vocab`.
+    kept: Sequence[int]  # The old ids that stay, ascending and below `vocab`.
     vocab: int
 
     @cached_property

@@ -70,8 +70,8 @@ def _ids_in(key: str, value: Any) -> Iterator[int]:
 @dataclass(frozen=True)
 class Renumbering:
     ids: IdMap
-    added: Collection[int]  # These are the old ids of the special and added tokens.
-    where: str  # This names the file, for messages.
+    added: Collection[int]  # The old ids of the special and added tokens.
+    where: str  # The file's name, for messages.
 
     def config(self, config: dict[str, Any]) -> dict[str, Any]:
         return self._level(config, levels(config))

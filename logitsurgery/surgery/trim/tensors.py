@@ -23,8 +23,8 @@ from logitsurgery.surgery.trim.ids import IdMap
 class _Shapes:
     """Checkpoints nest a module in their own ways, but keep its last name. So that name is the key."""
 
-    tables: dict[str, tuple[int, int]]  # These modules have a row for each token. The value is their old shape.
-    fixed: set[str]  # These modules and parameters do not depend on the vocabulary.
+    tables: dict[str, tuple[int, int]]  # The old shape of each module that has a row for each token.
+    fixed: set[str]  # The modules and parameters that do not depend on the vocabulary.
 
 
 def built_class(checkpoint: Checkpoint) -> Any:

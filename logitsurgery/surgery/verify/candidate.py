@@ -27,9 +27,9 @@ Reachable = tuple[int, ...] | range | None
 @dataclass(frozen=True)
 class Candidate:
     scores: Scores
-    greedy: Greedy  # This continues each prompt by at most so many tokens.
-    reachable: Reachable  # These are the tokens that it can emit, or None if that is unknown.
-    kind: str  # This is "pruned", "rescue", "full" or "server".
+    greedy: Greedy  # Continues each prompt, up to a limit on new tokens.
+    reachable: Reachable  # The tokens that it can emit, or None if that is unknown.
+    kind: str  # "pruned", "rescue", "full" or "server".
     findings: Findings
 
 
@@ -37,7 +37,7 @@ class Candidate:
 class ServerQuery:
     """How to ask a server."""
 
-    top: int  # It lists this many tokens at each position.
+    top: int  # The number of tokens that the server lists at each position.
     decode_steps: bool  # Each position is asked as a decode step of its own.
 
 

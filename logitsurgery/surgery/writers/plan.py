@@ -59,7 +59,7 @@ class Summary:
     head_bytes_after: int
     rescue_bytes: int = 0
     added_bytes: int
-    model_bytes: int | None = None  # A trimmed model's tensors take so many bytes.
+    model_bytes: int | None = None  # The size of a trimmed model's tensors.
     left_out: int = 0  # The ids of the keepset for which a drafter's head has no row.
 
 
@@ -78,9 +78,9 @@ class Plan:
 
     summary: Summary
     rewrite: Rewrite
-    warnings: list[str]  # These are about this run, and may name the user's files.
-    engine_limits: list[str] = field(default_factory=list)  # These hold wherever it is served, so its card has them.
-    new_files: list[str] = field(default_factory=list)  # These are written beside the config and the card.
+    warnings: list[str]  # Warnings about this run. They may name the user's files.
+    engine_limits: list[str] = field(default_factory=list)  # Limits wherever it is served. The model card has them.
+    new_files: list[str] = field(default_factory=list)  # Files to write beside the config and the card.
 
     def make(self) -> BuiltHead:
         """The slow part, which reads the head's rows. A dry run leaves it out."""

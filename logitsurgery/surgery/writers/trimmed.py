@@ -35,7 +35,7 @@ from logitsurgery.surgery.writers.rescued import RescuedPlan, plan_rescued
 class _Cut:
     """The tokens that stay."""
 
-    vocabulary: Vocabulary  # This is the source's.
+    vocabulary: Vocabulary  # The source's.
     ids: IdMap
     trim_map: trim_map.TrimMap
     warnings: list[str]
@@ -68,8 +68,8 @@ def _cut(job: PruneJob) -> _Cut:
 @dataclass(frozen=True, kw_only=True)
 class TrimmedPlan(Plan):
     changes: Changes
-    of_head: PrunedPlan | RescuedPlan | None  # This quantizes or rescues the trimmed head as well.
-    fingerprint: str  # This identifies the new tokenizer.
+    of_head: PrunedPlan | RescuedPlan | None  # The plan that quantizes or rescues the trimmed head as well.
+    fingerprint: str  # The new tokenizer's fingerprint.
 
     def make(self) -> BuiltHead:
         if self.of_head is None:

@@ -88,7 +88,7 @@ def _describe(model: Any, vocab: int, head: Any) -> DraftSource:
     if get_spec().speculative_token_map:
         raise NoGain("--speculative-token-map has already shortened it")
     rows = torch.tensor(tokens_of(head, vocab), dtype=torch.int64, device="cpu")
-    tokens = getattr(model, "hot_token_id", None)  # This comes from EAGLE-3's d2t.
+    tokens = getattr(model, "hot_token_id", None)  # From EAGLE-3's d2t.
     if len(rows) > len(head.weight) or (tokens is None and getattr(head, "org_vocab_size", vocab) < vocab):
         raise NoGain("nothing says which tokens its rows stand for")
     return DraftSource(lambda: head.weight, rows if tokens is None else tokens.cpu()[rows], _product_with)

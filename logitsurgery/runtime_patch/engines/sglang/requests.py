@@ -9,7 +9,7 @@ from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 _EDITS = ("frequency_penalty", "presence_penalty", "repetition_penalty", "min_new_tokens", "logit_bias")
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag", "ebnf_full_assistant")
 _READ = ("temperature", "top_k", "top_p")
-# These do not bear on which logits must be exact.
+# Settings that do not bear on which logits must be exact.
 _HARMLESS = """
     max_new_tokens stop stop_token_ids stop_regex min_p n ignore_eos skip_special_tokens spaces_between_special_tokens
     no_stop_trim stream_interval sampling_seed custom_params stop_strs stop_regex_strs stop_str_max_len

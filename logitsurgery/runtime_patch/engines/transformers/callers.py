@@ -29,8 +29,8 @@ _OTHER_LOOPS = {
 class Callers:
     """The stack from the head's own call up to the nearest function of transformers' `generation` package."""
 
-    modules: list[nn.Module] = field(default_factory=list)  # These are being called, the head first.
-    foreign: str | None = None  # This is the nearest Python module on the stack that is not known.
+    modules: list[nn.Module] = field(default_factory=list)  # The modules that are being called, the head first.
+    foreign: str | None = None  # The nearest Python module on the stack that is not known.
     is_in_model: bool = False  # A model's own code is on the stack, though its `forward` may be called directly.
     has_labels: bool = False
     has_cache: bool = False

@@ -59,7 +59,7 @@ def measure_transform(model: Any) -> Transform | None:
 class Form:
     """All that a screen and a transform depend on, but for the weights' values. It holds no tensor and no module."""
 
-    head: int  # This is the module's id.
+    head: int  # The module's id.
     weight: tuple[Any, ...]
     code: tuple[int, ...]
     settings: tuple[tuple[str, float], ...]

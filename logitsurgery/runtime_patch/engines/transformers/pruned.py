@@ -79,7 +79,7 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
 
     class Pruned(base):
         needs_remask = False
-        bypass: Bypass | None = None  # This is set if the head drops tokens.
+        bypass: Bypass | None = None  # Set if the head drops tokens.
 
         def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
             for level in (*levels(config), config.get_text_config()):

@@ -17,7 +17,7 @@ from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 Edit = Callable[[Tensor, Tensor], Tensor]  # From the tokens so far and the logits, to the logits.
 
-# These treat each logit on its own and keep no state, so they can be probed. A subclass may do anything.
+# Processors that treat each logit on its own and keep no state, so they can be probed. A subclass may do anything.
 _EDITS = (
     "SequenceBiasLogitsProcessor",
     "NoBadWordsLogitsProcessor",
@@ -40,7 +40,7 @@ _CUT_OFFS = ("TopPLogitsWarper", "MinPLogitsWarper")
 class DecodingPlan:
     need: Need
     vocab: int
-    constant_edits: list[Edit]  # These come first, and do the same at every decode step. So they are probed once.
+    constant_edits: list[Edit]  # The leading edits that do the same at every decode step, and so are probed once.
     edits: list[Edit]
     _constant_roles: Roles | None = field(default=None, init=False)
 

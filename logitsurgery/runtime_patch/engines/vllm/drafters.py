@@ -61,7 +61,7 @@ def _describe(model: Any, vocab: int, head: Any) -> DraftSource:
     if not is_unquantized(head) or scatter_of(head):
         raise NoGain("its head is quantized or already pruned")
     rows = torch.tensor(tokens_of(head), dtype=torch.int64, device="cpu")
-    offsets = getattr(model, "draft_id_to_target_id", None)  # This is EAGLE-3's d2t.
+    offsets = getattr(model, "draft_id_to_target_id", None)  # EAGLE-3's d2t.
     if offsets is not None and len(offsets) == head.org_vocab_size:
         rows = rows + offsets.detach().cpu()[rows]
     elif head.org_vocab_size < vocab:

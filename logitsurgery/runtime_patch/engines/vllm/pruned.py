@@ -78,7 +78,7 @@ def _start_weight_update(original: Original, worker: Any, *args: Any, **kwargs: 
 
 
 def widen_logits(original: Original, processor: Any, lm_head: Any, *args: Any, **kwargs: Any) -> Any:
-    logits = original(processor, lm_head, *args, **kwargs)  # These are already capped and scaled.
+    logits = original(processor, lm_head, *args, **kwargs)  # The logits are already capped and scaled.
     scatter = scatter_of(lm_head)
     if scatter is None or logits is None or processor.logits_as_input:
         return logits

@@ -10,7 +10,7 @@ _EDITS = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_to
 _MASKS = ("allowed_token_ids", "bad_words", "_bad_words_token_ids")
 _GRAMMAR = "structured_outputs"
 _READ = ("temperature", "top_k", "logprobs")
-# These do not bear on which logits must be exact. A prompt's logprobs come from a call of their own, which is dense.
+# Settings that do not bear on which logits must be exact. A prompt's logprobs come from a separate, dense call.
 _HARMLESS = """
     n top_p min_p seed stop stop_token_ids ignore_eos max_tokens flat_logprobs detokenize skip_special_tokens
     spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval skip_clone extra_args

@@ -23,7 +23,7 @@ from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 TERMS = contract.V2_RUNNER
 _SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
-# These treat each logit on its own and keep no state, so they can be probed.
+# Edits that treat each logit on its own and keep no state, so they can be probed.
 _BUILT_IN_PROCESSORS = ("LogitBiasState", "PenaltiesState", "BadWordsState")
 
 

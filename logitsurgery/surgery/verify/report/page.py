@@ -10,7 +10,7 @@ from logitsurgery.surgery.options.fields import PathLike
 from logitsurgery.surgery.scoring import display
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 230  # These are the edges of the plot's frame.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 230  # The edges of the plot's frame.
 
 
 def write_report(result: VerifyResult, path: Path, private: Iterable[PathLike]) -> None:

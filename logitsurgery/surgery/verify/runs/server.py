@@ -25,7 +25,7 @@ from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    keepset: str | None  # This is the served checkpoint's folder, or its keepset.
+    keepset: str | None  # The served checkpoint's folder, or its keepset.
     tokenizer: str | None
     top: int
     decode_steps: bool

@@ -41,7 +41,7 @@ class _Side:
 
     model: Checkpoint
     vocabulary: Vocabulary
-    server: Server | None  # This runs it, if it is not run here.
+    server: Server | None  # The server that runs the model. None if it is run here.
 
     @property
     def name(self) -> str:

@@ -12,7 +12,7 @@ class GreedyPair:
     shared: str  # Both wrote this first.
     reference: str  # Each then went on like this.
     candidate: str
-    parted_at: int | None  # They part so many tokens into the answer. It is None if they are identical.
+    parted_at: int | None  # The index of the first token that differs. None if the answers are identical.
     why: str | None
 
 

@@ -35,7 +35,7 @@ class Case:
     candidate: Candidate
     keepset: Keepset | None
     vocabulary: Vocabulary
-    findings: Findings  # These come from the checks before scoring. The candidate has its own.
+    findings: Findings  # From the checks before scoring. The candidate has findings of its own.
     limits: Limits
     device: torch.device
 

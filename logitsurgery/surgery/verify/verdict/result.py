@@ -22,20 +22,20 @@ class VerifyResult(Figures, Readable):
     gates: list[Gate]
     problems: list[Problem]
     kept: int | None = None
-    served_head: ServedHead | None = None  # This is what a server's metrics showed.
+    served_head: ServedHead | None = None  # What a server's metrics showed.
     by_source: dict[str, Figures] = field(default_factory=dict)
-    # These are reported apart, and gated only if there is no other text.
+    # The built-in prompts are reported apart, and gated only if there is no other text.
     built_in: dict[str, Figures] = field(default_factory=dict)
-    copied_values: int = 0  # The built-in answers copy so many values from their prompts.
+    copied_values: int = 0  # The number of values that the built-in answers copy from their prompts.
     copy_miss_rate: float | None = None
-    copy_misses: list[CopyMiss] = field(default_factory=list)  # These are examples.
+    copy_misses: list[CopyMiss] = field(default_factory=list)  # Examples of missed values.
     perplexity_flattered: bool = False
-    unavailable: dict[str, str] = field(default_factory=dict)  # This says why a figure is null.
+    unavailable: dict[str, str] = field(default_factory=dict)  # Why a figure is null.
     greedy: list[GreedyPair] = field(default_factory=list)
     missed_tokens: list[MissedToken] = field(default_factory=list)
     by_size: list[AtSize] = field(default_factory=list)
     disagreement: Disagreement | None = None
-    passing_size: int | None = None  # So many unquantized rows would pass.
+    passing_size: int | None = None  # The number of unquantized rows that would pass.
     advice: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
