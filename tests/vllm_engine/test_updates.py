@@ -89,17 +89,18 @@ class TestOneEngine:
         assert (found == greedy(new)[0]) == (way != "unseen")
         assert rescue_of(model).counts.screened >= screened + 8
 
-    def test_ordinary_steps_check_nothing(self, llm, source, monkeypatch):
+    def test_ordinary_steps_check_nothing(self, llm, model, source, monkeypatch):
+        """Earlier tests may have left other rescued models in this process, which are checked along with this one."""
         engine, checks, row_checksums = llm.llm_engine, [], lifecycle.row_checksums
         engine.add_request("first", {"prompt_token_ids": PROMPTS[0]}, params_of({}, 12))
         engine.step()
-        monkeypatch.setattr(lifecycle, "row_checksums", lambda rows: checks.append(1) or row_checksums(rows))
+        monkeypatch.setattr(lifecycle, "row_checksums", lambda rows: checks.append(rows) or row_checksums(rows))
         for number in range(3):
             engine.add_request(str(number), {"prompt_token_ids": PROMPTS[number]}, params_of({}, 2))
             engine.step()
         assert len(finish(engine)) and not checks
         generate(llm)
-        assert checks == [1]
+        assert [rows.data_ptr() for rows in checks].count(model.lm_head.weight.data_ptr()) == 1
 
     def test_a_wake_up_rebuilds_only_a_screen_that_was_discarded(self, llm, model, source, lines):
         before = len(lines())

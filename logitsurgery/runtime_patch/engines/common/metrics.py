@@ -162,8 +162,9 @@ class Reporter:
     def totals(self) -> str:
         counts, audit = self._counts, self._audit
         reasons = ", ".join(f"{reason.name.lower()}: {count}" for reason, count in list(counts.dense.items()))
+        reasons = f" ({reasons})" if reasons else ""
         return (
-            f"{counts.name} took {counts.screened} screened and {counts.dense.total()} dense steps ({reasons}), with "
+            f"{counts.name} took {counts.screened} screened and {counts.dense.total()} dense steps{reasons}, with "
             f"{counts.rescored.total} rows rescored, {audit.steps if audit else 0} audit checks, "
             f"{audit.mismatches if audit else 0} mismatches and {counts.rebuilds} rebuilds"
         )
