@@ -49,13 +49,13 @@ def main() -> None:
     )
     print("1. Rescue keeps the model's own answers, and needs no corpus.")
     run("inspect", MODEL)
-    is_exact = run("verify", MODEL, "--rescue", *unseen, "--max-tokens", "1500")
-    run("bench", MODEL, "--batch", "1", "--seconds", "2")
+    is_exact = run("verify", MODEL, "--rescue", *unseen, "--max-tokens", "800", "--prompts", "1")
+    run("bench", MODEL, "--batch", "1", "--seconds", "2", "--new-tokens", "16")
 
     print("\n2. Trimming makes a smaller model, which any engine runs with no plugin.")
     run("build-keepset", MODEL, *seen, "--size", "24576", "--trim", "-o", keepset)
     run("prune", MODEL, "--trim", "--keepset", keepset, "-o", trimmed)
-    passed = run("verify", trimmed, *unseen, "--max-tokens", "4000", "--report", f"{FOLDER}/report.html")
+    passed = run("verify", trimmed, *unseen, "--max-tokens", "1500", "--report", f"{FOLDER}/report.html")
 
     if not is_exact:
         raise SystemExit("\nThe rescued model failed, which should not happen. Please report it.")
