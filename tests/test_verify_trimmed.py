@@ -64,6 +64,12 @@ def test_a_missing_language_in_the_prompts_fails(english, tmp_path):
     assert (result.passed, result.token_growth) == (False, 0) and result.shattered > 0.9
 
 
+def test_a_document_that_is_cut_short_is_not_shattered(english, tmp_path):
+    corpus = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": " ".join(tiny.sentences(4, 7))}])
+    result = logitsurgery.verify(english, corpus=corpus, max_tokens=15)
+    assert (result.passed, result.positions, result.shattered) == (True, 15, 0)
+
+
 def swap_rows(folder):
     def swap(tensors):
         tensors["lm_head.weight"][[400, 401]] = tensors["lm_head.weight"][[401, 400]]

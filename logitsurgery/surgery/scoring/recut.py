@@ -48,9 +48,11 @@ def _recut_window(window: Document, vocabulary: Vocabulary, encode: Encode, cont
     start = vocabulary.start if window.ids[: len(vocabulary.start)] == vocabulary.start else []
     old = window.ids[len(start) :]
     new = encode(window.text if window.text is not None else vocabulary.backend.decode(old, skip_special_tokens=False))
-    tokens = np.array([[len(old), len(new)]])
     old_edges, new_edges = _edges(old, vocabulary), _edges(new, vocabulary)
     found = vocabulary.spell(new).find(vocabulary.spell(old))
+    # A window that was cut short keeps its whole text, so only the new tokens that spell its own bytes count.
+    is_inside = (new_edges[:-1] >= found) & (new_edges[:-1] < found + old_edges[-1])
+    tokens = np.array([[len(old), is_inside.sum() if found >= 0 else len(old)]])
     # `at_old` and `at_new` index the tokens that follow each shared boundary.
     edges, at_old, at_new = np.intersect1d(old_edges + found, new_edges, return_indices=True)
     if found < 0 or len(edges) < 2:
