@@ -5,14 +5,19 @@ BIN := .venv/bin
 
 .PHONY: demo wheel test lint test-vllm test-sglang test-llama test-engines test-gpu bench-gpu gpu-report
 
-.venv/installed: pyproject.toml $(shell find logitsurgery -name '*.[ch]')
+# The demo needs the package alone. Most modules of its dependencies are never imported, so pip does not compile them.
+.venv/package: pyproject.toml $(shell find logitsurgery -name '*.[ch]')
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
+	$(BIN)/pip install --quiet --no-compile --editable . "$(TORCH)"
+	touch $@
+
+.venv/installed: .venv/package
 	$(BIN)/pip install --quiet --editable ".[dev,eval,index]" "$(TORCH)"
 	$(BIN)/pip install --quiet --no-deps speculators==0.9.0
 	touch $@
 
-demo: .venv/installed
+demo: .venv/package
 	$(BIN)/python demo.py
 
 wheel: .venv/installed
