@@ -28,6 +28,7 @@ Reachable = tuple[int, ...] | range | None
 class Candidate:
     scores: Scores
     greedy: Greedy  # Continues each prompt, up to a limit on new tokens.
+    answers: list[list[int]]  # Its greedy answers to the text's prompts.
     reachable: Reachable  # The tokens that it can emit, or None if that is unknown.
     kind: str  # "pruned", "rescue", "full" or "server".
     findings: Findings
@@ -63,9 +64,11 @@ def from_checkpoint(
         hidden = reference.scores.hidden
     else:
         hidden = run_body(runner, reference.text.windows, "Running the candidate")
+    greedy = partial(runner.greedy, stop_ids=stop_ids)
     return Candidate(
         FullLogits(hidden, runner.head, runner.device),
-        partial(runner.greedy, stop_ids=stop_ids),
+        greedy,
+        greedy(reference.text.prompts, reference.text.new_tokens),
         marker.keep_ids if marker and marker.drops_tokens else range(checkpoint.vocab_size),
         "rescue" if rescue else kind_of(checkpoint),
         findings,
@@ -102,10 +105,10 @@ def from_server(
         raise SurgeryError(f"{server.url} serves a larger vocabulary than the reference's {vocabulary.size}.")
     stop_problems = structure.check_stop_tokens([token for token in stop_ids if token in probe.dropped], vocabulary)
     greedy = partial(server.greedy, stop_ids=stop_ids)
+    answers = greedy(reference.text.prompts, reference.text.new_tokens)
     if query.decode_steps:  # Greedy steps take a path of their own through the screen, which the scores do not.
-        text = reference.text
-        findings += check_greedy(server, text.prompts, greedy(text.prompts, text.new_tokens))
-    return Candidate(scores, greedy, reachable, "server", Findings(stop_problems) + findings)
+        findings += check_greedy(server, reference.text.prompts, answers)
+    return Candidate(scores, greedy, answers, reachable, "server", Findings(stop_problems) + findings)
 
 
 def _read_probe(

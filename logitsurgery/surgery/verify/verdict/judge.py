@@ -67,7 +67,7 @@ def reach_verdict(case: Case) -> VerifyResult:
     head_is_sound = all(problem.cause == "dropped stop token" for problem in findings.problems)
     damage = _damage(case, figures, at[text.gated], token_mass, values) if head_is_sound else None
     causes = _causes(at[text.gated], reachable)
-    answers = zip(text.prompts, reference.answers, candidate.greedy(text.prompts, text.new_tokens), strict=True)
+    answers = zip(text.prompts, reference.answers, candidate.answers, strict=True)
     is_perplexity_lower = (figures.perplexity or np.inf) < (figures.reference_perplexity or 0)
     result = VerifyResult(
         **vars(figures),
