@@ -19,6 +19,7 @@ from benchmarks.stub_card import on_the_cpu
 from logitsurgery.runtime_patch.kernels.cuda import TritonKernel
 
 _INSTRUCTIONS = {"shr.u32": np.right_shift, "and.b32": np.bitwise_and}
+_create_dot = interpreter.InterpreterBuilder.create_dot
 
 
 def run_inline_ptx(_builder, ptx, constraints, values, _types, _is_pure, pack):
@@ -31,7 +32,19 @@ def run_inline_ptx(_builder, ptx, constraints, values, _types, _is_pure, pack):
     return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(registers["$0"].view(np.int8), tl.int8))
 
 
+def dot_of_values(builder, *operands):
+    """The interpreter holds bf16 values as 16-bit integers, and its dot would multiply those. This widens them."""
+    return _create_dot(builder, *map(_widened, operands[:2]), *operands[2:])
+
+
+def _widened(operand):
+    if operand.dtype != tl.bfloat16:
+        return operand
+    return interpreter.TensorHandle((operand.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
 interpreter.InterpreterBuilder.create_inline_asm = run_inline_ptx
+interpreter.InterpreterBuilder.create_dot = dot_of_values
 
 
 @pytest.fixture(autouse=True)

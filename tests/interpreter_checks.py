@@ -41,10 +41,11 @@ def test_the_wider_tiles_estimate_and_find_each_groups_best_ranked_row(kernel, b
     assert (0x7FFFFFFF - keys.view(torch.int32)[:, ::2]).long().equal(expected)
 
 
-def test_a_wide_head_with_a_bias_a_cap_and_many_seeds():
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_wide_head_with_a_bias_a_cap_and_many_seeds(dtype):
     kernel = KERNELS["cuda-int4"]
-    screen, encoder, step = case(kernel, 2100, 1100, 1)
-    bias = torch.linspace(-1, 1, 2100).half()
+    screen, encoder, step = case(kernel, 2100, 1100, 1, dtype)
+    bias = torch.linspace(-1, 1, 2100).to(dtype)
     step = replace(step, bias=bias, scale=0.5, cap=9.0, needs=((70, 1.3, 0.002),), seeds=140)
     check_estimates(kernel, screen, encoder, step)
     results, certify = [], kernel.certify

@@ -16,12 +16,19 @@ from logitsurgery.surgery.bench import cuda_int4
 from tests.screens import rescued, rows_of
 
 ROWS, TOKENS, HIDDEN = 2112, range(3, 2103), 2560
-LAUNCHES = ["_move", "_product", "_seeds", "_grade", "_rescore"]
+TENSOR_CORE_OPERANDS = {
+    "_move": {"tf32", "fp16"},
+    "_product": {"int8", "fp16"},
+    "_seeds": {"bf16"},
+    "_grade": set(),
+    "_rescore": {"bf16"},
+}
+LAUNCHES = list(TENSOR_CORE_OPERANDS)
 
 
-def head_with_everything(kernel):
+def head_with_everything(kernel, hidden_size=HIDDEN):
     """It has a bias, a soft cap, kept tokens and padded rows, and is a later rank's share."""
-    weight = rows_of("random", ROWS, HIDDEN).bfloat16()
+    weight = rows_of("random", ROWS, hidden_size).bfloat16()
     with on_the_cpu(kernel), unchecked():
         return rescued(weight, weight[:, 0].clone(), Transform(0.5, 30.0), TOKENS, kept=(5, 6))
 
@@ -33,9 +40,13 @@ def masks(states, vocab=TOKENS.stop):
 def check_binaries(binaries):
     for binary in binaries:
         assert binary.registers_and_spills()[1] == 0, f"{binary.name} spills"
-        # SASS names the tensor cores' instructions by their operands: I for int8, and H for fp16.
-        found = set(re.findall(r"\b(?:UTC)?([IH])G?MMA\b", binary.dump("-sass")))
-        assert found == {"_move": {"H"}, "_product": {"I", "H"}}.get(binary.name, set())
+        found = re.findall(r"\b(?:UTC)?([IH])G?MMA(\S*)", binary.dump("-sass"))
+        assert {operands_of(*instruction) for instruction in found} == TENSOR_CORE_OPERANDS[binary.name]
+
+
+def operands_of(kind, suffixes):
+    """SASS names a tensor core's instruction I for int8, and H for floats. Those are fp16 unless a suffix differs."""
+    return "int8" if kind == "I" else next((name.lower() for name in ("TF32", "BF16") if name in suffixes), "fp16")
 
 
 @pytest.fixture(scope="module")
@@ -92,13 +103,13 @@ def test_the_product_of_benchs_int4_head_compiles():
     assert len(card.launched) == 1
 
 
-@pytest.mark.parametrize("capability", [80, 89, 100, 120])
-def test_other_cards(capability):
+@pytest.mark.parametrize(("capability", "hidden_size"), [(80, 4096), (89, HIDDEN), (100, 8192), (120, HIDDEN)])
+def test_other_cards(capability, hidden_size):
     """To save time, each width of screen is compiled for one tile of states."""
     card = StubCard(capability)
     for kernel, batch in (("cuda-2bit", 17), ("cuda-int4", 3)):
         with patch("benchmarks.stub_card.checked_steps", partial(one_step, batch)):
-            head_with_everything(kernel)
+            head_with_everything(kernel, hidden_size)
     assert len(card.loaded) == len(LAUNCHES) + 1
     check_binaries(card.loaded)
 

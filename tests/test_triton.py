@@ -23,7 +23,7 @@ def passed(*arguments, **environment):
 
 def test_under_the_interpreter_they_keep_the_contract():
     selection = "interpreter_checks or (cuda-2bit and (own_need or padded_rows)) or (cuda-int4 and rescore_nothing)"
-    assert passed(*INTERPRETED, "tests/interpreter_checks.py", "tests/gpu/test_kernels.py", "-k", selection) == 9
+    assert passed(*INTERPRETED, "tests/interpreter_checks.py", "tests/gpu/test_kernels.py", "-k", selection) == 10
 
 
 def test_they_compile_for_each_card_and_keep_their_counts(tmp_path):

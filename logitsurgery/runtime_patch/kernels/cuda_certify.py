@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitsurgery.runtime_patch.kernels import cuda_workspace as ws
-from logitsurgery.runtime_patch.kernels.cuda_shared import is_ordinary, roles_of, row_of
+from logitsurgery.runtime_patch.kernels.cuda_shared import add_products, first_copy, is_ordinary, roles_of, row_of
 from logitsurgery.runtime_patch.kernels.interface import Estimates, Step, new_results
 from logitsurgery.runtime_patch.kernels.screen import Screen
 
@@ -23,7 +23,8 @@ def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, T
     probe, probe_stride = (work, 0) if step.probe is None else (step.probe, step.probe.stride(0))
 
     _seeds[batch, groups // ws.AT_ONCE.value](
-        step.rows, step.bias, work, step.seeds, size, width, groups, record, ws.CONSTANTS
+        *(step.rows, step.bias, work, step.seeds, size, width, groups, record, ws.CONSTANTS),
+        num_warps=ws.PARTS.value,
     )
     _grade[batch, -(-columns // ws.GRADED.value)](
         *(screen.error, screen.lead_scale, step.standing, probe, probe_stride, work, logits, rescored, step.seeds),
@@ -33,7 +34,8 @@ def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, T
     )
     _rescore[batch, -(-count // ws.SCANNED.value)](
         *(step.rows, step.bias, work, logits, rescored, count, padded, columns, size, width, record, ws.CONSTANTS),
-        num_warps=8,
+        num_warps=ws.PARTS.value,
+        maxnreg=80,  # With no limit given, ptxas spills to reach 64.
     )
     return logits, rescored
 
@@ -43,15 +45,19 @@ def _exact_logits(
     record: tl.tensor, rows: tl.tensor, bias: tl.tensor, row: tl.tensor, wanted: tl.tensor, H: tl.constexpr
 ) -> tl.tensor:
     """One state's fp32 logits for [AT_ONCE] rows. Only the `wanted` ones are read."""
-    state, sums = (
-        (record + ws.STATE).to(tl.pointer_type(rows.dtype.element_ty)),
-        tl.zeros((ws.AT_ONCE, 256), tl.float32),
-    )
-    for start in tl.static_range(0, H, 256):
-        column = tl.broadcast_to(start + tl.arange(0, 256)[None, :], (ws.AT_ONCE, 256))
-        weights = tl.load(rows + row.to(tl.int64)[:, None] * H + column, wanted[:, None] & (column < H), 0.0)
-        sums += weights.to(tl.float32) * tl.load(state + column, column < H, 0.0).to(tl.float32)
-    logits = tl.sum(sums, 1)
+    state = (record + ws.STATE).to(tl.pointer_type(rows.dtype.element_ty))
+    rows += row.to(tl.int64)[None, :, None] * H
+    within = tl.arange(0, ws.PARTS)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    sums = tl.zeros((ws.PARTS, ws.AT_ONCE, ws.COPIES), tl.float32)
+    for start in range(0, H, ws.PARTS * 64):
+        column = start + within
+        weights = tl.load(rows + column[:, None, :], wanted[None, :, None] & (column[:, None, :] < H), 0.0)
+        values = tl.load(state + column, column < H, 0.0)
+        if weights.dtype == tl.float32:  # Tensor cores are exact only for products of 16-bit values.
+            sums += tl.sum(weights * values[:, None, :], 2, keep_dims=True)
+        else:
+            sums = add_products(weights, values, sums)
+    logits = tl.sum(first_copy(sums), 0)
     if bias is not None:
         logits += tl.load(bias + row, wanted, 0.0).to(tl.float32)
     return logits
@@ -71,12 +77,16 @@ def _seeds(
 ) -> None:
     """A program ranks a few of one state's groups by counting the better ones, and rescores the seeds among them."""
     record = work + tl.program_id(0).to(tl.int64) * RECORD
-    keys, every = (record + ws.KEYS).to(tl.pointer_type(tl.int64)), tl.arange(0, GROUPS)[None, :]
+    keys = (record + ws.KEYS).to(tl.pointer_type(tl.int64))
     group = tl.program_id(1) * ws.AT_ONCE + tl.arange(0, ws.AT_ONCE)
     key = tl.load(keys + group)
-    mine, others = (key >> 32).to(tl.int32)[:, None], (tl.load(keys + every) >> 32).to(tl.int32)
-    # A tie goes to the lower group, so ranks are distinct.
-    rank = tl.sum(((others > mine) | ((others == mine) & (every < group[:, None]))).to(tl.int32), 1)
+    mine, beaten_by = (key >> 32).to(tl.int32)[:, None], tl.zeros((ws.AT_ONCE, 256), tl.int32)
+    for start in range(0, GROUPS, 256):
+        other = start + tl.arange(0, 256)[None, :]
+        theirs = (tl.load(keys + other) >> 32).to(tl.int32)
+        # A tie goes to the lower group, so ranks are distinct.
+        beaten_by += ((theirs > mine) | ((theirs == mine) & (other < group[:, None]))).to(tl.int32)
+    rank = tl.sum(beaten_by, 1)
     if tl.min(rank) < seeds:
         is_seed, row = (rank < seeds) & (key != ws.NO_KEY), row_of(key)
         logits = _exact_logits(record, rows, bias, row, is_seed, H)

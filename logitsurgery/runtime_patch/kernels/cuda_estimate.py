@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from logitsurgery.runtime_patch.kernels import cuda_workspace as ws
-from logitsurgery.runtime_patch.kernels.cuda_shared import is_ordinary, key_of, roles_of
+from logitsurgery.runtime_patch.kernels.cuda_shared import add_products, first_copy, is_ordinary, key_of, roles_of
 from logitsurgery.runtime_patch.kernels.interface import Estimates, Step
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Screen
 
@@ -27,7 +27,7 @@ def estimate(screen: Screen, step: Step, bits: int) -> Estimates:
         *(step.states, basis.column_scale, basis.lead, basis.lead_balance, basis.signs, basis.left, basis.right, work),
         *(float(top_k), float(temperature), float(tolerance), len(step.edited)),
         *(size, width, max(16, 1 << (width // ws.SIDE.value - 1).bit_length()), groups, record, ws.CONSTANTS),
-        num_warps=8,
+        num_warps=ws.PARTS.value,
         num_stages=1,
         maxnreg=255,
     )
@@ -75,17 +75,43 @@ def _start_record(
 
 
 @triton.jit
-def _project(
-    state: tl.tensor, unit: tl.tensor, column_scale: tl.tensor, lead: tl.tensor, H: tl.constexpr, D: tl.constexpr
+def _scaled(
+    state: tl.tensor, unit: tl.tensor, column_scale: tl.tensor, column: tl.tensor, H: tl.constexpr
 ) -> tl.tensor:
-    """[16] the products of `state / unit` with the lead directions."""
-    sums = tl.zeros((ws.DIRECTIONS, 512), tl.float32)
-    for start in tl.range(0, H, 512, loop_unroll_factor=2):
-        column = start + tl.arange(0, 512)[None, :]
-        scaled = tl.load(state + column, column < H, 0.0).to(tl.float32) / unit
-        scaled *= tl.load(column_scale + column, column < D, 0.0)
-        sums += scaled * tl.load(lead + tl.arange(0, ws.DIRECTIONS)[:, None] * D + column, column < D, 0.0)
-    return tl.sum(sums, 1)
+    """Some columns of `state / unit`, as `Basis.column_scale` scales them."""
+    values = tl.load(state + column, column < H, 0.0).to(tl.float32)
+    return values / unit * tl.load(column_scale + column, column < H, 0.0)
+
+
+@triton.jit
+def _split_off_lead(
+    record: tl.tensor,
+    state: tl.tensor,
+    unit: tl.tensor,
+    column_scale: tl.tensor,
+    lead: tl.tensor,
+    H: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """Write the products of `state / unit` with `Basis.lead` to the record, and the rest that the lead leaves."""
+    within = tl.arange(0, ws.PARTS)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    vector = tl.arange(0, 2 * ws.DIRECTIONS)  # The directions and the mean row, padded to a size that a dot takes.
+    sums = tl.zeros((ws.PARTS, 2 * ws.DIRECTIONS, ws.COPIES), tl.float32)
+    for start in tl.range(0, H, ws.PARTS * 32, num_stages=2):
+        column, row = (start + within)[:, None, :], vector[None, :, None]
+        leads = tl.load(lead + row * D + column, (row <= ws.DIRECTIONS) & (column < D), 0.0)
+        sums = add_products(leads, _scaled(state, unit, column_scale, start + within, H), sums)
+    tl.store(record + ws.PROJECTIONS + vector, tl.sum(first_copy(sums), 0), vector <= ws.DIRECTIONS)
+    tl.debug_barrier()  # Every thread now reads the projections that some of them stored.
+
+    direction = tl.arange(0, ws.DIRECTIONS)
+    projections = tl.broadcast_to(tl.load(record + ws.PROJECTIONS + direction)[None, :], (ws.PARTS, ws.DIRECTIONS))
+    for start in tl.range(0, D, ws.PARTS * 32, num_stages=2):
+        at = start + within
+        directions = tl.load(lead + direction[None, None, :] * D + at[:, :, None], at[:, :, None] < D, 0.0)
+        along = first_copy(add_products(directions, projections, tl.zeros((ws.PARTS, 32, ws.COPIES), tl.float32)))
+        tl.store(record + ws.STATE + D + at, _scaled(state, unit, column_scale, at, H) - along, at < D)
+    tl.debug_barrier()  # The same goes for the rest.
 
 
 @triton.jit
@@ -138,20 +164,16 @@ def _move(
     tl.store(record + ws.LARGEST, largest)
     unit = tl.where(is_ordinary(largest), largest, 1.0)  # The state is divided by this, so that nothing overflows.
 
-    projections = _project(state, unit, column_scale, lead, H, D)
-    tl.store(record + ws.PROJECTIONS + direction, projections)
-    balanced = projections * tl.load(lead_balance + direction)
+    _split_off_lead(record, state, unit, column_scale, lead, H, D)
+    tl.store(record + ws.SHARED, tl.load(record + ws.PROJECTIONS + ws.DIRECTIONS) * unit)
+    balanced = tl.load(record + ws.PROJECTIONS + direction) * tl.load(lead_balance + direction)
     lead_unit = tl.maximum(tl.max(tl.abs(balanced)), 1e-30)
     balanced /= lead_unit
     tl.store(record + ws.LEAD + direction, balanced)
     tl.store(record + ws.LEAD_UNIT, lead_unit * unit)
     tl.store(record + ws.LEAD_LENGTH, lead_unit * tl.sqrt(tl.sum(balanced * balanced)) * unit)
 
-    rest = values / unit * tl.load(column_scale + at, at < D, 0.0)
-    tl.store(record + ws.SHARED, tl.sum(rest * tl.load(lead + ws.DIRECTIONS * D + at, at < D, 0.0)) * unit)
-    tl.debug_barrier()  # Every thread now reads the projections that some of them stored.
-    for one in tl.range(ws.DIRECTIONS, loop_unroll_factor=4):
-        rest -= tl.load(record + ws.PROJECTIONS + one) * tl.load(lead + one * D + at, at < D, 0.0)
+    rest = tl.load(record + ws.STATE + D + at, at < D, 0.0)
     rest_unit = tl.maximum(tl.max(tl.abs(rest)), 1e-30)
     rest = _rotate(rest / rest_unit, signs, left, right, D, HEIGHT)
 

@@ -13,6 +13,23 @@ def is_ordinary(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add_products(matrices: tl.tensor, vectors: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`sums + matrices @ vectors` on tensor cores, for [P, R, C] matrices, [P, C] vectors and [P, R, COPIES] sums.
+
+    One matrix and one vector would keep a single warp busy, so callers cut their product into a part for each warp.
+    Tensor cores take fp32 values in two halves, which loses only their last few bits.
+    """
+    copies = tl.broadcast_to(vectors[:, :, None], (vectors.shape[0], vectors.shape[1], ws.COPIES))
+    return tl.dot(matrices, copies, sums, input_precision="tf32x3")
+
+
+@triton.jit
+def first_copy(sums: tl.tensor) -> tl.tensor:
+    """[P, R, COPIES] from `add_products` -> [P, R]"""
+    return tl.sum(tl.where(tl.arange(0, ws.COPIES)[None, None, :] == 0, sums, 0.0), 2)
+
+
+@triton.jit
 def key_of(value: tl.tensor, row: tl.tensor) -> tl.tensor:
     """An int64 whose high half grows with a row's estimate. Of two equal estimates, the lower row's key is larger."""
     bits = tl.where(value == 0, 0, value.to(tl.int32, bitcast=True))

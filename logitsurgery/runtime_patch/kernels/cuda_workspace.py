@@ -22,13 +22,14 @@ CODE_STEP = tl.constexpr(8)  # The value of one of the state's codes.
 CODE_SUM = tl.constexpr(9)  # The sum of the state's codes.
 LEAD_UNIT = tl.constexpr(10)  # The largest absolute value of the state's lead.
 LEAD = tl.constexpr(16)  # [16] The state's lead, divided by LEAD_UNIT.
-PROJECTIONS = tl.constexpr(32)  # [16] The state's products with the lead directions, for the first launch alone.
+PROJECTIONS = tl.constexpr(32)  # [17] The state's products with `Basis.lead`, for the first launch alone.
 HARMS = tl.constexpr(64)  # [64] int64, in fixed point. The harm at each of the 32 levels, and next the total mass.
 SEEDS = tl.constexpr(192)  # [Step.seeds] The seeds' exact logits, or -inf where there are too few.
 # [GROUPS] int64. Each group's best row so far, as `key_of` gives it.
 KEYS = tl.constexpr(SEEDS.value + interface.MOST_SEEDS)
 STATE = tl.constexpr(KEYS.value + 4 * interface.MOST_SEEDS)  # [D] An aligned copy of the state, in its own dtype.
-# At STATE + D are the state's codes, in int8 and padded with zeros to 2 D bytes.
+# At STATE + D are the state's codes, in int8 and padded with zeros to 2 D bytes. Until those are
+# written, the first launch keeps the state's [D] rest there.
 # At STATE + 2 D are its [N] estimates.
 # At STATE + 2 D + N are its rows' [N] levels, in int8.
 
@@ -42,7 +43,11 @@ SIGMAS = tl.constexpr(interface.SIGMAS)
 LEVELS = tl.constexpr(interface.LEVELS)
 CHOSEN, NEVER = tl.constexpr(127), tl.constexpr(-1)  # The levels of rows that are rescored, or not, at any tolerance.
 FIXED_POINT = tl.constexpr(2.0**36)  # A harm or a mass of 1, as an integer.
-AT_ONCE = tl.constexpr(8)  # Rows that a program rescores side by side.
+PARTS = tl.constexpr(
+    8
+)  # The warps of a launch that multiplies a matrix by one state. Each takes a part of the product.
+COPIES = tl.constexpr(8)  # A tensor core multiplies by at least this many vectors, so it gets copies of a single one.
+AT_ONCE = tl.constexpr(16)  # Rows that a program rescores side by side. A tensor core takes no fewer.
 GRADED = tl.constexpr(2048)  # Rows that one program of `_grade` takes.
 SCANNED = tl.constexpr(1024)  # Rows that one program of `_rescore` looks through.
 
