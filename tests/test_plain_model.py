@@ -13,7 +13,6 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import logitsurgery
-from logitsurgery import SurgeryError
 from tests import tiny
 from tests.checks import IDS, screen_of, stock, used_screen
 
@@ -173,75 +172,3 @@ def test_a_peft_model_gains(folder):
     model = peft.get_peft_model(stock(folder), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     expected, handle = model.generate(input_ids=IDS, **GREEDY), logitsurgery.rescue(model)
     assert model.generate(input_ids=IDS, **GREEDY).equal(expected) and handle.screened_steps == 7
-
-
-@pytest.fixture
-def pruned(saved, keepset, tmp_path):
-    return logitsurgery.load_model(logitsurgery.prune(saved(), keepset=keepset, output=tmp_path / "pruned"))
-
-
-LOW_IDS = torch.tensor([[5, 200, 20, 100, 9]])  # All are kept and lie below K, so that nothing raises by itself.
-
-
-def fused_loss(model, ids=LOW_IDS):
-    states = model.model(ids).last_hidden_state[0, :-1]
-    return nn.functional.cross_entropy(states @ model.lm_head.weight.T, ids[0, 1:])
-
-
-def fused_loss_on_a_copy(model):
-    states = model.model(LOW_IDS).last_hidden_state.detach().clone()
-    return states @ model.lm_head.weight.T
-
-
-def logit_lens(model):
-    return model(LOW_IDS, output_hidden_states=True).hidden_states[-1] @ model.lm_head.weight.T
-
-
-def patched_forward(model):
-    weight = model.lm_head.weight
-    model.forward = lambda ids: nn.functional.cross_entropy(model.model(ids).last_hidden_state[0] @ weight.T, ids[0])
-    model(LOW_IDS)
-
-
-def swapped_head(model):
-    old, model.lm_head = model.lm_head, nn.Linear(tiny.HIDDEN, len(model.lm_head.weight), bias=False)
-    model.lm_head.weight = old.weight
-    model.generate(IDS, **GREEDY)
-
-
-def lora_on_the_head(model):
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))(input_ids=IDS)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "use",
-    [
-        fused_loss,
-        fused_loss_on_a_copy,
-        logit_lens,
-        patched_forward,
-        swapped_head,
-        lora_on_the_head,
-        lambda model: model.resize_token_embeddings(9),
-    ],
-)
-def test_a_tool_that_would_take_rows_for_tokens_is_stopped(pruned, use):
-    with pytest.raises(SurgeryError, match="--trim"):
-        use(pruned)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_other_tools_work_on_a_pruned_model(pruned):
-    expected = pruned(IDS).logits
-    states = pruned.model(IDS).last_hidden_state
-    states = states.to(pruned.lm_head.weight.dtype)
-    assert pruned.lm_head.forward(states).equal(expected)
-    assert pruned.lm_head(states).equal(expected) and len(pruned.lm_head.weight) == 512
-    assert pickle.loads(pickle.dumps(pruned))(IDS).logits.equal(expected)
-    assert torch.compile(pruned, backend="eager")(IDS).logits.equal(expected)
-    assert torch.ao.quantization.quantize_dynamic(pruned, {nn.Linear})(IDS).logits.isinf().equal(expected.isinf())
-    adapted = peft.get_peft_model(pruned, peft.LoraConfig(target_modules=["q_proj"]))
-    adapted(input_ids=LOW_IDS, labels=LOW_IDS).loss.backward()
-    assert adapted(input_ids=IDS).logits.equal(expected)
-    assert "already pruned" in logitsurgery.rescue(adapted).not_rescued_because

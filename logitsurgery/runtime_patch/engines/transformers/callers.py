@@ -4,6 +4,7 @@ The stack is the whole path back to the reader, so the model needs no subclass, 
 """
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -25,6 +26,17 @@ _OTHER_LOOPS = {
 }
 
 
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame, then its caller, and so on."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__") or "code with no module")
+
+
 @dataclass
 class Callers:
     """The stack from the head's own call up to the nearest function of transformers' `generation` package."""
@@ -40,11 +52,10 @@ class Callers:
     @classmethod
     def of_hook(cls) -> "Callers":
         found, frame = cls(), sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__name__") != _MODULE_CALL:
+        while frame.f_back and module_of(frame) != _MODULE_CALL:
             frame = frame.f_back
-        current: FrameType | None = frame
-        while current is not None:
-            source = current.f_globals.get("__name__") or "code with no module"
+        for current in frames_from(frame):
+            source = module_of(current)
             if source.startswith(_GENERATION):
                 found.generation = current
                 break
@@ -60,7 +71,6 @@ class Callers:
                 found.has_labels |= current.f_locals.get("labels") is not None
             elif not found.is_direct and not source.startswith(_KNOWN_CODE):
                 found.foreign = found.foreign or source
-            current = current.f_back
         return found
 
     @property
@@ -70,7 +80,7 @@ class Callers:
     def decode_step(self, model: Any) -> dict[str, Any] | Dense:
         """The variables of `generate`'s sampling loop, if the logits go straight there through transformers' code."""
         assert self.generation is not None
-        function, source = self.generation.f_code.co_name, self.generation.f_globals["__name__"]
+        function, source = self.generation.f_code.co_name, module_of(self.generation)
         if self.is_prefill:
             return _PREFILL
         if "continuous_batching" in source:

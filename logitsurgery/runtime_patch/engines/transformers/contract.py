@@ -21,7 +21,6 @@ PRUNED: Terms = (
     Attributes(_MODEL, "resize_token_embeddings save_pretrained"),
     Attributes("transformers:LlamaConfig", "tie_word_embeddings hidden_size"),
     Attributes("transformers.modeling_outputs:MoeCausalLMOutputWithPast", "aux_loss"),
-    Attributes("transformers.modeling_outputs:BaseModelOutputWithPast", "hidden_states"),
     Attributes("transformers.loss.loss_utils", "ForCausalLMLoss"),
 )
 

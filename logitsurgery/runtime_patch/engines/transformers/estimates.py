@@ -12,6 +12,7 @@ from types import FrameType
 
 from logitsurgery.errors import refuse_any
 from logitsurgery.runtime_patch.engines.common.hooks import setting
+from logitsurgery.runtime_patch.engines.transformers.callers import frames_from, module_of
 from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, Demand, Need
 
 
@@ -25,10 +26,8 @@ class Allowance:
 
     def covers_caller(self) -> bool:
         """A context variable reaches further: to the consumer of a generator, and into `asyncio.to_thread`."""
-        frame: FrameType | None = sys._getframe()
-        while self.generator and frame and frame is not self.generator:
-            frame = frame.f_back
-        return self.is_open and self.thread == threading.get_ident() and frame is not None
+        is_running = self.generator is None or self.generator in frames_from(sys._getframe())
+        return self.is_open and self.thread == threading.get_ident() and is_running
 
     def demand(self, exact_top: int) -> Demand:
         top_k = self.top_k or exact_top
@@ -52,7 +51,7 @@ def _opening_generator() -> FrameType | None:
 
 
 def _is_contextlib(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") == "contextlib"
+    return module_of(frame) == "contextlib"
 
 
 def _can_suspend(frame: FrameType) -> bool:

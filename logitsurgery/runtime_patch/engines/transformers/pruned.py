@@ -12,7 +12,8 @@ import transformers
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.engines.transformers.row_guard import WAY_OUT, Bypass, PrunedLinear, check_replacement
+from logitsurgery.runtime_patch.engines.transformers.pruned_rows import WAY_OUT, plain
+from logitsurgery.runtime_patch.engines.transformers.row_guard import check_replacement, guard_head
 from logitsurgery.runtime_patch.format.config import levels
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import KEY, Marker
@@ -37,11 +38,8 @@ def attach_short_head(model: Any, choice: HeadChoice, missing_keys: set[str]) ->
     head.scatter = Scatter(marker, "cpu" if device.type == "meta" else device)
     head.register_forward_hook(_scatter_output)  # accelerate and quantizers go round the class's `forward`.
     if marker.drops_tokens:
-        head.bypass = model.bypass = Bypass()
-        if type(head) is nn.Linear:
-            head.__class__ = PrunedLinear
-        for body in {model.base_model, model.get_decoder()} - {model}:
-            body.register_forward_hook(head.bypass.note_body)
+        guard_head(head)
+        model.has_pruned_head = True
     model.needs_remask = marker.drops_tokens and _revives_dropped_tokens(model, head.scatter)
     announce(choice.name, marker, head)
 
@@ -59,9 +57,7 @@ def _restore_original_head(head: Any, embedding: Any, choice: HeadChoice) -> Non
 def _scatter_output(head: Any, _inputs: Any, logits: Tensor) -> Tensor:
     if not hasattr(head, "scatter"):
         raise SurgeryError(f"A {type(head).__name__} has taken the place of this model's pruned head. {WAY_OUT}")
-    if hasattr(head, "bypass") and not torch.compiler.is_compiling():
-        head.bypass.note_head()
-    return head.scatter.widen(logits)
+    return head.scatter.widen(plain(logits))
 
 
 @torch.no_grad()
@@ -79,7 +75,7 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
 
     class Pruned(base):
         needs_remask = False
-        bypass: Bypass | None = None  # Set if the head drops tokens.
+        has_pruned_head = False  # Set once a head that drops tokens has been attached.
 
         def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
             for level in (*levels(config), config.get_text_config()):
@@ -96,16 +92,13 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
 
         @functools.wraps(base.forward)  # `generate` reads the signature.
         def forward(self, *args: Any, **kwargs: Any) -> Any:
-            if self.bypass and not torch.compiler.is_compiling():
-                _check_head(self, marker.full_vocab)
+            _check_head(self, marker.full_vocab)
             output = super().forward(*args, **kwargs)
             return _remask(self, output, kwargs) if self.needs_remask else output
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            output = super().__call__(*args, **kwargs)
-            if self.bypass and not torch.compiler.is_compiling():
-                _check_head_ran(self, output, marker.kept)
-            return output
+            _check_head(self, marker.full_vocab)  # A kernel library may have patched in a `forward` of its own.
+            return super().__call__(*args, **kwargs)
 
         def __reduce__(self) -> tuple[Any, ...]:
             return _new_pruned, (base, marker, files), self.__getstate__()
@@ -139,24 +132,12 @@ def _new_pruned(base: Any, marker: Marker, files: ModelFiles) -> Any:
 
 def _check_head(model: Any, vocab: int) -> None:
     head = model.get_output_embeddings()
-    if not hasattr(head, "scatter") and head not in _CHECKED_HEADS:
+    if model.has_pruned_head and not hasattr(head, "scatter") and head not in _CHECKED_HEADS:
         like = next(head.parameters(), model.get_input_embeddings().weight)
         dtype = like.dtype if like.is_floating_point() else model.dtype
         width = getattr(head, "in_features", None) or model.config.get_text_config().hidden_size
         check_replacement(head, torch.zeros((1, 1, width), dtype=dtype, device=like.device), vocab)
         _CHECKED_HEADS.add(head)
-
-
-def _check_head_ran(model: Any, output: Any, kept: int) -> None:
-    """A `forward` that was patched in may compute a loss or logits from the head's weight."""
-    is_patched = "forward" in vars(model) and hasattr(model.get_output_embeddings(), "scatter")
-    logits = getattr(output, "logits", None)
-    has_loss = getattr(output, "loss", None) is not None or (isinstance(output, Tensor) and output.ndim == 0)
-    has_rows = isinstance(logits, Tensor) and logits.shape[-1] == kept
-    if has_rows or (is_patched and has_loss and model.bypass.skipped_head):
-        raise SurgeryError(
-            f"This model's forward pass did not call its pruned head, and took rows for tokens. {WAY_OUT}"
-        )
 
 
 def _remask(model: Any, output: Any, call: dict[str, Any]) -> Any:

@@ -1,90 +1,56 @@
-"""Stops other code from taking the row numbers of a pruned head for token ids."""
+"""Keeps a pruned head's rows from other code: the head's own class, and the check of a module that replaces it."""
 
-import dis
 import sys
-import threading
-from collections.abc import Iterator
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch._subclasses import FakeTensor
 
 from logitsurgery.errors import SurgeryError
-
-WAY_OUT = "For a smaller model that every tool can use, run `logitsurgery prune --trim` on the source model."
-_KNOWN_READERS = ("torch", "transformers", "accelerate", "compressed_tensors", "logitsurgery")
-_SLICES_BY_TOKEN = "transformers.pytorch_utils"  # Assisted generation cuts an assistant's head to shared tokens there.
-_NO_ROWS = ("device", "dtype", "shape", "size", "ndim", "numel", "requires_grad", "grad", "is_cuda", "is_meta")
+from logitsurgery.runtime_patch.engines.transformers.callers import module_of
+from logitsurgery.runtime_patch.engines.transformers.pruned_rows import WAY_OUT, guard, refusal
 
 
-class Bypass(threading.local):
-    """Whether this thread has hidden states from the body that the head has not been given."""
-
-    states: StorageWeakRef | None = None
-    skipped_head = False  # The body has run, and the head has not run since.
-    _returns_states = False  # With `output_hidden_states`, the caller has the states even after the head has run.
-    _caller: tuple[int, CodeType] | None = None  # The function that ran the body may hold a copy of the states.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Bypass, ()
-
-    def note_body(self, _body: nn.Module, _args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
-            states = output if isinstance(output, Tensor) else output[0]
-            self.states = StorageWeakRef(states.untyped_storage())
-            self.skipped_head, self._returns_states = True, getattr(output, "hidden_states", None) is not None
-            caller = next(filter(_is_foreign, _stack(sys._getframe(1))), None)
-            self._caller = (id(caller), caller.f_code) if caller and caller.f_code.co_name != "<module>" else None
-
-    def note_head(self) -> None:
-        self.skipped_head, self._caller = False, None
-        if not self._returns_states:
-            self.states = None
-
-    def has_states(self, reader: FrameType) -> bool:
-        is_in_caller = self._caller and any((id(frame), frame.f_code) == self._caller for frame in _stack(reader))
-        return bool(is_in_caller) or (self.states is not None and not self.states.expired())
+def guard_head(head: Any) -> None:
+    if type(head) is nn.Linear:
+        head.__class__ = PrunedLinear
+    for parameter in head.parameters(recurse=False):
+        _guard_if_short(parameter, head.scatter.kept)
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _is_foreign(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _KNOWN_READERS
+def _guard_if_short(tensor: object, kept: int) -> None:
+    if isinstance(tensor, Tensor) and tensor.shape[:1] == (kept,):
+        guard(tensor, kept)
 
 
 class PrunedLinear(nn.Linear):
-    """A fused loss runs the body, multiplies by this weight itself, and looks its labels up in the result."""
+    """Its weight and bias are `PrunedRows`, also after a tool has put new ones in their place."""
 
-    bypass: Bypass
+    scatter: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.scatter.widen(super().forward(input))
+        with torch._C.DisableTorchFunctionSubclass():
+            logits = super().forward(input)
+        return self.scatter.widen(logits)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "weight" and not torch.compiler.is_compiling():
-            self._check_reader(sys._getframe(1))
-        return super().__getattr__(name)
+        value: Any = super().__getattr__(name)
+        if name in ("weight", "bias") and not torch.compiler.is_dynamo_compiling():
+            reader = module_of(sys._getframe(1))
+            is_stand_in = isinstance(value, (FakeTensor, torch.fx.Proxy))  # A tracer's stand-in can't be guarded.
+            if is_stand_in and not reader.startswith(("torch.", "transformers.models.")):
+                raise refusal(reader, "a traced graph")
+            _guard_if_short(value, self.scatter.kept)
+        return value
 
-    def _check_reader(self, frame: FrameType) -> None:
-        reader = str(frame.f_globals.get("__name__"))
-        may_multiply = _is_foreign(frame) and self.bypass.has_states(frame) and not _reads_no_rows(frame)
-        if reader == _SLICES_BY_TOKEN or may_multiply:
-            raise SurgeryError(
-                f"{reader} reads the weight of a pruned head in place of calling the head, and its rows are not in the "
-                f"order of token ids. Call lm_head(states), or logitsurgery.head_rows. {WAY_OUT}"
-            )
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        guard_head(self)
 
-
-def _reads_no_rows(frame: FrameType) -> bool:
-    """Whether the code goes on to ask only for the weight's dtype or the like."""
-    following = next(step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
-    return following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _NO_ROWS
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        guard_head(self)
 
 
 @torch.no_grad()
