@@ -173,6 +173,7 @@ def _move(
     tl.store(record + ws.LEAD_UNIT, lead_unit * unit)
     tl.store(record + ws.LEAD_LENGTH, lead_unit * tl.sqrt(tl.sum(balanced * balanced)) * unit)
 
+    # The codes overwrite the rest. `tl.max` waits for every thread, so all have read the rest before any writes a code.
     rest = tl.load(record + ws.STATE + D + at, at < D, 0.0)
     rest_unit = tl.maximum(tl.max(tl.abs(rest)), 1e-30)
     rest = _rotate(rest / rest_unit, signs, left, right, D, HEIGHT)
