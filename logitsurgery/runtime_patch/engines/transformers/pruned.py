@@ -12,8 +12,8 @@ import transformers
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.engines.transformers.pruned_rows import WAY_OUT, plain
-from logitsurgery.runtime_patch.engines.transformers.row_guard import check_replacement, guard_head
+from logitsurgery.runtime_patch.engines.transformers.pruned_rows import WAY_OUT
+from logitsurgery.runtime_patch.engines.transformers.row_guard import PrunedLinear, check_replacement
 from logitsurgery.runtime_patch.format.config import levels
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import KEY, Marker
@@ -38,7 +38,8 @@ def attach_short_head(model: Any, choice: HeadChoice, missing_keys: set[str]) ->
     head.scatter = Scatter(marker, "cpu" if device.type == "meta" else device)
     head.register_forward_hook(_scatter_output)  # accelerate and quantizers go round the class's `forward`.
     if marker.drops_tokens:
-        guard_head(head)
+        if type(head) is nn.Linear:
+            head.__class__ = PrunedLinear
         model.has_pruned_head = True
     model.needs_remask = marker.drops_tokens and _revives_dropped_tokens(model, head.scatter)
     announce(choice.name, marker, head)
@@ -57,7 +58,7 @@ def _restore_original_head(head: Any, embedding: Any, choice: HeadChoice) -> Non
 def _scatter_output(head: Any, _inputs: Any, logits: Tensor) -> Tensor:
     if not hasattr(head, "scatter"):
         raise SurgeryError(f"A {type(head).__name__} has taken the place of this model's pruned head. {WAY_OUT}")
-    return head.scatter.widen(plain(logits))
+    return head.scatter.widen(logits)
 
 
 @torch.no_grad()
@@ -98,7 +99,11 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             _check_head(self, marker.full_vocab)  # A kernel library may have patched in a `forward` of its own.
-            return super().__call__(*args, **kwargs)
+            output = super().__call__(*args, **kwargs)
+            logits = getattr(output, "logits", None)
+            if self.has_pruned_head and isinstance(logits, Tensor) and logits.shape[-1] == marker.kept:
+                raise SurgeryError(f"This model's forward pass went round its pruned head. {WAY_OUT}")
+            return output
 
         def __reduce__(self) -> tuple[Any, ...]:
             return _new_pruned, (base, marker, files), self.__getstate__()

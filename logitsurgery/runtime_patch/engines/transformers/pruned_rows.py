@@ -1,13 +1,13 @@
-"""The tensor class of a pruned head's weight and bias. It stops other code from taking row numbers for token ids.
+"""What unknown code gets for a pruned head's weight, so that it can't take row numbers for token ids.
 
-Such a tensor can be converted, compared, summed up and trained as a whole, and its views and copies are of this class
-too. Anything else stops: a product with hidden states, picking out rows, or handing the rows to another library.
+It is a tensor with no memory of its own. An operation on all of the rows at once is passed on to the real weight. Any
+other stops: a product with hidden states, picking out rows, or handing the rows to another library.
 """
 
 import copy
+import logging
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,137 +17,152 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.transformers.callers import frames_from, module_of
 
+LOG = logging.getLogger("logitsurgery")
 WAY_OUT = "For a smaller model that every tool can use, run `logitsurgery prune --trim` on the source model."
-_ADVICE = f"Its rows are not numbered by token id. Call lm_head(states), or logitsurgery.head_rows. {WAY_OUT}"
+ADVICE = f"Its rows are not numbered by token id. Call lm_head(states), or logitsurgery.head_rows. {WAY_OUT}"
 
-# Modules that only pass a call on, and so stand between the code that made it and this class.
+# Modules that only pass an operation on, and so stand between the code that asked for it and this class.
 _DISPATCH = (
     *(__name__, "torch.overrides", "torch._tensor", "torch._ops", "torch._dynamo"),
     *("torch.functional", "torch.nn.functional"),
 )
-# Modules that run, train, quantize or store a layer, and know nothing of tokens.
-_KNOWN_READERS = (
-    *("torch.nn.modules.linear", "torch.nn.utils", "torch.autograd", "torch.optim", "torch.testing"),
-    *("compressed_tensors", "safetensors", "huggingface_hub", "transformers.modeling_utils"),
+# Modules that train, compare or store whatever tensor they are given, and know nothing of tokens.
+_KNOWN_USERS = (
+    "torch.optim",
+    "torch.nn.utils",
+    "torch.autograd",
+    "torch.testing",
+    "transformers.optimization",
+    "safetensors",
 )
 
 _EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "__cuda_array_interface__"}
-_COPIES_IN = {"copy_", "set_", "__setitem__", "data"}  # These fill their first operand with another's values.
 _SUMMARIES = {"sum", "mean", "std", "var", "norm", "linalg_norm", "linalg_vector_norm", "dist", "count_nonzero"}
-_SUMMARIES |= {"max", "min", "amax", "amin", "median", "quantile", "all", "any"}
+_SUMMARIES |= {"max", "min", "amax", "amin", "median", "quantile", "histc", "all", "any"}
 _TAKES_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # Only the first operand's values are read.
-_GIVES_NO_ROWS = {"grad", "_grad", "_base", "equal", "is_set_to", "is_same_size", "_has_compatible_shallow_copy_type"}
-_GIVES_NO_ROWS |= {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "result_type"}
-_METADATA = (*(getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")), Tensor.size)
+_GIVES_NO_ROWS = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "equal"}
+_GIVES_NO_ROWS |= {"new_empty", "new_zeros", "new_ones", "new_full"}
 
 
 class PrunedRows(Tensor):
-    kept: int  # K. One of the tensor's dimensions has this length, unless it has been reshaped.
+    real_rows: Tensor
 
-    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
-        """accelerate brings an offloaded parameter back by calling its class."""
-        return guard(nn.Parameter(plain(data), requires_grad), len(data))
+    def __new__(cls, rows: Tensor) -> "PrunedRows":
+        # `other.data = weight` and C++ extensions go round every check, so they must find a tensor with no rows.
+        self = Tensor._make_wrapper_subclass(cls, (0, *rows.shape[1:]), dtype=rows.dtype, device=rows.device)
+        vars(self).update(real_rows=rows, _is_param=isinstance(rows, nn.Parameter))
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        """Trainers keep notes on a parameter. A tensor or a method among them could hand out the rows."""
+        value = getattr(self.real_rows, name)
+        if isinstance(value, Tensor) or callable(value):
+            raise AttributeError(f"The weight of a pruned head does not offer {name}. {ADVICE}")
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or hasattr(Tensor, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.real_rows, name, value)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _METADATA:  # A model's own forward pass may ask for these, and must still compile as one graph.
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
         return _checked_call(func, args, kwargs or {})
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return guard(copy.deepcopy(self._as_stored(), memo), self.kept)
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """TorchScript, `torch.func` and `torch.tensor` go round `__torch_function__`, and arrive here."""
+        error = _refusal(_user(), str(func))
+        LOG.error("logitsurgery: %s", error)  # TorchScript drops an error's message.
+        raise error
+
+    def __hash__(self) -> int:
+        return hash(self.real_rows)
+
+    def __copy__(self) -> "PrunedRows":
+        return PrunedRows(copy.copy(self.real_rows))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PrunedRows":
+        return PrunedRows(copy.deepcopy(self.real_rows, memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A saved file holds plain tensors, so that it loads without this package."""
-        return self._as_stored().__reduce_ex__(protocol)
+        """A saved file holds a plain tensor, so that it loads without this package."""
+        return self.real_rows.__reduce_ex__(protocol)
 
-    def _as_stored(self) -> Tensor:
-        values = plain(self).detach()
-        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
-
-
-def guard(tensor: Any, kept: int) -> Any:
-    """Make a plain tensor or parameter a `PrunedRows` in place, since an optimizer may hold it already."""
-    if type(tensor) is nn.Parameter:
-        tensor._is_param = True  # This is how torch marks a parameter of a tensor subclass.
-    if type(tensor) in (Tensor, nn.Parameter):
-        tensor.__class__, tensor.kept = PrunedRows, kept
-    return tensor
+    def as_parameter(self) -> nn.Parameter:
+        """The real rows, for a head that is given this tensor back. An optimizer that holds it still trains them."""
+        if not isinstance(self.real_rows, nn.Parameter):
+            self.real_rows = nn.Parameter(self.real_rows, self.real_rows.requires_grad)
+        return self.real_rows
 
 
-def plain(tensor: Tensor) -> Tensor:
-    return tensor.as_subclass(Tensor) if isinstance(tensor, PrunedRows) else tensor
+def _refusal(user: str, operation: str) -> SurgeryError:
+    return SurgeryError(f"{user} uses the weight of a pruned head, in {operation}. {ADVICE}")
 
 
-def refusal(reader: str, operation: str) -> SurgeryError:
-    return SurgeryError(f"{reader} uses the weight of a pruned head, in {operation}. {_ADVICE}")
-
-
-@torch.compiler.disable(reason=f"This code uses the weight of a pruned head. {_ADVICE}")
+@torch.compiler.disable(reason=f"This code uses the weight of a pruned head. {ADVICE}")
 def _checked_call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    callers = [frame for frame in frames_from(sys._getframe()) if not module_of(frame).startswith(_DISPATCH)]
-    name, reader = _name_of(func), module_of(callers[0]) if callers else "A thread"
+    name, user = _name_of(func), _user()
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    with torch._C.DisableTorchFunctionSubclass():
-        if name in _TAKES_A_TEMPLATE:
-            operands = operands[:1]
-        rows = next((operand for operand in operands if isinstance(operand, PrunedRows)), None)
-        if rows is None or name in _GIVES_NO_ROWS or name.startswith(("new_", "_foreach_")) or _is_graph(callers):
-            return func(*args, **kwargs)
-        is_known = reader.startswith(_KNOWN_READERS)
-        if not is_known and not _may_run(name, reader, rows, operands, args):
-            raise refusal(reader, name)
-        result = func(*args, **kwargs)
+    operands = operands[:1] if name in _TAKES_A_TEMPLATE else operands
+    guarded = [operand for operand in operands if isinstance(operand, PrunedRows)]
+    args, kwargs = tree_map_only(PrunedRows, lambda one: one.real_rows, (args, kwargs))
+    if not guarded or name in _GIVES_NO_ROWS or user.startswith(_KNOWN_USERS):
+        return func(*args, **kwargs)
+    rows = guarded[0].real_rows
+    if not _may_run(name, user, rows, operands, args) or "out" in kwargs:
+        raise _refusal(user, name)
+    result = func(*args, **kwargs)
 
-        def guarded(tensor: Tensor) -> Tensor:
-            if any(tensor is operand for operand in operands):
-                return tensor
-            if _has_every_row(tensor, rows) and (tensor is result or not is_known):
-                return guard(tensor, rows.kept)
-            if is_known or (name in _SUMMARIES and tensor is result):  # `max(dim)` also returns row numbers.
-                return tensor
-            raise refusal(reader, name)
+    def guard(tensor: Tensor) -> Tensor:
+        if rows.requires_grad and _is_in_custom_function():
+            raise _refusal(user, "an autograd.Function")
+        if tensor is rows:
+            return guarded[0]
+        is_summary = name in _SUMMARIES and tensor is result  # `max(dim)` returns row numbers too, in a tuple.
+        if not is_summary and tensor.numel() != rows.numel():
+            raise _refusal(user, name)
+        return PrunedRows(tensor) if tensor.ndim and name != "histc" else tensor
 
-        tree_map_only(Tensor, guarded, result)
-        return result
-
-
-def _is_graph(callers: list[FrameType]) -> bool:
-    """Whether a compiled or exported graph is running. No use of the rows but the head's own gets into one."""
-    if callers and callers[0].f_code.co_filename.startswith("<eval_with_key>"):
-        return True
-    return "torch._functorch._aot_autograd.runtime_wrappers" in map(module_of, callers)
+    return tree_map_only(Tensor, guard, result)
 
 
-def _may_run(name: str, reader: str, rows: PrunedRows, operands: list[Tensor], args: Any) -> bool:
-    if name in _EXPORTS or (name == "data_ptr" and reader.startswith("triton")):
+def _may_run(name: str, user: str, rows: Tensor, operands: list[Tensor], args: Any) -> bool:
+    if name in _EXPORTS or (name == "data_ptr" and user.startswith("triton")):
         return False
-    if name in _COPIES_IN and operands[0] is not rows:
+    is_in_place = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+    if is_in_place and not isinstance(operands[0], PrunedRows):
         return False
-    if name in ("__getitem__", "__setitem__"):
-        return _keeps_every_row(rows, args[1]) and all(_is_elementwise(one, rows) for one in operands)
-    return name == "data" or all(_is_elementwise(one, rows) for one in operands)
+    if name in ("__getitem__", "__setitem__") and not _keeps_every_row(rows, args[1]):
+        return False
+    return all(_is_elementwise(operand, rows) for operand in operands)
 
 
-def _is_elementwise(operand: Tensor, rows: PrunedRows) -> bool:
+def _is_elementwise(operand: Tensor, rows: Tensor) -> bool:
     """Whether an operand has a value for each weight, or one for all. Hidden states and token ids have neither."""
     if isinstance(operand, PrunedRows):
         return True
     return operand.dtype not in (torch.int64, torch.int32) and (operand.shape == rows.shape or operand.ndim == 0)
 
 
-def _keeps_every_row(rows: PrunedRows, index: Any) -> bool:
+def _keeps_every_row(rows: Tensor, index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
-    if not all(part is None or part is Ellipsis or isinstance(part, slice) for part in parts):
-        return False
-    return _has_every_row(rows[index], rows)
+    is_sliced = all(part is None or part is Ellipsis or isinstance(part, slice) for part in parts)
+    return is_sliced and rows[index].numel() == rows.numel()
 
 
-def _has_every_row(tensor: Tensor, rows: PrunedRows) -> bool:
-    return rows.kept in tensor.shape or tensor.numel() == rows.numel()
+def _is_in_custom_function() -> bool:
+    """Such a function would send its gradient to the stand-in, and the real rows would get none."""
+    return "torch.autograd.function" in map(module_of, frames_from(sys._getframe()))
 
 
 def _name_of(func: Any) -> str:
     """The operation's name, or that of the attribute that is being read or set."""
     return str(func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__)
+
+
+def _user() -> str:
+    """The module whose code is using the tensor."""
+    modules = map(module_of, frames_from(sys._getframe()))
+    return next((module for module in modules if not module.startswith(_DISPATCH)), "A thread")

@@ -4,53 +4,50 @@ import sys
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
+from torch._dynamo.eval_frame import skip_code
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.engines.transformers.callers import module_of
-from logitsurgery.runtime_patch.engines.transformers.pruned_rows import WAY_OUT, guard, refusal
+from logitsurgery.runtime_patch.engines.transformers.callers import frames_from, module_of
+from logitsurgery.runtime_patch.engines.transformers.pruned_rows import ADVICE, WAY_OUT, PrunedRows
 
-
-def guard_head(head: Any) -> None:
-    if type(head) is nn.Linear:
-        head.__class__ = PrunedLinear
-    for parameter in head.parameters(recurse=False):
-        _guard_if_short(parameter, head.scatter.kept)
-
-
-def _guard_if_short(tensor: object, kept: int) -> None:
-    if isinstance(tensor, Tensor) and tensor.shape[:1] == (kept,):
-        guard(tensor, kept)
+_BY_ROW = ("weight", "bias")
+# These run, place, quantize or store any layer, and know nothing of tokens.
+_KNOWN_READERS = (
+    *("torch.", "torchao.", "accelerate.", "compressed_tensors.", "logitsurgery."),
+    *("transformers.modeling_utils", "transformers.quantizers.", "transformers.integrations."),
+)
 
 
 class PrunedLinear(nn.Linear):
-    """Its weight and bias are `PrunedRows`, also after a tool has put new ones in their place."""
-
-    scatter: Any
+    """Its parameters are plain ones. Unknown code that asks for `weight` or `bias` gets `PrunedRows` in their place."""
 
     def forward(self, input: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
-            logits = super().forward(input)
-        return self.scatter.widen(logits)
+        return self.scatter.widen(F.linear(input, self._real("weight"), self._real("bias")))
 
-    def __getattr__(self, name: str) -> Any:
-        value: Any = super().__getattr__(name)
-        if name in ("weight", "bias") and not torch.compiler.is_dynamo_compiling():
-            reader = module_of(sys._getframe(1))
-            is_stand_in = isinstance(value, (FakeTensor, torch.fx.Proxy))  # A tracer's stand-in can't be guarded.
-            if is_stand_in and not reader.startswith(("torch.", "transformers.models.")):
-                raise refusal(reader, "a traced graph")
-            _guard_if_short(value, self.scatter.kept)
-        return value
+    def __getattribute__(self, name: str) -> Any:
+        if name in _BY_ROW:
+            return _for_reader(self._real(name))
+        return super().__getattribute__(name)
+
+    def _real(self, name: str) -> Any:
+        """`weight_norm` and its like take the parameter away, and put an attribute in its place."""
+        return self._parameters[name] if name in self._parameters else super().__getattribute__(name)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        guard_head(self)
+        super().register_parameter(name, param.as_parameter() if isinstance(param, PrunedRows) else param)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        guard_head(self)
+
+skip_code(PrunedLinear.__getattribute__.__code__)  # `torch.compile(head)` would compile it anew for each name.
+
+
+@torch.compiler.disable(reason=f"This code reads the weight of a pruned head. {ADVICE}")
+def _for_reader(value: Any) -> Any:
+    # A wrapper of the head passes a request for an attribute on, so the reader is the code that called the wrapper.
+    frames = (one for one in frames_from(sys._getframe(1)) if not one.f_code.co_name.startswith("__getattr"))
+    reader = next((module for module in map(module_of, frames) if not module.startswith("torch._dynamo.")), "")
+    return value if value is None or reader.startswith(_KNOWN_READERS) else PrunedRows(value)
 
 
 @torch.no_grad()
