@@ -15,8 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from tests.hub import downloaded
 from tests.llama_engine.server import CHECKOUT, LAUNCHER, Server, counts_in, serve
 
 RELEASE = CHECKOUT / ".venv-llama/1.0"
@@ -42,7 +41,7 @@ TOKENS = 64
 def gguf_of(model: str, kind: str) -> Path:
     whole, quantized = (RELEASE.parent / f"{model.rpartition('/')[2]}-{name}.gguf" for name in ("bf16", kind))
     if not whole.exists():
-        folder = snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.txt", "model.safetensors"])
+        folder = downloaded(model)
         convert = [sys.executable, RELEASE / "source/convert_hf_to_gguf.py", folder, "--outtype", "bf16"]
         subprocess.run([*convert, "--outfile", whole], check=True, capture_output=True)
     if not quantized.exists():

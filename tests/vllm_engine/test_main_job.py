@@ -7,10 +7,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 import logitsurgery
+from tests.hub import downloaded
 from tests.vllm_engine import oracle
 from tests.vllm_engine.server import serve
 
@@ -30,7 +30,7 @@ def run(*arguments):
 
 @pytest.fixture(scope="module")
 def source():
-    return snapshot_download("ibm-granite/granite-4.0-350m", allow_patterns=["*.json", "*.jinja", "model.safetensors"])
+    return downloaded("ibm-granite/granite-4.0-350m")
 
 
 def check_tokens(url, source, kept=None):

@@ -3,12 +3,12 @@
 from functools import cache
 
 import pytest
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from logitsurgery.runtime_patch.engines.common import steps
 from tests import tiny
+from tests.hub import downloaded
 from tests.vllm_engine import IS_OLD, oracle
 from tests.vllm_engine.engine import PROMPTS, counting, generate, start, unguarded
 from tests.vllm_engine.kinds import (
@@ -155,7 +155,7 @@ def test_two_ranks_equal_one(zoo, capfd, monkeypatch, whole_embedding):
 @extended
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"])
 def test_a_real_model(name):
-    source = snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model.safetensors"])
+    source = downloaded(name)
     tokenizer = AutoTokenizer.from_pretrained(source)
     texts = ["Ticket: The software update was late again.\nroute:", "The capital of Kazakhstan is"]
     prompts = [tokenizer.encode(text) for text in texts]

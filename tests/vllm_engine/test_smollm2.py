@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 import logitsurgery
+from tests.hub import downloaded
 from tests.vllm_engine import oracle
 from tests.vllm_engine.engine import generate, rows, start, tokens
 
@@ -18,7 +18,7 @@ STEPS = 20
 
 @pytest.fixture(scope="module")
 def source():
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="module")

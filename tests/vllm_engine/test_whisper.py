@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
 from vllm import SamplingParams
 
+from tests.hub import downloaded
 from tests.vllm_engine.engine import counting, start, tokens
 
 pytestmark = pytest.mark.extended
@@ -20,7 +20,7 @@ def transcribe(llm):
 
 
 def test_whisper_is_rescued_and_writes_the_stock_tokens(monkeypatch):
-    model = snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    model = downloaded("openai/whisper-tiny")
     with start(model, **SETTINGS) as llm:
         expected = transcribe(llm)
     monkeypatch.setenv("LOGITSURGERY_RESCUE", "1")

@@ -246,7 +246,7 @@ def _no_config(name: str, files: tuple[str, ...]) -> str:
 
 
 def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Checkpoint:
-    from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
 
     try:
         with _hub_errors(name):
@@ -254,8 +254,12 @@ def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Check
                 raise OSError("HF_HUB_OFFLINE is set, and it is not in the cache.")
             info = model_info(name, revision=revision)
             files = tuple(sibling.rfilename for sibling in info.siblings or ())
+            if "config.json" not in files:
+                raise SurgeryError(_no_config(name, files))
+            # `snapshot_download` would list the files again, by a call that some mirrors of the Hub don't answer.
             wanted = [file for file in files if is_side_file(file) or file == INDEX]
-            folder = Path(snapshot_download(name, revision=info.sha, allow_patterns=wanted))
+            paths = {file: hf_hub_download(name, file, revision=info.sha) for file in wanted}
+        folder = Path(paths["config.json"]).parent
         return Checkpoint(name, folder, files, info.sha, trust_remote_code, has_weights=False)
     except SurgeryError:
         # The Hub is down or closed to us, but the model may have been downloaded before.
