@@ -23,7 +23,9 @@ _MARKS = {
     "API responses": rf"\b({'|'.join(_RESPONSE_KEYS)}){_QUOTE}?\s*[:=]",
 }
 _PATTERNS = {kind: re.compile(pattern, re.MULTILINE) for kind, pattern in _MARKS.items()}
-_HINTS = ("data:", "event:", "delta", "role", "from", "Message", *_RESPONSE_KEYS)
+# Every mark holds a hint. A hint starts with plain letters, so a search for it is many times as fast.
+_KEY_HINTS = [rf"{key}{_QUOTE}?\s*[:=]" for key in ("delta", "role", "from", *_RESPONSE_KEYS)]
+_HINTS = [re.compile(hint) for hint in ("data:", "event:", "Message", *_KEY_HINTS)]
 _STRUCTURE = re.compile(r"""\s*(\[\s*)*(\{\s*\\*["']|[A-Z]\w+\(\w+=)""")
 _TOKEN_IDS = re.compile(r"(\w+\()?[\s\[(]*(-?\d{1,6}[\s,]++){15,}+[-\d\s\]),]*")
 _RECORD_ID = re.compile(r"(chatcmpl|cmpl|msg|resp|req)[-_][\w-]+|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
@@ -37,7 +39,7 @@ def framing_in(text: str) -> str | None:
         return "the ids of requests"
     if _TOKEN_IDS.fullmatch(text) and len(re.findall(r"\d{3}", text)) >= 8:
         return "token ids written out as text"
-    if text.lstrip().startswith("```") or not any(hint in text for hint in _HINTS):
+    if text.lstrip().startswith("```") or not any(hint.search(text) for hint in _HINTS):
         return None
     for kind, pattern in _PATTERNS.items():
         if pattern.search(text):
