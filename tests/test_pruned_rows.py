@@ -52,6 +52,10 @@ class Elementwise(torch.autograd.Function):
     backward = staticmethod(lambda context, gradient: gradient)
 
 
+class Identity(Elementwise):
+    forward = staticmethod(lambda context, weight: weight)
+
+
 class Penalty(torch.autograd.Function):
     forward = staticmethod(lambda context, weight: weight.sum())
     backward = staticmethod(lambda context, gradient: gradient.expand(512, tiny.HIDDEN))
@@ -71,6 +75,11 @@ READS = {
     "an embedding": lambda weight: F.embedding(IDS, weight),
     "the shortest row": lambda weight: weight.norm(dim=1).argmin(),
     "the longest row": lambda weight: weight.norm(dim=1).max(0),
+    "rows by their length": lambda weight: weight.norm(dim=1).argsort(),
+    "a mask by token": lambda weight: torch.zeros_like(weight).__setitem__(200, 1),
+    "a gradient hook": lambda weight: (weight.register_hook(lambda rows: rows[200]), weight.sum().backward()),
+    "autograd.grad": lambda weight: torch.autograd.grad(weight.sum(), weight)[0][200],
+    "vjp": lambda weight: torch.autograd.functional.vjp(lambda rows: product(STATES, rows).sum(), weight),
     "a write to one row": lambda weight: weight.data.__setitem__(200, 0),
     "padding to V rows": lambda weight: F.pad(weight, (0, 0, 0, tiny.VOCAB - len(weight))),
     "a copy into a buffer": lambda weight: torch.empty(weight.shape).copy_(weight),
@@ -92,7 +101,7 @@ def test_a_read_that_would_take_rows_for_tokens_stops_and_changes_nothing(model,
     assert model(IDS).logits.equal(expected)
 
 
-@pytest.mark.parametrize("function", [Elementwise, Penalty])
+@pytest.mark.parametrize("function", [Elementwise, Identity, Penalty])
 def test_a_gradient_that_would_not_reach_the_rows_stops(model, function):
     with stops():
         function.apply(model.lm_head.weight).sum().backward()
@@ -102,6 +111,30 @@ def test_a_tensor_that_takes_the_weights_memory_gets_no_rows(model):
     other = torch.empty(512, tiny.HIDDEN)
     other.data = model.lm_head.weight.data
     assert (STATES @ other.T).shape == (len(STATES), 0)
+
+
+def test_the_weight_is_its_parameter_in_a_set_and_to_an_optimizer(model):
+    weight, optimizer = model.lm_head.weight, torch.optim.AdamW(model.parameters())
+    weight.register_hook(lambda gradient: gradient * 0)
+    model(IDS, labels=IDS).loss.backward()
+    optimizer.step()
+    assert len(set(model.parameters()) - {weight}) == len(list(model.parameters())) - 1
+    assert optimizer.state[weight]["step"] == 1 and not optimizer.state[weight]["exp_avg"].any()
+
+
+def test_the_head_takes_rows_that_were_computed_from_its_own(model):
+    doubled, expected = {"lm_head.weight": model.lm_head.weight * 2}, model(IDS).logits * 2
+    assert torch.func.functional_call(model, doubled, IDS).logits.equal(expected)
+    model.load_state_dict(doubled, strict=False)
+    assert model(IDS).logits.equal(expected)
+    nn.init.trunc_normal_(model.lm_head.weight, a=1.0, b=2.0)
+    assert model.lm_head.weight.aminmax().min >= 1 and model.lm_head.weight.shape.numel() == 512 * tiny.HIDDEN
+
+
+def test_a_head_that_was_emptied_and_loaded_again_keeps_its_token_ids(model):
+    expected, stored = model.lm_head(STATES), copy.deepcopy(model.lm_head.state_dict())
+    model.lm_head.to("meta").to_empty(device="cpu").load_state_dict(stored)
+    assert model.lm_head(STATES).equal(expected)
 
 
 def test_a_trainers_notes_stay_on_the_parameter(model):

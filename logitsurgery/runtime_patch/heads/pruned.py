@@ -1,6 +1,7 @@
 """A pruned head's arithmetic: K logits in, V logits out. Fixed shapes and no host sync, so CUDA graphs can hold it."""
 
 import logging
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,10 +34,22 @@ class Scatter(nn.Module):
     def __init__(self, marker: Marker, device: torch.device | str = "cpu") -> None:
         super().__init__()
         self.kept, self.full_vocab, self.fill = marker.kept, marker.full_vocab, FILLS[marker.fill]
-        keep_ids = torch.tensor(marker.keep_ids, dtype=torch.int64, device=device)
-        dropped = torch.ones(marker.full_vocab, dtype=torch.bool, device=device).index_fill_(0, keep_ids, False)
+        self.marker = marker
+        self._make_buffers(device)
+
+    def _make_buffers(self, device: torch.device | str) -> None:
+        keep_ids = torch.tensor(self.marker.keep_ids, dtype=torch.int64, device=device)
+        dropped = torch.ones(self.full_vocab, dtype=torch.bool, device=device).index_fill_(0, keep_ids, False)
         self.register_buffer("keep_ids", keep_ids, persistent=False)
         self.register_buffer("dropped", dropped, persistent=False)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Scatter":
+        """`to_empty` would leave random ids here, and no state dict holds the right ones."""
+        before = self.keep_ids
+        super()._apply(*args, **kwargs)
+        if self.keep_ids is not before:
+            self._make_buffers(self.keep_ids.device)
+        return self
 
     @property
     def drops_tokens(self) -> bool:

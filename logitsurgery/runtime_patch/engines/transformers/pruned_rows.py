@@ -24,33 +24,39 @@ ADVICE = f"Its rows are not numbered by token id. Call lm_head(states), or logit
 # Modules that only pass an operation on, and so stand between the code that asked for it and this class.
 _DISPATCH = (
     *(__name__, "torch.overrides", "torch._tensor", "torch._ops", "torch._dynamo"),
-    *("torch.functional", "torch.nn.functional"),
+    *("torch.functional", "torch.nn.functional", "torch.utils._device"),
 )
 # Modules that train, compare or store whatever tensor they are given, and know nothing of tokens.
 _KNOWN_USERS = (
     "torch.optim",
     "torch.nn.utils",
-    "torch.autograd",
+    "torch.nn.init",
     "torch.testing",
     "transformers.optimization",
     "safetensors",
 )
 
 _EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "__cuda_array_interface__"}
+_HISTOGRAMS = {"histc", "histogram"}
 _SUMMARIES = {"sum", "mean", "std", "var", "norm", "linalg_norm", "linalg_vector_norm", "dist", "count_nonzero"}
-_SUMMARIES |= {"max", "min", "amax", "amin", "median", "quantile", "histc", "all", "any"}
+_SUMMARIES |= {"max", "min", "amax", "amin", "aminmax", "median", "quantile", "all", "any", *_HISTOGRAMS}
+_SUMMARIES |= {"nansum", "nanmean", "std_mean", "var_mean", "mse_loss", "l1_loss", "cosine_similarity"}
 _TAKES_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # Only the first operand's values are read.
-_GIVES_NO_ROWS = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "equal"}
-_GIVES_NO_ROWS |= {"new_empty", "new_zeros", "new_ones", "new_full"}
+_TAKES_A_HOOK = {"register_hook", "register_post_accumulate_grad_hook"}
+_GIVES_NO_ROWS = {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "result_type", "equal"}
 
 
 class PrunedRows(Tensor):
     real_rows: Tensor
+    is_identity: bool  # It is the result of comparing the weight with itself, as a set or a dict does with a key.
 
-    def __new__(cls, rows: Tensor) -> "PrunedRows":
+    def __new__(cls, rows: Tensor, is_identity: bool = False) -> "PrunedRows":
         # `other.data = weight` and C++ extensions go round every check, so they must find a tensor with no rows.
-        self = Tensor._make_wrapper_subclass(cls, (0, *rows.shape[1:]), dtype=rows.dtype, device=rows.device)
-        vars(self).update(real_rows=rows, _is_param=isinstance(rows, nn.Parameter))
+        # With `requires_grad`, a gradient that is sent to this tensor fails on its shape, and is not lost in silence.
+        self = Tensor._make_wrapper_subclass(
+            cls, (0, *rows.shape[1:]), dtype=rows.dtype, device=rows.device, requires_grad=rows.requires_grad
+        )
+        vars(self).update(real_rows=rows, is_identity=is_identity, _is_param=isinstance(rows, nn.Parameter))
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -66,12 +72,15 @@ class PrunedRows(Tensor):
         else:
             setattr(self.real_rows, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(self.real_rows, name)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _checked_call(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         """TorchScript, `torch.func` and `torch.tensor` go round `__torch_function__`, and arrive here."""
         error = _refusal(_user(), str(func))
         LOG.error("logitsurgery: %s", error)  # TorchScript drops an error's message.
@@ -79,6 +88,9 @@ class PrunedRows(Tensor):
 
     def __hash__(self) -> int:
         return hash(self.real_rows)
+
+    def __bool__(self) -> bool:
+        return self.is_identity or bool(self.real_rows)
 
     def __copy__(self) -> "PrunedRows":
         return PrunedRows(copy.copy(self.real_rows))
@@ -97,6 +109,10 @@ class PrunedRows(Tensor):
         return self.real_rows
 
 
+def real_rows_of(value: Any) -> Any:
+    return value.real_rows if isinstance(value, PrunedRows) else value
+
+
 def _refusal(user: str, operation: str) -> SurgeryError:
     return SurgeryError(f"{user} uses the weight of a pruned head, in {operation}. {ADVICE}")
 
@@ -107,10 +123,15 @@ def _checked_call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     operands = operands[:1] if name in _TAKES_A_TEMPLATE else operands
     guarded = [operand for operand in operands if isinstance(operand, PrunedRows)]
-    args, kwargs = tree_map_only(PrunedRows, lambda one: one.real_rows, (args, kwargs))
+    args, kwargs = tree_map_only(PrunedRows, real_rows_of, (args, kwargs))
     if not guarded or name in _GIVES_NO_ROWS or user.startswith(_KNOWN_USERS):
         return func(*args, **kwargs)
     rows = guarded[0].real_rows
+    if user == "torch.autograd":  # `grad` returns the gradients of other tensors too.
+        gradients = func(*args, **kwargs)
+        return tree_map_only(Tensor, lambda one: PrunedRows(one) if one.shape == rows.shape else one, gradients)
+    if name in _TAKES_A_HOOK:
+        return func(rows, lambda tensor: real_rows_of(args[1](PrunedRows(tensor))))
     if not _may_run(name, user, rows, operands, args) or "out" in kwargs:
         raise _refusal(user, name)
     result = func(*args, **kwargs)
@@ -120,12 +141,16 @@ def _checked_call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
             raise _refusal(user, "an autograd.Function")
         if tensor is rows:
             return guarded[0]
-        is_summary = name in _SUMMARIES and tensor is result  # `max(dim)` returns row numbers too, in a tuple.
-        if not is_summary and tensor.numel() != rows.numel():
+        is_summary = name in _SUMMARIES
+        holds_row_numbers = tensor.dtype == torch.int64 and not (is_summary and tensor is result)
+        if holds_row_numbers or (not is_summary and tensor.numel() != rows.numel()):
             raise _refusal(user, name)
-        return PrunedRows(tensor) if tensor.ndim and name != "histc" else tensor
+        if not tensor.ndim or name in _HISTOGRAMS:
+            return tensor
+        return PrunedRows(tensor, is_identity=name in ("eq", "__eq__") and args[0] is args[1])
 
-    return tree_map_only(Tensor, guard, result)
+    has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
+    return tree_map_only(Tensor, guard, result) if has_tensors else result
 
 
 def _may_run(name: str, user: str, rows: Tensor, operands: list[Tensor], args: Any) -> bool:
@@ -153,8 +178,10 @@ def _keeps_every_row(rows: Tensor, index: Any) -> bool:
 
 
 def _is_in_custom_function() -> bool:
-    """Such a function would send its gradient to the stand-in, and the real rows would get none."""
-    return "torch.autograd.function" in map(module_of, frames_from(sys._getframe()))
+    """Such a function would send its gradient to the stand-in. Checkpointing is safe, as it runs the code anew."""
+    modules = map(module_of, frames_from(sys._getframe()))
+    nearest = next((one for one in modules if one in ("torch.autograd.function", "torch.utils.checkpoint")), None)
+    return nearest == "torch.autograd.function"
 
 
 def _name_of(func: Any) -> str:

@@ -10,7 +10,7 @@ from torch._dynamo.eval_frame import skip_code
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.transformers.callers import frames_from, module_of
-from logitsurgery.runtime_patch.engines.transformers.pruned_rows import ADVICE, WAY_OUT, PrunedRows
+from logitsurgery.runtime_patch.engines.transformers.pruned_rows import ADVICE, WAY_OUT, PrunedRows, real_rows_of
 
 _BY_ROW = ("weight", "bias")
 # These run, place, quantize or store any layer, and know nothing of tokens.
@@ -33,10 +33,13 @@ class PrunedLinear(nn.Linear):
 
     def _real(self, name: str) -> Any:
         """`weight_norm` and its like take the parameter away, and put an attribute in its place."""
-        return self._parameters[name] if name in self._parameters else super().__getattribute__(name)
+        return real_rows_of(self._parameters[name] if name in self._parameters else super().__getattribute__(name))
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param.as_parameter() if isinstance(param, PrunedRows) else param)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict({key: real_rows_of(one) for key, one in state_dict.items()}, *args, **kwargs)
 
 
 skip_code(PrunedLinear.__getattribute__.__code__)  # `torch.compile(head)` would compile it anew for each name.
