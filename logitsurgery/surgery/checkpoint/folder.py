@@ -254,21 +254,22 @@ def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Check
                 raise OSError("HF_HUB_OFFLINE is set, and it is not in the cache.")
             info = model_info(name, revision=revision)
             files = tuple(sibling.rfilename for sibling in info.siblings or ())
-            if "config.json" not in files:
-                raise SurgeryError(_no_config(name, files))
             # `snapshot_download` would list the files again, by a call that some mirrors of the Hub don't answer.
             wanted = [file for file in files if is_side_file(file) or file == INDEX]
+            # config.json comes last, so that a download that fails is not taken for a cached model below.
+            wanted.sort(key=lambda file: file == "config.json")
             paths = {file: hf_hub_download(name, file, revision=info.sha) for file in wanted}
-        folder = Path(paths["config.json"]).parent
-        return Checkpoint(name, folder, files, info.sha, trust_remote_code, has_weights=False)
     except SurgeryError:
         # The Hub is down or closed to us, but the model may have been downloaded before.
         with _hub_errors(name):
             cached = try_to_load_from_cache(name, "config.json", revision=revision)
         if not isinstance(cached, str):
             raise
-    folder = Path(cached).parent
-    return Checkpoint(name, folder, _list(folder), folder.name, trust_remote_code)
+        folder = Path(cached).parent
+        return Checkpoint(name, folder, _list(folder), folder.name, trust_remote_code)
+    if "config.json" not in files:
+        raise SurgeryError(_no_config(name, files))
+    return Checkpoint(name, Path(paths["config.json"]).parent, files, info.sha, trust_remote_code, has_weights=False)
 
 
 @contextmanager
