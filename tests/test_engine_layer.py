@@ -47,7 +47,7 @@ def nodes_in(paths):
 def attributes_read(engine):
     """Every name that an engine's package reads off an object, but for those of the modules that it imports."""
     nodes = nodes_in((RUNTIME / "engines" / engine).glob("*.py"))
-    roots = {*sys.stdlib_module_names, "torch", "nn", "F", "contract"}
+    roots = {*sys.stdlib_module_names, "torch", "nn", "F", "contract", "LOG"}
     for node in nodes:
         if isinstance(node, ast.Attribute) and ast.unparse(node).partition(".")[0] not in roots:
             yield node.attr
@@ -66,7 +66,7 @@ def names_of_ours_and_of_libraries():
             yield node.attr
     kinds = (torch.Tensor, torch.nn.Linear(1, 1), torch.device, np.ndarray, Path, inspect.BoundArguments, ContextVar)
     kinds += (types.FrameType, types.CodeType, types.MethodType, functools.partial, dis.Instruction, re.Pattern)
-    kinds += (StorageWeakRef, torch.autograd.function.BackwardCFunction)
+    kinds += (types.FunctionType, StorageWeakRef, torch.autograd.function.BackwardCFunction)
     for kind in (*kinds, collections.namedtuple("Any", ""), dict, list, property, range, set, str, type):
         yield from dir(kind)
 
