@@ -1,6 +1,5 @@
 """Programs other than the server, and releases that the library does not know."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -15,10 +14,24 @@ from tests.llama_engine.server import CHECKOUT, LAUNCHER, counts_in, lines_in, s
 GENERATE = ("--threads", 1, "--ctx-size", 256, "--seed", 0, "--n-predict", STEPS, "--prompt", "abc def", "--offline")
 
 
+def run(*command):
+    options = {"capture_output": True, "text": True, "errors": "replace", "check": True, "stdin": subprocess.DEVNULL}
+    return subprocess.run(list(map(str, command)), cwd=CHECKOUT, **options)
+
+
 def both(*command):
     """The results of a command as it is, and through the launcher."""
-    options = {"capture_output": True, "text": True, "errors": "replace", "check": True, "stdin": subprocess.DEVNULL}
-    return [subprocess.run([*start, *map(str, command)], cwd=CHECKOUT, **options) for start in ([], LAUNCHER)]
+    return run(*command), run(*LAUNCHER, *command)
+
+
+def saved_by_both(folder, *command):
+    """The file that a command's last flag saves, as it is and through the launcher, and the launcher's log.
+
+    What such a program prints can't be compared: llama.cpp's log thread may lose the last lines at exit.
+    """
+    run(*command, folder / "stock.bin")
+    log = run(*LAUNCHER, *command, folder / "launched.bin").stderr
+    return (folder / "stock.bin").read_bytes(), (folder / "launched.bin").read_bytes(), log
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +39,11 @@ def screen(llama):
     logitsurgery.prepare_run(models=[llama.model()])
 
 
-def test_completion(llama):
-    stock, launched = both(llama.program("llama-completion"), "-m", llama.model(), *GENERATE)
-    assert stock.stdout == launched.stdout and counts_in(launched.stderr)[0]["screened"] >= STEPS - 2
+def test_completion(llama, tmp_path):
+    command = (llama.program("llama-completion"), "-m", llama.model(), *GENERATE)
+    stock, launched, log = saved_by_both(tmp_path, *command, "--prompt-cache-all", "--prompt-cache")
+    tokens = int.from_bytes(stock[8:12], "little")  # A session file has a magic number, a version and then this count.
+    assert stock == launched and tokens > STEPS and counts_in(log)[0]["screened"] >= STEPS - 2
 
 
 def test_the_chat_client(llama):
@@ -56,9 +71,9 @@ def test_perplexity(llama, tmp_path, name):
     program = shutil.copy(llama.program("llama-perplexity"), tmp_path / name)
     libraries = f"LD_LIBRARY_PATH={llama.folder / 'lib'}:{llama.folder / 'bin'}"
     flags = ("-m", llama.model(), "-f", tmp_path / "text.txt", "-c", 16, "-b", 16, "--threads", 1)
-    stock, launched = both("env", libraries, program, *flags)
-    assert stock.stdout.count("[") > 5 and len({re.sub(r".*minutes", "", one.stdout) for one in (stock, launched)}) == 1
-    assert ("runs as stock, because it is not a program" if "perplexity" in name else " 0 screened") in launched.stderr
+    stock, launched, log = saved_by_both(tmp_path, "env", libraries, program, *flags, "--save-all-logits")
+    assert stock == launched and len(stock) > 100_000
+    assert ("runs as stock, because it is not a program" if "perplexity" in name else " 0 screened") in log
 
 
 @pytest.mark.parametrize("mode", ["RTLD_LOCAL", "RTLD_GLOBAL"])
