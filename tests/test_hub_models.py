@@ -62,6 +62,7 @@ def test_the_hubs_commit_is_opened_and_not_an_older_one_in_the_cache(model):
 def test_a_model_that_became_an_adapter_is_not_taken_from_the_cache(model):
     hf_hub_download(NAME, "config.json")
     model.commit, model.files = NEW, {"adapter_config.json": b"{}"}
+    model.refused = ["adapter_config.json"]  # The listing is enough to tell, so no file is asked for.
     with pytest.raises(SurgeryError, match="PEFT adapter"):
         open_checkpoint(NAME)
 

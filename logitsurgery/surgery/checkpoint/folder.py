@@ -255,7 +255,7 @@ def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Check
             info = model_info(name, revision=revision)
             files = tuple(sibling.rfilename for sibling in info.siblings or ())
             # `snapshot_download` would list the files again, by a call that some mirrors of the Hub don't answer.
-            wanted = [file for file in files if is_side_file(file) or file == INDEX]
+            wanted = [file for file in files if is_side_file(file) or file == INDEX] if "config.json" in files else []
             # config.json comes last, so that a download that fails is not taken for a cached model below.
             wanted.sort(key=lambda file: file == "config.json")
             paths = {file: hf_hub_download(name, file, revision=info.sha) for file in wanted}
