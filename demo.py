@@ -59,7 +59,7 @@ def main() -> None:
 
     if not is_exact:
         raise SystemExit("\nThe rescued model failed, which should not happen. Please report it.")
-    print("\nVerdict: the rescued model has the original's top tokens at every position. To serve it:")
+    print("\nVerdict: the rescued model draws the original's tokens at every position. To serve it:")
     print(f"\n    logitsurgery run -- vllm serve {MODEL}\n")
     if passed:
         print(f"{trimmed} is within every gate on Python source and docs that it has not seen.")

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import statistics
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import transformers
@@ -76,3 +78,32 @@ def target(name, value, limit, at_least):
         f"{'met   ' if met else 'MISSED'} {name}: {value:.4g} (at {'least' if at_least else 'most'} {limit})",
         flush=True,
     )
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """One generation, with its mean times for a decode step. The ending is the step's head and sampler."""
+
+    step_seconds: float
+    ending_seconds: float
+    tokens: list
+
+
+def compare_requests(decode_both, names, batch, rounds):
+    """`decode_both` takes a request's name and the round, and returns a `Decoded` for stock and one for rescue."""
+    results = [{name: decode_both(name, turn) for name in names} for turn in range(rounds)]
+    rows, cost, gain = [], {}, {}
+    for name in names:
+        pairs = [result[name] for result in results]
+        endings = [statistics.mean(pair[side].ending_seconds for pair in pairs) for side in (0, 1)]
+        cost[name] = endings[1] / statistics.mean(result["greedy"][1].ending_seconds for result in results)
+        gain[name] = statistics.median(stock.step_seconds / ours.step_seconds for stock, ours in pairs)
+        same = sum(one == other for stock, ours in pairs for one, other in zip(stock.tokens, ours.tokens, strict=True))
+        times = [f"{1e3 * seconds:.1f} ms" for seconds in endings]
+        rows.append([name, *times, f"{cost[name]:.2f}", f"{gain[name]:.2f}x", f"{same} of {rounds * batch}"])
+    table([f"{batch} at once", "Stock's ending", "Rescue's", "Over greedy's", "Decoding", "Same answers"], rows)
+    for name in list(names)[1:]:
+        target(f"the ending of {name} over a greedy one", cost[name], 1.25, at_least=False)
+    if batch > 1:
+        target("the least gain of a sampled request", min(list(gain.values())[1:]), 1.15, at_least=True)
+    target("the least gain of any request", min(gain.values()), 1, at_least=True)

@@ -1,39 +1,43 @@
 """What a CUDA step costs, counted with no card: its launches, allocations, host time, bytes, registers and spills.
 
 The host's time is that of all the Python in a step, and leaves out the CUDA driver's calls. The bytes are worked out
-from the shapes, for the number of rescored rows that the timing at load assumes.
+from the shapes, for the share of rows that `kernels/cost.py` gives for real text, and for the seeds of a top 20.
 """
 
 import argparse
 import statistics
 import time
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import torch
 
 from benchmarks.common import table, target
-from benchmarks.stub_card import StubCard, count_step, on_the_cpu, unchecked
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, probe_roles
+from benchmarks.stub_card import StubCard, count_step, on_the_cpu, run_step, unchecked
 from logitsurgery.runtime_patch.kernels.cost import CUDA_LAUNCHES, step_traffic, typical_rescored
-from logitsurgery.surgery.bench.contenders import random_weight
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
+from logitsurgery.surgery.bench.contenders import drawing_plan, random_weight
 from tests.screens import rescued
 
-BATCHES = (1, 8, 32)
+MOST_BYTES = {1: 0.18, 8: 0.18, 32: 0.25}  # By the number of states, as a share of the dense head's.
+SAMPLING = Sampling(0.7, top_k=20, top_p=0.8)
+SEEDS = 28
 
 
-def host_microseconds(head, states, demand):
+def host_microseconds(head, states, plan):
     def once():
         start = time.perf_counter()
-        head(states, demand)
+        run_step(head, states, plan)
         return time.perf_counter() - start
 
     return 1e6 * statistics.median(once() for _ in range(2000))
 
 
 def share_of_dense_bytes(weight, bits, batch, rescored):
-    """Both heads also write the logits."""
+    """The dense head also writes its logits. The passes of the engine's sampler over those are left out."""
     logits = batch * len(weight) * weight.itemsize
-    return (step_traffic(*weight.shape, weight[0].nbytes, bits, batch, rescored) + logits) / (weight.nbytes + logits)
+    return (step_traffic(*weight.shape, weight[0].nbytes, bits, batch, rescored)) / (weight.nbytes + logits)
 
 
 def measure(card, weight, kernel):
@@ -41,12 +45,11 @@ def measure(card, weight, kernel):
     with on_the_cpu(kernel), unchecked(), patch("logitsurgery.runtime_patch.kernels.screen.fill_screen"):
         head = rescued(weight)
     bits, vocab = head.options[0].kernel.bits, len(weight)
-    for batch in BATCHES:
+    for batch in MOST_BYTES:
         states = weight[:batch].clone()
-        # The requests differ, and the first has a mask.
-        needs = tuple(Need(1 + state) for state in range(batch))
-        mixed = Demand(needs, probe_roles(lambda _: None, [0], vocab, weight.device))
-        counts = [count_step(card, head, states, demand) for demand in (mixed, head.contract)]
+        uniform = drawing_plan(SAMPLING, batch, weight.device)
+        mixed = replace(uniform, samplings=tuple(Sampling(top_k=1 + state) for state in range(batch)))
+        counts = [count_step(card, partial(run_step, head, states, plan)) for plan in (mixed, uniform)]
         registers, spills = zip(*(binary.registers_and_spills() for binary in card.launched), strict=True)
         yield {
             "head": f"{vocab:,} x {weight.shape[1]:,}",
@@ -55,9 +58,9 @@ def measure(card, weight, kernel):
             "launches": max(one.launches for one in counts),
             "allocations": counts[1].allocations,
             "if requests differ": counts[0].allocations,
-            "host us": round(host_microseconds(head, states, head.contract)),
+            "host us": round(host_microseconds(head, states, uniform)),
             "host us if requests differ": round(host_microseconds(head, states, mixed)),
-            "bytes": round(share_of_dense_bytes(weight, bits, batch, typical_rescored(vocab, bits)), 3),
+            "bytes": round(share_of_dense_bytes(weight, bits, batch, typical_rescored(vocab, bits) + SEEDS), 3),
             "bytes with no rescoring": round(share_of_dense_bytes(weight, bits, batch, 0), 3),
             "registers": " ".join(map(str, registers)),
             "spilled bytes": sum(spills),
@@ -79,9 +82,9 @@ def main():
     for column, limit in {**limits, "host us if requests differ": 120}.items():
         name = "allocations" if column == "if requests differ" else column
         target(name, max(row[column] for row in rows), limit, at_least=False)
-    for batch in BATCHES:
+    for batch in MOST_BYTES:
         least = [min(row["bytes"] for row in rows if (row["head"], row["M"]) == (one["head"], batch)) for one in rows]
-        target(f"bytes of the better screen at M = {batch}", max(least), 0.18, at_least=False)
+        target(f"bytes of the better screen at M = {batch}", max(least), MOST_BYTES[batch], at_least=False)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from benchmarks.common import parser, scratch, table, target
 from benchmarks.engine import module_for, replaced, start_engine
 from logitsurgery.runtime_patch.engines.common.hooks import setting
-from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
+from logitsurgery.runtime_patch.engines.common.rescue import PLAN
 from logitsurgery.runtime_patch.engines.common.steps import or_dense
 from logitsurgery.runtime_patch.engines.vllm import rescue
 from logitsurgery.runtime_patch.heads.reasons import Dense
@@ -26,18 +26,18 @@ def microseconds(job):
     return statistics.median(timeit.repeat(job, number=100, repeat=15)) * 1e4
 
 
-def time_each_cause(demand_of, planner, runner, *step):
+def time_each_cause(plan_of, planner, runner, *step):
     """Runs inside a step, while its batch is still the runner's. Deciding and counting are both timed."""
     model, states, rows = runner.get_model(), torch.zeros(REQUESTS, tiny.HIDDEN), []
 
     def add_row(cause):
-        assert isinstance(demand_of(planner, runner, *step), Dense)
+        assert isinstance(plan_of(planner, runner, *step), Dense)
 
         def decide():
-            with setting(DEMAND, or_dense(demand_of, planner, runner, *step)):
+            with setting(PLAN, or_dense(plan_of, planner, runner, *step)):
                 rescue.apply_head(lambda *_: None, model.logits_processor, model.lm_head, states, None)
 
-        rows.append([cause, demand_of(planner, runner, *step).reason.name, microseconds(decide)])
+        rows.append([cause, plan_of(planner, runner, *step).reason.name, microseconds(decide)])
 
     with replaced(planner, "largest_batch", 64):
         add_row("The batch is too large")
@@ -58,15 +58,15 @@ def main():
     from vllm import SamplingParams
 
     ours, rows = module_for(runner), []
-    demand_of = ours.demand_of
+    plan_of = ours.plan_of
 
     def timing(*arguments):
-        rows.extend(time_each_cause(demand_of, *arguments))
-        return demand_of(*arguments)
+        rows.extend(time_each_cause(plan_of, *arguments))
+        return plan_of(*arguments)
 
     requests = [SamplingParams(temperature=0, max_tokens=1) for _ in range(REQUESTS)]
-    requests[700] = SamplingParams(top_k=1000, max_tokens=1)
-    with replaced(ours, "demand_of", timing):
+    requests[700] = SamplingParams(logprobs=1, max_tokens=1)
+    with replaced(ours, "plan_of", timing):
         llm.generate([{"prompt_token_ids": [300]}] * REQUESTS, requests, use_tqdm=False)
     assert len(rows) == 3, "all requests should have shared one step"
     table(["why the step is dense", "reason", "Python"], [[*row[:2], f"{row[2]:.1f} µs"] for row in rows])

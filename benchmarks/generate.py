@@ -46,11 +46,13 @@ def requests_for(name, dtype):
         extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
         features = [extractor(speech(text), sampling_rate=16000, return_tensors="pt").input_features for text in TEXTS]
         plain = [{"input_features": one.to(dtype), "language": "en"} for one in features]
-        return {"transcribing": plain, "with timestamps": [{**one, "return_timestamps": True} for one in plain]}
+        others = {"with timestamps": {"return_timestamps": True}, "with min_new_tokens": {"min_new_tokens": 40}}
+        return {"transcribing": plain} | {title: [one | more for one in plain] for title, more in others.items()}
     tokenizer, length = transformers.AutoTokenizer.from_pretrained(name), {"max_new_tokens": 64, "do_sample": False}
     prompts = [f"Translate to German: {text}" for text in TEXTS]
     if name == T5:
-        return {"greedy": [{**tokenizer(prompt, return_tensors="pt"), **length} for prompt in prompts]}
+        plain = [{**tokenizer(prompt, return_tensors="pt"), **length} for prompt in prompts]
+        return {"greedy": plain, "with min_new_tokens": [one | {"min_new_tokens": 64} for one in plain]}
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     encoded = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt") for chat in chats]
     return {"greedy": [{**one, **length} for one in encoded]}
@@ -78,7 +80,7 @@ def compare(name, dtype, rounds):
         same = sum(old[2] == new[2] for old, new in pairs[1:])
         seconds = statistics.median(old[0] for old, _ in pairs[1:])
         cells = [f"{seconds:.2f} s", f"{decoding:.2f}x", f"{whole:.2f}x", f"{same} of {len(pairs) - 1}"]
-        yield decoding, [f"{name}, {title}", *cells, handle.screened_steps - before]
+        yield whole, [f"{name}, {title}", *cells, handle.screened_steps - before]
 
 
 def main():
@@ -95,7 +97,7 @@ def main():
     table(header, [row for _, row in results])
     for speedup, row in results:
         if GRANITE not in row[0]:
-            target(row[0], speedup, 1.2, at_least=True)
+            target(f"the whole call of {row[0]}", speedup, 1.15, at_least=True)
 
 
 if __name__ == "__main__":

@@ -14,21 +14,18 @@ from benchmarks.common import table, target
 from logitsurgery.runtime_patch.engines.transformers.handle import rescue_with
 from logitsurgery.runtime_patch.engines.transformers.rescue import rescue_of
 from logitsurgery.runtime_patch.format.marker import Marker
-from logitsurgery.runtime_patch.heads.audit import inexact_states
-from logitsurgery.runtime_patch.heads.demand import Demand, Need
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
 from logitsurgery.runtime_patch.heads.pruned import Scatter
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels.choose import KERNELS, VARIABLE
-from logitsurgery.runtime_patch.kernels.interface import rounding_of
-from logitsurgery.surgery.bench.contenders import made_up_states, random_weight, spaced_ids
+from logitsurgery.runtime_patch.kernels.reference import wrong_tokens
+from logitsurgery.surgery.bench.contenders import SAMPLINGS, drawing_plan, made_up_states, random_weight, spaced_ids
 from logitsurgery.surgery.bench.products import FastestDense
 from logitsurgery.surgery.bench.timing import median_ratio, time_as_graphs, time_in_rounds
 
 AIMS = {1: 4, 8: 4, 32: 2}  # The speed-up over the dense head that each batch size aims at, on an H100 or H200.
-GREEDY = Demand((Need(1),))
 
 
 def kernels_for(device):
@@ -36,17 +33,17 @@ def kernels_for(device):
 
 
 def show_choices(dense):
-    """What an engine that hides the host's time would choose at load."""
+    """What an engine would choose at load."""
     print("\n### The choices made at load\n")
     try:
-        head = RescuedHead("the head", dense, RescueSettings(), hides_host_time=True)
+        head = RescuedHead("the head", dense, RescueSettings(), runs_in_graph=False)
     except NoGain as reason:
         print(f"Rescue is declined, because {reason}.")
         return
     print(f"It has {head.describe()}\n")
     rows = [
         [kind, choice.batch, choice.option.kernel.name if choice.option else "dense", choice.most_edited, choice.timing]
-        for kind, choices in (("contract", head.full_table), ("greedy", head.greedy_table))
+        for kind, choices in (("tokens", head.token_table), ("logits", head.top_k_table))
         for choice in choices
     ]
     table(["step", "M", "choice", "most states with masks", "times"], rows)
@@ -65,17 +62,18 @@ def forced_heads(dense):
 
 
 def time_batch(dense, heads, states, seconds):
-    """Returns a row for each head, the best speed-up under the contract, and the number of inexact states."""
+    """Returns a row for each head, the best speed-up of a sampled step, and the number of wrong tokens."""
     vocab, device = len(dense.weight), states.device
     keep_ids = spaced_ids(vocab, vocab // 8)
     short, scatter = FastestDense(dense.weight[list(keep_ids)]), Scatter(Marker(keep_ids, vocab), device)
     jobs = {"dense": partial(dense.product, states), "pruned to an eighth": lambda: scatter(short(states))}
     (expected, _), answers = (job() for job in jobs.values()), {}  # This also warms up both.
     for name, head in heads.items():
-        for label, demand in ((name, head.contract), (f"{name}, greedy", GREEDY)):
-            jobs[label] = partial(head, states, demand)
-            top_k = torch.full((len(states),), demand.needs[0].top_k, device=device)
-            inexact = inexact_states(jobs[label](), expected, top_k, rounding_of(states.dtype))
+        for kind, sampling in SAMPLINGS.items():
+            label = kind.replace("rescue", name)
+            jobs[label] = partial(head.draw, head.options[0], states, drawing_plan(sampling, len(states), device))
+            step, drawn = jobs[label]()
+            inexact = wrong_tokens(step, drawn.tokens, expected)
             answers[label] = [f"{head.rescored.float().mean():,.0f}", int(inexact.sum())]
     eager = time_in_rounds(jobs, device, seconds)
     graphs = time_as_graphs(jobs, seconds) if states.is_cuda else None
@@ -91,14 +89,14 @@ def time_batch(dense, heads, states, seconds):
 
 
 def show_launches(heads, states):
-    """Each launch of a step under the contract, by torch's profiler. On a CPU it sees only torch's own operators."""
+    """Each launch of a sampled step, by torch's profiler. On a CPU it sees only torch's own operators."""
     activity = torch.profiler.ProfilerActivity.CUDA if states.is_cuda else torch.profiler.ProfilerActivity.CPU
     rows, steps = [], 10
     for name, head in heads.items():
         for batch in AIMS:
             with torch.profiler.profile(activities=[activity]) as profile:
                 for _ in range(steps):
-                    head(states[:batch], head.contract)
+                    head.draw(head.options[0], states[:batch], drawing_plan(SAMPLINGS["rescue"], batch, states.device))
                 head.rescored.cpu()  # This waits for the device.
             field = "self_device_time_total" if states.is_cuda else "self_cpu_time_total"
             totals = sorted(((getattr(event, field), event.key) for event in profile.key_averages()), reverse=True)
@@ -119,7 +117,7 @@ def show_head(vocab, hidden_size, device, seconds):
     states = made_up_states(weight, next(iter(heads.values())), max(AIMS))
     rows, best, inexact = zip(*(time_batch(dense, heads, states[:batch], seconds) for batch in AIMS), strict=True)
     print()
-    header = ["M", "head", "in a graph", "launched from Python", "rows rescored", "inexact states"]
+    header = ["M", "head", "in a graph", "launched from Python", "rows rescored", "wrong tokens"]
     table(header, [row for some in rows for row in some])
     print("\n```")
     for (batch, aim), speedup in zip(AIMS.items(), best, strict=True):

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from logitsurgery.runtime_patch.heads import building
 from logitsurgery.runtime_patch.kernels.check import checked_steps
-from logitsurgery.runtime_patch.kernels.choose import VARIABLE, run
+from logitsurgery.runtime_patch.kernels.choose import VARIABLE, certify, draw
 from logitsurgery.runtime_patch.kernels.cuda import TritonKernel
 
 _SHARED_BYTES = 99 * 1024  # The least that any supported card gives one program.
@@ -86,7 +86,9 @@ def unchecked():
 
     def launch(kernel, screen, _encoder, template):
         for step in checked_steps(kernel, template):
-            run(kernel, screen, step)
+            if step.draws:
+                kernel.fill_probe(step)
+            (draw if step.draws else certify)(kernel, screen, step)
 
     with patch.object(building, "check_kernel", launch):
         yield
@@ -113,12 +115,19 @@ class TorchCalls(TorchDispatchMode):
 @dataclass(frozen=True)
 class Counts:
     launches: int  # Triton's and torch's
-    allocations: int  # Beside the step's two results. Memory on the host counts too.
+    allocations: int  # Beside the step's results. Memory on the host counts too.
     copies: int  # From the host to the device
 
 
-def count_step(card, head, states, demand):
+def run_step(head, states, plan):
+    """Returns the number of tensors in the step's result."""
+    (head.draw if plan.noise else head.certify)(head.options[0], states, plan)
+    return 3 if plan.noise else 2
+
+
+def count_step(card, step):
+    """`step` takes no arguments, and returns what `run_step` does."""
     card.launched.clear()
     with torch.inference_mode(False), TorchCalls() as calls:
-        assert head(states, demand) is not None, "The step did not go through the screen."
-    return Counts(len(card.launched) + len(calls.launches), calls.allocations - 2, calls.copies)
+        results = step()
+    return Counts(len(card.launched) + len(calls.launches), calls.allocations - results, calls.copies)

@@ -16,7 +16,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from benchmarks.stub_card import on_the_cpu
+from logitsurgery.runtime_patch.heads import building
 from logitsurgery.runtime_patch.kernels.cuda import TritonKernel
+from tests.triton_interpreter import splat_keeping_bools
 
 _INSTRUCTIONS = {"shr.u32": np.right_shift, "and.b32": np.bitwise_and}
 _create_dot = interpreter.InterpreterBuilder.create_dot
@@ -45,10 +47,24 @@ def _widened(operand):
 
 interpreter.InterpreterBuilder.create_inline_asm = run_inline_ptx
 interpreter.InterpreterBuilder.create_dot = dot_of_values
+interpreter.InterpreterBuilder.create_splat = splat_keeping_bools
+
+
+_checked_kernels, _check_kernel = set(), building.check_kernel
+
+
+def _check_once(kernel, *arguments):
+    if kernel not in _checked_kernels:
+        _checked_kernels.add(kernel)
+        _check_kernel(kernel, *arguments)
 
 
 @pytest.fixture(autouse=True)
 def _cuda_kernels_on_the_cpu():
-    """The interpreter takes about a second for each state, so the check at load is cut to its smallest batch."""
-    with on_the_cpu(""), patch.object(TritonKernel, "checked_batches", (3,)):
+    """The interpreter takes about a second for each state. So the check at load runs once, on its smallest batch."""
+    with (
+        on_the_cpu(""),
+        patch.object(TritonKernel, "checked_batches", (3,)),
+        patch.object(building, "check_kernel", _check_once),
+    ):
         yield

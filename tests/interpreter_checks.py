@@ -10,9 +10,11 @@ from triton.runtime import interpreter
 
 from logitsurgery.runtime_patch.kernels import cuda_workspace
 from logitsurgery.runtime_patch.kernels.check import check_estimates, check_logits
-from logitsurgery.runtime_patch.kernels.choose import KERNELS, run
+from logitsurgery.runtime_patch.kernels.choose import KERNELS, draw
 from logitsurgery.runtime_patch.kernels.cost import step_traffic
 from logitsurgery.runtime_patch.kernels.interface import PROBE
+from logitsurgery.runtime_patch.kernels.noise import random_noise
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
 from logitsurgery.runtime_patch.kernels.screen import Encoder, build_screen
 from tests.screens import rows_of, states_for, step_of, top_is_exact
 
@@ -46,7 +48,7 @@ def test_a_wide_head_with_a_bias_a_cap_and_many_seeds(dtype):
     kernel = KERNELS["cuda-int4"]
     screen, encoder, step = case(kernel, 2100, 1100, 1, dtype)
     bias = torch.linspace(-1, 1, 2100).to(dtype)
-    step = replace(step, bias=bias, scale=0.5, cap=9.0, needs=((70, 1.3, 0.002),), seeds=140)
+    step = replace(step, bias=bias, scale=0.5, cap=9.0, samplings=(Sampling(top_k=70),))
     check_estimates(kernel, screen, encoder, step)
     results, certify = [], kernel.certify
     with patch.object(kernel, "certify", lambda *args: results.append(certify(*args)) or results[0]):
@@ -77,7 +79,8 @@ def test_the_cost_model_counts_the_bytes_that_a_step_touches():
         traced("create_masked_store", 1),
         patch.object(builder, "set_grid_dim", lambda *grid: launches.append(set_grid(*grid))),
     ):
-        logits, rescored = run(kernel, screen, replace(step, needs=((20, 1.0, 0.002),), seeds=40))
+        noise = random_noise(1, step.states.device, torch.Generator().manual_seed(0))
+        drawn = draw(kernel, screen, replace(step, samplings=(Sampling(top_k=20),), draws=True, noise=noise))
     total = sum(size * len(np.unique(np.concatenate(parts))) for (_, _, size), parts in touched.items())
-    expected = step_traffic(6144, 512, 1024, 2, 1, int(rescored)) + logits.nbytes
+    expected = step_traffic(6144, 512, 1024, 2, 1, int(drawn.rescored))
     assert len(launches) == 5 and total == pytest.approx(expected, rel=0.08)

@@ -6,12 +6,15 @@ import math
 import torch
 import torch.nn.functional as F
 
-from logitsurgery.runtime_patch.heads.demand import probe_roles
 from logitsurgery.runtime_patch.heads.dense import DenseHead
+from logitsurgery.runtime_patch.heads.lifecycle import Rescue
+from logitsurgery.runtime_patch.heads.plan import Edits, Plan
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED, Step
+from logitsurgery.runtime_patch.kernels.noise import Noise, NoiseKind
+from logitsurgery.runtime_patch.kernels.sampling import AFTER_MIN_P, AFTER_TOP_K, GREEDY, Sampling
 
 KINDS = ("random", "heavy-tailed", "close", "outlier rows", "outlier columns", "low rank", "repeated")
 
@@ -50,25 +53,82 @@ def states_for(rows, count, seed=0, spread=3.0):
     return states * spread / typical.clamp(min=1e-3)
 
 
-def rescued(weight, bias=None, transform=None, tokens=None, **settings):
+def flat_states(rows, count, seed=0, spread=2.0):
+    """States that favour no token, so that a draw has many to choose from."""
+    states = torch.randn(count, rows.shape[1], generator=torch.Generator().manual_seed(seed + 2))
+    typical = (states @ rows.float().cpu().T).abs().quantile(0.68, 1, keepdim=True)
+    return (states * spread / typical.clamp(min=1e-3)).to(rows)
+
+
+def _dense_head(weight, bias=None, transform=None, tokens=None):
     product = functools.partial(F.linear, weight=weight, bias=bias)
-    dense = DenseHead(weight, bias, product, transform or Transform(), tokens or range(len(weight)))
-    return RescuedHead("test", dense, RescueSettings(**{"max_states": 1000, **settings}))
+    return DenseHead(weight, bias, product, transform or Transform(), tokens or range(len(weight)))
+
+
+def rescued(weight, bias=None, transform=None, tokens=None):
+    return RescuedHead("test", _dense_head(weight, bias, transform, tokens), RescueSettings(max_states=1000))
+
+
+def audited(weight, share=0.0, untested=None):
+    """A head as an engine calls it."""
+    settings = RescueSettings(max_states=1000, audit=share)
+    return Rescue("test", functools.partial(_dense_head, weight), settings, untested=untested)
+
+
+def top_plan(*top_k, edits=None):
+    return Plan(tuple(Sampling(top_k=one) for one in top_k or (20,)), edits)
+
+
+def top_logits(head, states, *top_k, edits=None):
+    """The head's logits, with a top k for each state or one for them all. The default is 20."""
+    return head.certify(head.options[0], states, top_plan(*top_k, edits=edits))[1]
+
+
+def table_noise(batch, vocab, seed=0, device="cpu"):
+    values = torch.empty(batch, vocab).exponential_(generator=torch.Generator().manual_seed(seed))
+    return Noise(NoiseKind.EXPONENTIAL, values.to(device))
+
+
+def drawn_tokens(head, states, samplings, noise, edits=None):
+    return head.draw(head.options[0], states, Plan(tuple(samplings), edits, lambda: noise))[1].tokens.tolist()
+
+
+def token_by_sorting(logits, exponentials, sampling):
+    """The engines' sampler, as they write it: sort, cut, normalize, and divide by the noise."""
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    ascending, tokens = (logits.double().cpu() / sampling.temperature).sort(stable=True)
+    chances = ascending.softmax(0)
+    by_top_k = ascending < ascending[-min(sampling.top_k, len(tokens))] if sampling.top_k else chances < 0
+    by_min_p = chances < sampling.min_p * chances[-1]
+    earlier = (by_top_k & bool(sampling.top_p_order & AFTER_TOP_K)) | (
+        by_min_p & bool(sampling.top_p_order & AFTER_MIN_P)
+    )
+    by_top_p = ascending.masked_fill(earlier, -math.inf).softmax(0).cumsum(0) <= 1 - sampling.top_p
+    by_top_p[-1] = False
+    chances = chances.masked_fill(by_top_k | by_min_p | by_top_p, 0)
+    return int(tokens[(chances / exponentials.cpu()[tokens]).argmax()])
+
+
+def tokens_by_sorting(logits, samplings, noise):
+    each = samplings * (len(logits) // len(samplings))
+    vocab = logits.shape[1]
+    return [token_by_sorting(row, noise.exponentials(at, vocab), each[at]) for at, row in enumerate(logits)]
 
 
 def step_of(states, weight):
     """The least that `Kernel.estimate` needs."""
-    return Step(states, weight, None, ((1, 1.0, math.inf),), 8, 1.0, 0.0, weight.dtype)
+    return Step(states, weight, None, (GREEDY,), 1.0, 0.0, weight.dtype)
 
 
-def roles_of(flags, states):
-    """The roles of a sampler that bans the UNRANKED tokens of these states, and biases those that are EXACT too."""
+def edits_of(flags, states):
+    """Edits that ban the UNRANKED tokens of these states, and bias those that are EXACT too."""
     flags = flags[list(states)]
 
-    def edit(logits):
+    def apply(logits):
         return (logits + (flags & EXACT != 0)).masked_fill(flags == UNRANKED, -math.inf)
 
-    return probe_roles(edit, states, flags.shape[1], flags.device)
+    return Edits(tuple(states), flags.shape[1], apply, lambda probe: probe.masked_fill_(flags & EXACT != 0, math.nan))
 
 
 def true_logits(states, weight, bias=None):
@@ -92,8 +152,3 @@ def top_is_exact(found, states, weight, bias=None, top_k=20, ranked=None):
         if not exact.gather(1, best).all():
             return False
     return True
-
-
-def total_variation(first, second, temperature=1.0):
-    first, second = ((logits.double() / temperature).softmax(1) for logits in (first, second))
-    return (first - second).abs().sum(1) / 2

@@ -9,32 +9,44 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks.stub_card import Counts, StubCard, count_step, on_the_cpu, unchecked
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, probe_roles
+from benchmarks.stub_card import Counts, StubCard, count_step, on_the_cpu, run_step, unchecked
+from logitsurgery.runtime_patch.heads.plan import Edits, Plan
 from logitsurgery.runtime_patch.heads.transform import Transform
+from logitsurgery.runtime_patch.kernels.noise import NoiseKind, random_noise
+from logitsurgery.runtime_patch.kernels.sampling import GREEDY, Sampling
 from logitsurgery.surgery.bench import cuda_int4
-from tests.screens import rescued, rows_of
+from tests.screens import rescued, rows_of, table_noise, top_plan
 
-ROWS, TOKENS, HIDDEN = 2112, range(3, 2103), 2560
+ROWS, TOKENS, HIDDEN = 2112, range(2100), 2560
 TENSOR_CORE_OPERANDS = {
     "_move": {"tf32", "fp16"},
     "_product": {"int8", "fp16"},
     "_seeds": {"bf16"},
-    "_grade": set(),
     "_rescore": {"bf16"},
+    "_draw": {"bf16"},
+    "_fill_probe": {"bf16"},
 }
-LAUNCHES = list(TENSOR_CORE_OPERANDS)
+DRAW, CERTIFY = ["_move", "_product", "_seeds", "_draw", "_draw"], ["_move", "_product", "_seeds", "_rescore"]
 
 
 def head_with_everything(kernel, hidden_size=HIDDEN):
-    """It has a bias, a soft cap, kept tokens and padded rows, and is a later rank's share."""
+    """It has a bias, a soft cap, banned tokens and padded rows."""
     weight = rows_of("random", ROWS, hidden_size).bfloat16()
     with on_the_cpu(kernel), unchecked():
-        return rescued(weight, weight[:, 0].clone(), Transform(0.5, 30.0), TOKENS, kept=(5, 6))
+        return rescued(weight, weight[:, 0].clone(), Transform(0.5, 30.0, (5, 6)), TOKENS)
 
 
-def masks(states, vocab=TOKENS.stop):
-    return probe_roles(lambda _: None, states, vocab, torch.device("cpu"))
+def masks(states, vocab=TOKENS.stop, mark=None):
+    return Edits(tuple(states), vocab, lambda probe: probe, mark)
+
+
+def drawing(batch, *samplings, edits=None, noise=None):
+    noise = noise or random_noise(batch, torch.device("cpu"))
+    return Plan(samplings, edits, lambda: noise)
+
+
+def counts_of(card, head, batch, plan):
+    return count_step(card, partial(run_step, head, head.rows[:batch].clone(), plan))
 
 
 def check_binaries(binaries):
@@ -60,40 +72,54 @@ def head(request, card):
 
 
 @pytest.mark.parametrize("batch", [1, 8, 32, 100])
-def test_a_step_is_five_launches_and_one_buffer(card, head, batch):
-    states = head.rows[:batch].clone()
-    for demand in (head.contract, Demand((Need(1),) * batch, masks(range(batch)))):
-        assert count_step(card, head, states, demand) == Counts(launches=5, allocations=1, copies=0)
-        assert [binary.name for binary in card.launched] == LAUNCHES
+def test_a_step_is_at_most_five_launches_and_one_buffer(card, head, batch):
+    plans = [drawing(batch, sampling) for sampling in (GREEDY, Sampling(), Sampling(0.7, 20, 0.8, 0.01))]
+    for plan in (*plans, top_plan()):
+        names = DRAW if plan.noise else CERTIFY
+        assert counts_of(card, head, batch, plan) == Counts(launches=len(names), allocations=1, copies=0)
+        assert [binary.name for binary in card.launched] == names
 
 
 def test_requests_that_differ_add_one_copy_from_the_host(card, head):
-    for demand in (Demand((Need(1), Need(50), Need(20, 0.7, 0.002))), Demand((Need(1),), masks([1]))):
-        assert count_step(card, head, head.rows[:3].clone(), demand) == Counts(launches=5, allocations=2, copies=1)
+    plan = drawing(3, GREEDY, Sampling(top_k=50), Sampling(0.7))
+    assert counts_of(card, head, 3, plan) == Counts(launches=5, allocations=2, copies=1)
+
+
+def test_a_mask_adds_the_fill_of_its_probe_and_a_penalty_one_more_launch(card, head):
+    assert counts_of(card, head, 3, drawing(3, GREEDY, edits=masks(range(3)))).launches == 6
+    assert counts_of(card, head, 3, drawing(3, GREEDY, edits=masks(range(3), mark=lambda _: None))).launches == 7
+    assert [binary.name for binary in card.launched] == ["_fill_probe", *DRAW]
 
 
 def test_no_request_runs_a_variant_that_the_check_at_load_did_not(card, head):
     """Triton compiles anew for an integer that is 1 or a multiple of 16, and for a pointer's alignment."""
     checked, memory = len(card.loaded), torch.zeros(130 * HIDDEN, dtype=torch.bfloat16)
-    needs = [Need(1), Need(8, 1, 1), Need(33, 0.7, 0.002), Need(256, 2.0, 0.0005)]
-    for batch, need, offset in itertools.product([1, 2, 8, 9, 16, 17, 32, 33, 128], needs, [0, 1]):
+    samplings = [GREEDY, Sampling(top_k=8), Sampling(0.7, 33, 0.5), Sampling(2.0, 256, min_p=1.0)]
+    for batch, sampling, offset in itertools.product([1, 2, 8, 9, 16, 17, 32, 33, 128], samplings, [0, 1]):
         states = memory[offset : offset + batch * HIDDEN].view(batch, HIDDEN)
-        for roles in (None, masks([0]), masks(range(batch), vocab=4096)):
-            assert head(states, Demand((need,), roles)) is not None
-            assert head(states, Demand((need, *[Need(5)] * (batch - 1)), roles)) is not None
+        hashed = replace(random_noise(batch, states.device), kind=NoiseKind.SGLANG_MURMUR)
+        for edits in (None, masks([0]), masks(range(batch), vocab=4096, mark=lambda _: None)):
+            for some in ((sampling,), (sampling, *[Sampling(top_k=5)] * (batch - 1))):
+                run_step(head, states, Plan(some, edits))
+                run_step(head, states, drawing(batch, *some, edits=edits, noise=hashed))
+            run_step(head, states, drawing(batch, sampling, edits=edits, noise=table_noise(batch, len(TOKENS))))
     assert len(card.loaded) == checked
-    assert head(memory[:HIDDEN][None], Demand((Need(257),))) is None
+
+
+def test_top_p_with_no_top_k_is_dense_and_says_why(head):
+    assert "needs a top_k that comes before top_p" in str(head.option_for(1, drawing(1, Sampling(top_p=0.9))))
 
 
 def test_the_count_would_show_a_fill_or_a_read_on_the_host(card):
-    def head(states, _demand):
-        return torch.zeros(1), states[0, 0].item()
+    def step():
+        return len([torch.zeros(1), state.item()])
 
-    assert count_step(card, head, torch.ones(1, 1), None).launches == 2
+    state = torch.ones(1)
+    assert count_step(card, step).launches == 2
 
 
 def test_dots_run_on_tensor_cores_and_nothing_spills(card, head):
-    assert {binary.name for binary in card.loaded} == set(LAUNCHES)
+    assert {binary.name for binary in card.loaded} == set(TENSOR_CORE_OPERANDS)
     check_binaries(card.loaded)
 
 
@@ -110,9 +136,10 @@ def test_other_cards(capability, hidden_size):
     for kernel, batch in (("cuda-2bit", 17), ("cuda-int4", 3)):
         with patch("benchmarks.stub_card.checked_steps", partial(one_step, batch)):
             head_with_everything(kernel, hidden_size)
-    assert len(card.loaded) == len(LAUNCHES) + 1
+    assert len(card.loaded) == len(TENSOR_CORE_OPERANDS) + 2
     check_binaries(card.loaded)
 
 
 def one_step(batch, _kernel, template):
-    return [replace(template, states=template.states[:batch])]
+    step, probe = replace(template, states=template.states[:batch]), torch.zeros(1, len(TOKENS))
+    return [step, replace(step, draws=True, edited=(0,), probe=probe)]

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,23 +12,35 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from logitsurgery.runtime_patch.heads.audit import inexact_states
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, Roles, Sampling, need_of, probe_roles
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
+from logitsurgery.runtime_patch.heads.plan import Edits
+from logitsurgery.runtime_patch.heads.reasons import Dense
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform, fit_transform, probe_values
 from logitsurgery.runtime_patch.kernels import choose, cpu, reference, screen
 from logitsurgery.runtime_patch.kernels.basis import fit_basis
-from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED, roles_in
+from logitsurgery.runtime_patch.kernels.interface import EXACT, PROBE, UNRANKED, roles_in
 from logitsurgery.runtime_patch.kernels.screen import Encoder, screen_bytes
-from tests.screens import KINDS, rescued, rows_of, states_for, top_is_exact, true_logits
+from tests.screens import (
+    KINDS,
+    audited,
+    rescued,
+    rows_of,
+    states_for,
+    step_of,
+    top_is_exact,
+    top_logits,
+    top_plan,
+    true_logits,
+)
 
 
 @given(st.sampled_from(KINDS), st.integers(1, 3000), st.integers(1, 200), st.integers(1, 64), st.integers(0, 999))
 def test_the_top_k_are_exact(kind, vocab, hidden_size, top_k, seed):
     weight = rows_of(kind, vocab, hidden_size, seed)
     states, head = states_for(weight, 8, seed), rescued(weight)
-    assert top_is_exact(head(states, Demand((Need(top_k),))), states, weight, top_k=top_k)
+    assert top_is_exact(top_logits(head, states, top_k), states, weight, top_k=top_k)
 
 
 @given(
@@ -72,7 +85,7 @@ def test_the_property_fails_with_half_the_bound_and_no_floor(monkeypatch, sigmas
     exact = []
     for state in torch.randn(60, 1, 128, generator=torch.Generator().manual_seed(0)) * states.std():
         head.bias = -true_logits(state, weight)[0].float() + torch.linspace(0, 0.01, 3000)
-        exact.append(top_is_exact(head(state, Demand((Need(200),))), state, weight, head.bias, top_k=200))
+        exact.append(top_is_exact(top_logits(head, state, 200), state, weight, head.bias, top_k=200))
     assert all(exact) == (sigmas == 6)
 
 
@@ -87,14 +100,17 @@ def test_the_screen_is_the_same_every_time_and_leaves_the_random_state_alone():
     assert all(map(torch.equal, first, second)) and torch.get_rng_state().equal(before)
 
 
-@pytest.mark.parametrize("fault", ["estimate", "certify"])
+@pytest.mark.parametrize("fault", ["estimate", "certify", "draw"])
 def test_a_wrong_kernel_gives_way(monkeypatch, fault):
     kernel = choose.choose_kernels(torch.device("cpu"))[0][0]
     right = getattr(kernel, fault)
 
     def wrong(*args):
         result = right(*args)
-        (result.values if fault == "estimate" else result[0])[:, 64:128] += 1
+        if fault == "draw":
+            result.tokens.add_(1).remainder_(200)
+        else:
+            (result.values if fault == "estimate" else result[0])[:, 64:128] += 1
         return result
 
     monkeypatch.setattr(kernel, fault, wrong)
@@ -115,15 +131,15 @@ def test_the_screen_is_used_only_where_it_is_faster(monkeypatch, screen_cost, la
     def run(kernel, screen, step):
         clock[0] += 1e-3 * screen_cost * len(step.states)
 
-    monkeypatch.setattr("logitsurgery.runtime_patch.heads.tuning.run", run)
+    for ending in ("certify", "draw"):
+        monkeypatch.setattr(f"logitsurgery.runtime_patch.heads.tuning.{ending}", run)
     dense = DenseHead(weight, None, product, Transform(), range(200))
     if not largest:
         with pytest.raises(NoGain, match="too small to gain"):
             RescuedHead("test", dense, RescueSettings())
         return
     head = RescuedHead("test", dense, RescueSettings())
-    assert head(torch.ones(largest, 32), head.contract) is not None
-    assert head(torch.ones(largest + 1, 32), head.contract) is None
+    assert [isinstance(head.option_for(batch, top_plan()), Dense) for batch in (largest, largest + 1)] == [False, True]
 
 
 def test_a_head_that_is_no_plain_product_is_declined():
@@ -137,31 +153,34 @@ def test_a_head_that_is_no_plain_product_is_declined():
 
 def test_the_audit_counts_steps_and_catches_a_stale_screen(caplog):
     weight = rows_of("random", 2000, 64)
-    head, states = rescued(weight, audit=0.25), states_for(weight, 2)
+    rescue, states = audited(weight, 0.25), states_for(weight, 2)
     with caplog.at_level(logging.INFO, "logitsurgery"):
-        for _ in range(16):
-            head(states, head.contract)
+        is_left_to_the_engine = [rescue(states, top_plan()) is None for _ in range(16)]
+        assert is_left_to_the_engine == [True, False, False, False] * 4
         assert "4 steps checked, 0 mismatches, a mean of" in caplog.messages[-1]
         weight.copy_(weight.flip(0))
-        assert top_is_exact(head(states, head.contract), states, weight)
+        assert rescue(states, top_plan()) is None
         assert caplog.records[-1].levelname == "ERROR" and "5 steps checked, 2 mismatches" in caplog.messages[-1]
 
 
 def test_the_audit_accepts_states_that_are_zero_or_not_finite():
     weight = rows_of("random", 2000, 64)
-    head, states = rescued(weight, audit=1), states_for(weight, 4)
+    rescue, states = audited(weight, 1), states_for(weight, 4)
     states[0], states[1, 0], states[2, 0] = 0, torch.inf, torch.nan
-    head(states, head.contract)
-    assert (head.audit.steps, head.audit.mismatches) == (1, 0)
+    rescue(states, top_plan())
+    assert (rescue.audit.steps, rescue.audit.mismatches) == (1, 0)
 
 
 def test_a_probe_that_does_not_fit_the_step_takes_the_dense_product():
     weight = rows_of("random", 200, 32)
-    head, states, probe = rescued(weight), states_for(weight, 3), torch.zeros(2, 200)
-    assert head(states, Demand((Need(1),), Roles((0, 2), probe))) is not None
-    bad_probes = (probe[:1], probe[:, 1:].clone(), probe.half(), probe.T.contiguous().T)
-    bad = [Roles((0, 2), one) for one in bad_probes] + [Roles(one, probe) for one in ((0, 3), (-1, 0), (1, 1))]
-    assert all(head(states, Demand((Need(1),), roles)) is None for roles in bad)
+    rescue, states, probe = audited(weight), states_for(weight, 3), torch.zeros(2, 200)
+
+    def is_screened(edited, its_probe):
+        return rescue(states, top_plan(1, edits=Edits(edited, 200, lambda _: its_probe))) is not None
+
+    assert is_screened((0, 2), probe) and is_screened((0, 2), probe.T.contiguous().T)
+    assert not any(is_screened((0, 2), one) for one in (probe[:1], probe[:, 1:].clone(), probe.half()))
+    assert not any(is_screened(one, probe) for one in ((0, 3), (-1, 0), (1, 1)))
 
 
 def test_an_update_keeps_the_basis_unless_the_weights_are_wholly_new():
@@ -174,7 +193,7 @@ def test_an_update_keeps_the_basis_unless_the_weights_are_wholly_new():
         weight += change
         head.refresh(head.dense)
         states = states_for(weight, 8)
-        assert top_is_exact(head(states, head.contract), states, weight)
+        assert top_is_exact(top_logits(head, states), states, weight)
         assert all(map(torch.equal, before, basis.tensors())) == is_kept
 
 
@@ -198,41 +217,21 @@ def test_an_update_makes_no_second_copy_of_the_codes(monkeypatch):
 
 def test_the_audit_under_a_mask():
     """The one allowed token has a logit near zero, whose last bits differ. The biased token must be exact."""
-    dense, roles = torch.tensor([[30.0, 1e-3, 5.0]]), torch.tensor([[UNRANKED, 0, UNRANKED | EXACT]], dtype=torch.uint8)
+    dense, probe = torch.tensor([[30.0, 1e-3, 5.0]]), torch.tensor([[-math.inf, PROBE, 2.0]])
+    step = replace(step_of(torch.ones(1, 1), torch.ones(3, 1)), edited=(0,), probe=probe)
 
     def is_inexact(*found):
-        return bool(inexact_states(torch.tensor([found]), dense, torch.tensor([1]), 1e-5, roles))
+        return bool(inexact_states(step, torch.tensor([found]), dense))
 
     assert not is_inexact(29.0, 1.002e-3, 5.0)
     assert is_inexact(30.0, 0.1, 5.0) and is_inexact(30.0, 1e-3, 5.1)
 
 
 def test_roles_follow_what_the_sampler_does():
-    def edit(logits):
-        logits[:, 1] = -torch.inf
-        logits[0, 2] = (logits[0, 2] + 1) / 2
-
-    roles = probe_roles(edit, [1, 5], 4, "cpu")
-    assert roles.states == (1, 5)
-    assert roles_in(roles.probe).tolist() == [[0, UNRANKED, UNRANKED | EXACT, 0], [0, UNRANKED, 0, 0]]
-
-
-@pytest.mark.parametrize(
-    ("sampling", "top_k"),
-    [
-        (Sampling(0), 1),
-        (Sampling(0, edits=True), 1),
-        (Sampling(1, 64), 64),
-        (Sampling(1), 20),
-        (Sampling(0, logprobs=50), 50),
-        (Sampling(1, 5000), None),
-        (Sampling(1, logprobs=0), None),
-        (Sampling(0, logprobs=-1), None),
-        (Sampling(0, logprobs=1, edits=True), None),
-    ],
-)
-def test_what_each_kind_of_request_needs(sampling, top_k):
-    assert getattr(need_of(sampling, 20), "top_k", None) == top_k
+    probe = torch.full((2, 4), PROBE)
+    probe[:, 1] = -torch.inf
+    probe[0, 2] = (probe[0, 2] + 1) / 2
+    assert roles_in(probe).tolist() == [[0, UNRANKED, UNRANKED | EXACT, 0], [0, UNRANKED, 0, 0]]
 
 
 def test_finding_a_models_scale_cap_and_banned_tokens():

@@ -66,7 +66,8 @@ def test_text_models_give_the_stock_tokens(tmp_path, family, monkeypatch, caplog
     monkeypatch.setenv("LOGITSURGERY_AUDIT", "1")
     original, model = stock(save(tmp_path, family)), logitsurgery.load_model(tmp_path, rescue=True)
     prompts, length = IDS.repeat(3, 1) + torch.arange(3)[:, None], {"min_new_tokens": 20, "max_new_tokens": 20}
-    for options in ({}, {"no_repeat_ngram_size": 1, "forced_bos_token_id": 7}, {"do_sample": True, "temperature": 9.0}):
+    penalties = {"no_repeat_ngram_size": 1, "forced_bos_token_id": 7, "encoder_repetition_penalty": 1.5}
+    for options in ({}, penalties, {"do_sample": True, "temperature": 9.0, "top_k": 0, "forced_eos_token_id": 5}):
         assert seeded(model, prompts, **length, **options).equal(seeded(original, prompts, **length, **options))
     assert logitsurgery.rescue(model).screened_steps == 57 and "logitsurgery" not in caplog.text
 
@@ -74,7 +75,7 @@ def test_text_models_give_the_stock_tokens(tmp_path, family, monkeypatch, caplog
 def test_a_later_bias_is_added_to_the_rounded_product_as_in_the_stock_model(tmp_path):
     original = stock(save(tmp_path, "marian"), dtype=torch.bfloat16)
     model, inputs = logitsurgery.load_model(tmp_path, rescue=True, dtype=torch.bfloat16), (IDS.T, None, IDS.T)
-    with torch.no_grad(), logitsurgery.allow_estimates():
+    with torch.no_grad(), logitsurgery.allow_estimates(top_k=20):
         found, expected = (one(*inputs).logits for one in (model, original))
     best = expected.topk(20).indices
     assert found.dtype == expected.dtype and not found.equal(expected)
@@ -114,7 +115,7 @@ def test_without_their_guard_timestamps_go_wrong(whisper, monkeypatch):
     model = stock(whisper)
     expected = seeded(model, sound(), return_timestamps=True)
     logitsurgery.rescue(model)
-    monkeypatch.setattr(requests, "_probe_timestamps", lambda processor, tokens, probe: probe)
+    monkeypatch.setattr(requests, "_prefer_timestamps", lambda *_: None)
     assert seeded(model, sound(), return_timestamps=True).tolist() != expected.tolist()
 
 

@@ -25,16 +25,17 @@ import logitsurgery
 from logitsurgery.runtime_patch.engines.common.contract import Attributes, Function
 from logitsurgery.runtime_patch.engines.common.foreign_code import CodePath
 from logitsurgery.runtime_patch.engines.common.hooks import wrap
-from logitsurgery.runtime_patch.engines.common.steps import StepPlanner
+from logitsurgery.runtime_patch.engines.common.steps import LOGPROBS, StepPlanner
 from logitsurgery.runtime_patch.heads.checksums import checksums, portable_checksums, row_checksums
-from logitsurgery.runtime_patch.heads.demand import Sampling
 from logitsurgery.runtime_patch.heads.dense import DenseHead
 from logitsurgery.runtime_patch.heads.lifecycle import Rescue
 from logitsurgery.runtime_patch.heads.reasons import Reason
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
+from logitsurgery.runtime_patch.kernels.sampling import GREEDY
 from tests import breaches, tiny
+from tests.screens import top_plan
 
 RUNTIME = Path(logitsurgery.__file__).parent / "runtime_patch"
 ENGINES = ("vllm", "sglang", "transformers")
@@ -56,7 +57,7 @@ def attributes_read(engine):
 
 
 def names_of_ours_and_of_libraries():
-    for node in nodes_in(path for path in RUNTIME.rglob("*.py") if path.parent.name != "kernels"):
+    for node in nodes_in(path for path in RUNTIME.rglob("*.py") if not path.name.startswith("cuda")):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
         if isinstance(node, ast.ClassDef | ast.Module):
@@ -85,6 +86,7 @@ def test_a_contract_declares_every_attribute_that_its_package_reads(engine):
     elsewhere = {"__func__", "__get__", "_old_forward", "hf_quantizer", "compressor", "decompress_model"}
     elsewhere |= {"ct_decompress_hook", "quantization_scheme", "auto_map", "transformers_weights", "value"}
     elsewhere |= {"router_aux_loss_coef", "__set__", "_hf_hook", "final_logits_bias", "screened_logits"}
+    elsewhere |= {"given", "move_to_end"}
     undeclared = set(attributes_read(engine)) - set(names_of_ours_and_of_libraries()) - elsewhere
     assert len(undeclared) > 10 and sorted(undeclared - set(declared_in(engine))) == []
 
@@ -94,7 +96,9 @@ def test_a_contract_checks_every_function_that_it_names(engine):
     contract = vars(importlib.import_module(f"logitsurgery.runtime_patch.engines.{engine}.contract"))
     grouped = {term for group in contract.values() if isinstance(group, tuple) for term in group}
     assert {name for name, term in contract.items() if isinstance(term, Function) and term not in grouped} <= {
-        "CHECK_CONFIG"
+        "CHECK_CONFIG",
+        "CREATE_ENGINE_CONFIG",
+        "GENERATE_CALL",
     }
 
 
@@ -190,9 +194,9 @@ def test_a_hook_on_an_object_calls_a_later_patch_of_its_class(monkeypatch):
 def test_an_error_in_a_step_gives_the_dense_product_and_keeps_the_screen(weight, monkeypatch, caplog):
     rescue = rescue_of(weight)
     with monkeypatch.context() as patch:
-        patch.setattr(RescuedHead, "__call__", lambda *_: 1 / 0)
-        assert [rescue(weight[:1], rescue.head.contract) for _ in range(3)] == [None] * 3
-    assert rescue(weight[:1], rescue.head.contract) is not None
+        patch.setattr(RescuedHead, "certify", lambda *_: 1 / 0)
+        assert [rescue(weight[:1], top_plan()) for _ in range(3)] == [None] * 3
+    assert rescue(weight[:1], top_plan()) is not None
     assert (rescue.counts.screened, rescue.counts.dense) == (1, {Reason.ERROR: 3})
     assert caplog.text.count("ZeroDivisionError") == 1
 
@@ -200,9 +204,9 @@ def test_an_error_in_a_step_gives_the_dense_product_and_keeps_the_screen(weight,
 @pytest.mark.parametrize("cause", ["the batch's size", "one request"])
 def test_a_dense_step_does_no_work_for_each_request(weight, cause):
     rescue = rescue_of(weight, max_states=1024 if cause == "one request" else 128)
-    planner = StepPlanner(rescue, CodePath(frozenset(), lambda _: []), lambda sampling: sampling)
-    requests, asked = [Sampling(0) for _ in range(1024)], []
-    requests[700] = Sampling(1, top_k=1000)
+    planner = StepPlanner(rescue, CodePath(frozenset(), lambda _: []), lambda sampling: sampling, is_one_rank=True)
+    requests, asked = [GREEDY._replace() for _ in range(1024)], []
+    requests[700] = LOGPROBS
 
     def step():
         asked.clear()

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import inspect
 import logging
+import textwrap
 import types
 
 import pytest
@@ -10,13 +12,18 @@ import torch
 import transformers
 
 import logitsurgery
-from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan
-from logitsurgery.runtime_patch.heads.demand import Demand, Need
+from logitsurgery.runtime_patch.engines.transformers.contract import TRANSFORMERS
+from logitsurgery.runtime_patch.engines.transformers.requests import Request
+from logitsurgery.runtime_patch.engines.transformers.rescue import rescue_of
+from logitsurgery.runtime_patch.heads.audit import PROBATION_STEPS
+from logitsurgery.runtime_patch.heads.plan import Plan
+from logitsurgery.runtime_patch.kernels.sampling import GREEDY as BEST_TOKEN
 from tests import breaches, tiny
-from tests.checks import IDS, stock, used_screen
+from tests.checks import IDS, screen_of, stock, used_screen
 from tests.screens import is_exact, top_is_exact
 
 GREEDY = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}
+SAMPLED = {"do_sample": True, "top_k": 0, "temperature": 4.0}
 STATES = 3 * torch.randn(4, tiny.HIDDEN, generator=torch.Generator().manual_seed(0))
 
 
@@ -74,6 +81,8 @@ def test_a_loop_of_ones_own_can_opt_in(pair):
         assert model(IDS, labels=IDS).loss.equal(original(IDS, labels=IDS).loss)
         assert seeded(model, num_beams=2).equal(seeded(original, num_beams=2)) and handle.screened_steps == 3
     assert model.lm_head(STATES).equal(original.lm_head(STATES))
+    with logitsurgery.allow_estimates():
+        assert model.lm_head(STATES).equal(original.lm_head(STATES)) and "no top_k" in " ".join(handle.reasons)
     with pytest.raises(logitsurgery.SurgeryError, match="top_k is 0"), logitsurgery.allow_estimates(top_k=0):
         pass
 
@@ -85,7 +94,7 @@ def test_a_task_that_outlives_the_block_gets_no_estimates(pair):
         return model.lm_head(STATES)
 
     async def start():
-        with logitsurgery.allow_estimates():
+        with logitsurgery.allow_estimates(top_k=20):
             task = asyncio.create_task(later())
         return await task
 
@@ -96,7 +105,7 @@ def test_estimates_have_the_dense_products_gradient(saved):
     gradients = []
     for rescue in (False, True):
         model, states = logitsurgery.load_model(saved("phi"), rescue=rescue), STATES.clone().requires_grad_()
-        with torch.enable_grad(), logitsurgery.allow_estimates():
+        with torch.enable_grad(), logitsurgery.allow_estimates(top_k=20):
             (model.lm_head(states) * torch.arange(tiny.VOCAB)).sum().backward()
         gradients.append([states.grad, model.lm_head.weight.grad, model.lm_head.bias.grad])
     assert used_screen(model)
@@ -106,7 +115,7 @@ def test_estimates_have_the_dense_products_gradient(saved):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_tracers_and_transforms_get_the_dense_product(pair):
     original, model, _ = pair
-    with logitsurgery.allow_estimates():
+    with logitsurgery.allow_estimates(top_k=20):
         traced = torch.jit.trace(model.lm_head, -STATES, check_trace=False)
         for way in (traced, torch.compile(model.lm_head, backend="eager", fullgraph=True), torch.vmap(model.lm_head)):
             torch.testing.assert_close(way(STATES), original.lm_head(STATES))
@@ -123,17 +132,103 @@ def requests(original):
         "bias": {"sequence_bias": [[[token], 40.0] for token in unlikely]},
         "penalty": {"repetition_penalty": 0.2, "suppress_tokens": list(range(0, tiny.VOCAB, 2))},
         "top_k": {"do_sample": True, "top_k": 150, "temperature": 30.0},
+        "no cut-off": {**SAMPLED},
+        "top_p": {**SAMPLED, "top_p": 0.8},
+        "min_p": {**SAMPLED, "min_p": 0.05},
+        "everything": {**SAMPLED, "top_k": 400, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 0.8},
+        "biased sample": {
+            **SAMPLED,
+            "sequence_bias": [[[token], 30.0] for token in unlikely],
+            "num_return_sequences": 2,
+        },
     }
 
 
-@pytest.mark.parametrize("name", ["mask", "bad words", "bias", "penalty", "top_k"])
+@pytest.mark.parametrize(
+    "name",
+    ["mask", "bad words", "bias", "penalty", "top_k", "no cut-off", "top_p", "min_p", "everything", "biased sample"],
+)
 def test_generate_gives_the_dense_heads_tokens_through_the_screen(pair, monkeypatch, name):
     original, model, _ = pair
     prompts, options = IDS.repeat(3, 1) + torch.arange(3)[:, None], {"max_new_tokens": 40, **requests(original)[name]}
-    expected = seeded(original, prompts, **options)
-    assert seeded(model, prompts, **options).equal(expected) and used_screen(model)
-    monkeypatch.setattr(DecodingPlan, "demand", lambda *_: Demand((Need(1),)))
+    expected, next_number = seeded(original, prompts, **options), torch.rand(1)
+    assert seeded(model, prompts, **options).equal(expected) and torch.rand(1) == next_number
+    assert pair[2].dense_steps == 1
+    monkeypatch.setattr(Request, "plan", lambda *_: Plan((BEST_TOKEN,), noise=lambda: None))
     assert not seeded(model, prompts, **options).equal(expected), "without its guard this request should go wrong"
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite"])
+def test_in_bfloat16_a_scale_and_a_cap_are_rounded_as_the_model_does(tmp_path, family):
+    original = stock(tiny.save_peaked(tmp_path, family), dtype=torch.bfloat16)
+    model, prompts = logitsurgery.load_model(tmp_path, rescue=True, dtype=torch.bfloat16), IDS.repeat(8, 1)
+    finals, head_output = screen_of(model).finals, []
+    with original.lm_head.register_forward_hook(lambda *call: head_output.append(call[2].clone())):
+        logits = original(IDS).logits
+    assert finals[head_output[0].view(torch.int16).int() & 0xFFFF].equal(logits.float())
+    assert seeded(model, prompts, **SAMPLED).equal(seeded(original, prompts, **SAMPLED)) and used_screen(model)
+
+
+def test_a_screened_step_runs_each_edit_once_and_no_pass_of_the_sampler(pair):
+    _, model, handle = pair
+    options = {**SAMPLED, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2}
+    with torch.profiler.profile(record_shapes=True) as profile:
+        seeded(model, **options)
+    wide = [event.name for event in profile.events() if any(shape[-1:] == [tiny.VOCAB] for shape in event.input_shapes)]
+    counts = {name: wide.count(f"aten::{name}") for name in ("sort", "topk", "multinomial", "pad")}
+    # The prompt's step makes one of each. Each run of the penalty pads its scores.
+    assert counts == {"sort": 1, "topk": 1, "multinomial": 1, "pad": 16} and handle.screened_steps == 15
+
+
+def test_a_streamer_and_a_stopping_criterion_may_call_the_model(pair):
+    def generate(model):
+        seen = []
+
+        def look(tokens):
+            seen.append((tokens.tolist(), model(IDS[:, :1]).logits.tolist()))
+
+        def stop(tokens, _scores, **_):
+            look(tokens)
+            return torch.tensor([tokens.shape[1] >= 15])
+
+        streamer = types.SimpleNamespace(put=look, end=lambda: seen.append("end"))
+        return seeded(model, **SAMPLED, streamer=streamer, stopping_criteria=[stop]).tolist(), seen
+
+    original, model, handle = pair
+    assert generate(model) == generate(original) and handle.screened_steps == 7
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "finding"),
+    [
+        (None, None, None),
+        (
+            "torch.multinomial(probs, num_samples=1)",
+            "torch.multinomial(probs.flip(1), 1).neg().add(1023)",
+            "calls flip",
+        ),
+        ("probs = nn.functional.softmax(", "torch.rand(1); probs = nn.functional.softmax(", "another answer"),
+    ],
+    ids=["unchanged", "another use of the scores", "other noise"],
+)
+def test_a_newer_release_is_served_on_probation(peaked, monkeypatch, caplog, old, new, finding):
+    mixin, utils = transformers.GenerationMixin, transformers.generation.utils
+    source, namespace = textwrap.dedent(inspect.getsource(mixin._sample)), {}
+    assert old is None or old in source
+    exec(source.replace(old or "", new or ""), vars(utils), namespace)
+    monkeypatch.setattr(mixin, "_sample", namespace["_sample"])
+    monkeypatch.setattr(type(TRANSFORMERS), "version", "5.99.0")
+    model, options = (
+        stock(peaked),
+        {**SAMPLED, "max_new_tokens": PROBATION_STEPS + 20, "min_new_tokens": None, "eos_token_id": None},
+    )
+    expected, handle = seeded(model, **options), logitsurgery.rescue(model)
+    assert seeded(model, **options).equal(expected)
+    if finding:
+        assert finding in handle.not_rescued_because and len(caplog.messages) == 1
+    else:
+        assert handle.not_rescued_because is None and handle.screened_steps == PROBATION_STEPS + 19
+        assert rescue_of(model).screened.rescue.audit.steps == PROBATION_STEPS
 
 
 class Shift(transformers.LogitsProcessor):
@@ -161,13 +256,13 @@ def test_any_other_request_is_dense_and_has_its_reason(pair, options, reason):
     assert handle.screened_steps == 0 and reason in " ".join(handle.reasons)
 
 
-def test_a_drafter_and_continuous_batching_give_their_reasons(pair, caplog):
+def test_a_drafter_and_continuous_batching_are_dense(pair, caplog):
     original, model, handle = pair
     assert seeded(original, assistant_model=model).equal(seeded(original))
     config = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1, pad_token_id=0)
     small = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=64)
     model.generate_batch(IDS.tolist(), generation_config=config, continuous_batching_config=small)
-    assert handle.screened_steps == 0 and "a drafter's logits" in caplog.text and "continuous batching" in caplog.text
+    assert handle.screened_steps == 0 and "a drafter's logits" in caplog.text
 
 
 def keep_the_last_tokens(logits):
@@ -235,11 +330,11 @@ def test_a_logit_lens_is_exact_and_generate_still_gains(pair):
 
 
 def test_a_changed_generate_loop_gets_the_dense_product(peaked):
-    with breaches.renamed(transformers.GenerationMixin, "_prefill"):
+    with breaches.renamed(transformers.GenerationMixin, "_update_model_kwargs_for_generation"):
         model = stock(peaked)
         handle = logitsurgery.rescue(model)
     assert seeded(model).equal(seeded(stock(peaked))) and handle.screened_steps == 0
-    assert "_prefill is gone" in " ".join(handle.reasons)
+    assert "_for_generation is gone" in " ".join(handle.reasons)
 
 
 def test_a_device_map_gains_and_an_offloaded_head_says_why_not(peaked, tmp_path):
@@ -278,12 +373,12 @@ def test_estimates_stay_inside_their_block(pair):
     original, model, _ = pair
 
     def stream():
-        with logitsurgery.allow_estimates():
+        with logitsurgery.allow_estimates(top_k=20):
             yield model.lm_head(STATES)
             yield model.lm_head(STATES)
 
     async def in_a_thread():
-        with logitsurgery.allow_estimates():
+        with logitsurgery.allow_estimates(top_k=20):
             return model.lm_head(STATES), await asyncio.to_thread(model.lm_head, STATES)
 
     exact = original.lm_head(STATES)
@@ -292,7 +387,7 @@ def test_estimates_stay_inside_their_block(pair):
     inside, elsewhere = asyncio.run(in_a_thread())
     assert not inside.equal(exact) and elsewhere.equal(exact)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(logitsurgery.allow_estimates())
+        stack.enter_context(logitsurgery.allow_estimates(top_k=20))
         assert not model.lm_head(STATES).equal(exact)
         assert model.forward(IDS, labels=IDS).loss == original(IDS, labels=IDS).loss
 

@@ -110,7 +110,7 @@ def test_random_sequences_of_ordinary_operations(folder, seed):
 def test_a_write_between_two_blocks_is_seen(folder):
     model, states = logitsurgery.load_model(folder, rescue=True), torch.randn(4, tiny.HIDDEN)
     for _ in range(2):
-        with torch.no_grad(), logitsurgery.allow_estimates():
+        with torch.no_grad(), logitsurgery.allow_estimates(top_k=20):
             torch.testing.assert_close(model.lm_head(states).topk(20), (states @ model.lm_head.weight.T).topk(20))
         assert used_screen(model)
         write_through_numpy(model)

@@ -40,12 +40,12 @@ def test_a_rescued_checkpoint_is_the_source_with_a_marker(saved, tmp_path, famil
     assert all(
         (tmp_path / "out" / file.name).read_bytes() == file.read_bytes() for file in source.glob("*.safetensors")
     )
-    assert read(tmp_path / "out/config.json")["logitsurgery"]["format_version"] == 2
+    assert read(tmp_path / "out/config.json")["logitsurgery"]["format_version"] == 3
     original, model = stock(source), logitsurgery.load_model("out")
     assert logits_of(stock(tmp_path / "out")).equal(logits_of(original))
     assert model.generate(IDS, **GREEDY).equal(original.generate(IDS, **GREEDY)) and used_screen(model)
     head = model.get_output_embeddings()
-    with logitsurgery.allow_estimates():
+    with logitsurgery.allow_estimates(top_k=20):
         assert top_is_exact(head(some_states()), some_states(), head.weight, head.bias) and used_screen(model)
 
 
@@ -73,10 +73,10 @@ def test_a_quantized_head_is_refused_by_prune_and_verify_and_served_as_it_is(sav
     assert "serves on its own head, because its head is already pruned or quantized" in caplog.text
 
 
-def test_a_keepset_that_lies_here_is_used_only_if_named(saved):
+def test_rescue_takes_no_keepset(saved):
     tiny.write_keepset("keepset.json", tiny.keep_ids(300))
-    result = logitsurgery.prune(saved(), rescue=True, keepset="keepset.json", output="out")
-    assert result.kept == 300 and "slower" in result.warnings[-1]
+    with pytest.raises(logitsurgery.SurgeryError, match="Omit --keepset"):
+        logitsurgery.prune(saved(), rescue=True, keepset="keepset.json", output="out")
     assert logitsurgery.prune(saved(), rescue=True, output="plain").kept == 0
     assert logitsurgery.prune(saved(), rescue=True, keep_all=True, output="other").kept == 0
 
@@ -86,20 +86,19 @@ def test_a_nan_is_refused_by_its_token(saved, keepset, tmp_path, options):
     source, token = copy_of(saved(), tmp_path / "source"), tiny.keep_ids(512)[400]
     edit_tensors(source, lambda tensors: tensors["lm_head.weight"][token, 3:4].fill_(torch.nan))
     with pytest.raises(logitsurgery.SurgeryError, match=f"row of token {token} holds NaN"):
-        logitsurgery.prune(source, keepset=keepset, **options)
+        logitsurgery.prune(source, **options or {"keepset": keepset})
 
 
 def test_verify_goes_through_the_screen_and_counts_inexact_positions(cli, peaked, texts, monkeypatch):
     arguments = ("verify", peaked, "--rescue", "--corpus", texts.unseen, "--prompts", 1, "--json")
     result = cli(*arguments)
     assert (result["top1_agreement"], result["inexact_positions"], result["lost_mass"]) == (1, 0, 0)
-    assert 0 < result["kl_kept"] < 0.005 and 20 < result["rows_rescored"] < tiny.VOCAB / 2
-    assert cli(*arguments, "--exact-top", 100)["rows_rescored"] > result["rows_rescored"]
+    assert result["kl_kept"] < 1e-6 and 1 <= result["rows_rescored"] < tiny.VOCAB / 2
 
     monkeypatch.setattr("logitsurgery.runtime_patch.heads.building.check_kernel", lambda *_: None)
     for module in ("cpu", "reference"):
-        monkeypatch.setattr(f"logitsurgery.runtime_patch.kernels.{module}.SIGMAS", 0.5)
-    failed = cli(*arguments, "--exact-top", 100, "--max-kl", "inf", "--min-agreement", 0, code=1)
+        monkeypatch.setattr(f"logitsurgery.runtime_patch.kernels.{module}.SIGMAS", 0.0)
+    failed = cli(*arguments, code=1)
     assert failed["inexact_positions"] > 0 and [gate["passed"] for gate in failed["gates"]] == [True] * 3 + [False]
 
 

@@ -12,7 +12,7 @@ import logitsurgery
 from logitsurgery import SurgeryError
 from logitsurgery.surgery.inference import server as client
 from logitsurgery.surgery.inference.served_head import ServedHead
-from logitsurgery.surgery.verify.checks.served import check_greedy
+from logitsurgery.surgery.verify.checks.draws import check_draws
 from tests import tiny
 
 MODELS = {"data": [{"id": "served"}]}
@@ -123,16 +123,15 @@ def test_the_model_that_was_named_must_answer(scripted):
         server.chat([], None, 1)
 
 
-@pytest.mark.parametrize(("logprob", "causes"), [(-1.2, []), (-3.0, ["greedy"])])
-def test_a_greedy_token_must_be_the_dense_heads_or_tie_with_it(scripted, logprob, causes):
-    steps = [
-        None,
-        {"6": {"logprob": -9.0}, "2": {"logprob": -0.1}},
-        {"7": {"logprob": logprob}, "8": {"logprob": -1.0}},
-    ]
-    scripted.script = [(200, MODELS), (200, {"choices": [{"prompt_logprobs": steps}]})]
-    found = check_greedy(client.Server(scripted.url), [[5, 6]], [[7]])
+@pytest.mark.parametrize(("second_time", "causes"), [(7, []), (8, ["tokens"])])
+def test_a_token_that_differs_from_the_dense_heads_twice_is_a_problem(scripted, monkeypatch, second_time, causes):
+    monkeypatch.setattr(client.Server, "head", lambda _: ServedHead("rescue"))
+    screened, dense, again = [7, 7, 7, 8, 7], [7] * 5, [second_time, 7]
+    replies = [{"choices": [{"index": 0, "token_ids": [token]}]} for token in (*screened, *dense, *again)]
+    scripted.script = [(200, reply) for reply in (MODELS, *replies)]
+    _, found = check_draws(client.Server(scripted.url), [[5, 6]], 1)
     assert [problem.cause for problem in found.problems] == causes
+    assert all("(no cut-off)" in problem.message for problem in found.problems)
 
 
 @pytest.mark.parametrize(("mismatches", "passed"), [(0, True), (3, False)])

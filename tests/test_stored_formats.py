@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 import logitsurgery
-from tests.checks import logits_of, read, screen_of, stock
+from tests.checks import logits_of, read, stock, used_screen
 
 V1 = Path(__file__).parent / "stored" / "v1"
 IDS = torch.tensor([[5, 260, 20, 290, 9]])
+SHORT = {"max_new_tokens": 4, "min_new_tokens": 4}
 
 
 def test_keepset_and_counts(tmp_path):
@@ -38,13 +40,7 @@ def test_reference():
 def test_a_rescued_checkpoint_of_format_1_gets_the_new_head(monkeypatch):
     monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "8")
     model, original = logitsurgery.load_model(V1 / "rescued"), stock(V1 / "model")
-    states, kept = (
-        200 * torch.eye(model.config.hidden_size, dtype=model.dtype)[:8],
-        read(V1 / "keepset.json")["keep_ids"],
-    )
-    with torch.no_grad(), logitsurgery.allow_estimates():
-        assert model.lm_head(states)[:, kept].equal(original.lm_head(states)[:, kept])
-    assert screen_of(model).rescored.min() >= len(kept)
+    assert model.generate(IDS, **SHORT).equal(original.generate(IDS, **SHORT)) and used_screen(model)
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
@@ -54,12 +50,11 @@ def test_a_rescued_checkpoint_of_format_1_can_be_written_anew(tmp_path):
     assert not (tmp_path / "out/logitsurgery").exists()
 
 
-def test_a_rescued_checkpoint_of_format_2(monkeypatch):
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_rescued_checkpoint_of_a_later_format(monkeypatch, version):
     monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "8")
-    model = logitsurgery.load_model(V1.with_name("v2") / "rescued")
-    settings = screen_of(model).settings
-    assert (settings.exact_top, settings.candidates) == (5, 9)
-    assert list(settings.kept) == read(V1 / "keepset.json")["keep_ids"]
+    model = logitsurgery.load_model(V1.with_name(version) / "rescued")
+    assert model.generate(IDS, **SHORT).equal(stock(V1 / "model").generate(IDS, **SHORT)) and used_screen(model)
     assert logits_of(model, IDS).equal(logits_of(stock(V1 / "model"), IDS))
 
 

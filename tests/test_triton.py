@@ -22,8 +22,9 @@ def passed(*arguments, **environment):
 
 
 def test_under_the_interpreter_they_keep_the_contract():
-    selection = "interpreter_checks or (cuda-2bit and (own_need or padded_rows)) or (cuda-int4 and rescore_nothing)"
-    assert passed(*INTERPRETED, "tests/interpreter_checks.py", "tests/gpu/test_kernels.py", "-k", selection) == 10
+    two_bits = "own_top_k or padded_rows or (sorting and (rounded or capped)) or under_masks or far_too_low"
+    selection = f"interpreter_checks or (cuda-2bit and ({two_bits})) or (cuda-int4 and rescore_nothing)"
+    assert passed(*INTERPRETED, "tests/interpreter_checks.py", "tests/gpu/test_kernels.py", "-k", selection) == 14
 
 
 def test_they_compile_for_each_card_and_keep_their_counts(tmp_path):

@@ -8,17 +8,19 @@ import pytest
 import torch
 
 from logitsurgery.runtime_patch.heads import building, stopwatch, tuning
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, probe_roles
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
+from logitsurgery.runtime_patch.heads.plan import Edits, Plan
+from logitsurgery.runtime_patch.heads.reasons import Dense
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels import choose
 from logitsurgery.runtime_patch.kernels.cpu_int4 import TorchInt4Kernel
 from logitsurgery.runtime_patch.kernels.cuda import TritonKernel
+from logitsurgery.runtime_patch.kernels.sampling import GREEDY
 from tests.screens import rows_of
 
-GREEDY, CUDA = (Need(1),), torch.device("cuda")
+CUDA = torch.device("cuda")
 
 
 class Card:
@@ -67,20 +69,22 @@ def load(card, monkeypatch):
         card.launch(10, 260)
         return states @ weight.T
 
-    def load(device_us, host_us=0, probe_us=lambda edited: 0, hides_host_time=True):
+    def load(device_us, host_us=0, probe_us=lambda edited: 0, runs_in_graph=True):
         def run(kernel, _screen, step):
             card.launch(host_us, device_us(kernel.name, len(step.states)))
 
-        monkeypatch.setattr(tuning, "run", run)
-        monkeypatch.setattr(tuning, "probe_roles", lambda _, states, *__: card.launch(0, probe_us(len(states))))
+        monkeypatch.setattr(tuning, "certify", run)
+        monkeypatch.setattr(tuning, "draw", run)
+        monkeypatch.setattr(tuning, "_penalize_probe", lambda edited, *_: card.launch(0, probe_us(edited)))
         dense = DenseHead(weight, None, product, Transform(), range(200))
-        return RescuedHead("test", dense, RescueSettings(), hides_host_time)
+        return RescuedHead("test", dense, RescueSettings(), runs_in_graph)
 
     return load
 
 
 def kernels_by_batch(head, *batches):
-    return [option and option.kernel.name for option in (head.option_for(batch, GREEDY) for batch in batches)]
+    options = (head.option_for(batch, Plan((GREEDY,))) for batch in batches)
+    return [None if isinstance(option, Dense) else option.kernel.name for option in options]
 
 
 @pytest.mark.parametrize("host_us", [5, 250, 5000])
@@ -94,7 +98,7 @@ def test_host_time_counts_only_where_the_engine_pays_it(load):
     assert "the dense product took 260 us on the device and 270 us by the wall clock" in line
     assert "a took 60 us on the device and 310 us by the wall clock" in line and "device's time decides" in line
     with pytest.raises(NoGain, match=r"slower than the dense product.*310 us.*wall clock decides"):
-        load(lambda *_: 60, host_us=250, hides_host_time=False)
+        load(lambda *_: 60, host_us=250, runs_in_graph=False)
 
 
 def test_the_faster_screen_wins_at_each_batch_size_and_a_loser_is_dropped(load):
@@ -111,12 +115,16 @@ def test_a_loss_at_one_size_does_not_end_the_timing(load):
     assert "up to 32 (it lost at 1, 8)" in head.describe()
 
 
-def test_masks_are_screened_only_while_probing_them_pays(load):
+def test_masks_that_run_twice_are_screened_only_while_that_pays(load):
     """The screen may take 221 us, and takes 100. That leaves time to probe five states."""
     head = load(lambda *_: 100, probe_us=lambda edited: 15 + 20 * edited)
-    assert [head.screens(16, GREEDY, edited) for edited in (0, 5, 6, 16)] == [True, True, False, False]
-    assert head.screens(4, GREEDY, 4)
-    assert head(torch.ones(16, 32), Demand(GREEDY, probe_roles(lambda _: None, range(6), 200, "cpu"))) is None
+
+    def screens(batch, edited, **others):
+        plan = Plan((GREEDY,), Edits(tuple(range(edited)), 200, lambda probe: probe), **others)
+        return not isinstance(head.option_for(batch, plan), Dense)
+
+    assert [screens(16, edited) for edited in (0, 5, 6, 16)] == [True, True, False, False] and screens(4, 4)
+    assert screens(16, 16, noise=lambda: None)  # A draw runs them once, in place of the engine.
 
 
 def test_a_kernel_that_fails_its_check_leaves_the_other(load, monkeypatch, caplog):

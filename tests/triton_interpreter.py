@@ -1,4 +1,4 @@
-"""Four changes to Triton's interpreter, on which vLLM 0.35 runs its sampler here. None touches vLLM's own code."""
+"""Four changes to Triton's interpreter, on which vLLM 0.36 runs its sampler here. None touches vLLM's own code."""
 
 import numpy as np
 import triton.language as tl
@@ -9,7 +9,7 @@ _create_splat, _patch_lang = interpreter.InterpreterBuilder.create_splat, interp
 _patched_modules = set()
 
 
-def _splat_keeping_bools(builder, result_type, scalar):
+def splat_keeping_bools(builder, result_type, scalar):
     """The interpreter widens the result of a scalar comparison to int32, which fails the kernel for grammar masks."""
     if scalar.data.dtype == np.bool_:
         scalar = interpreter.TensorHandle(scalar.data, tl.int1)
@@ -43,5 +43,5 @@ def _log1p(values):
 
 def install():
     libdevice.log1p = _log1p
-    interpreter.InterpreterBuilder.create_splat = _splat_keeping_bools
+    interpreter.InterpreterBuilder.create_splat = splat_keeping_bools
     interpreter._patch_lang = _patch_lang_once

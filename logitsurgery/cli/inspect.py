@@ -39,10 +39,9 @@ def _show(result: "InspectResult") -> None:
 
 
 def _show_surgery(done: dict[str, Any]) -> None:
-    source, rescue = done["source"]["model"] or "a model that it does not name", done["rescue"]
-    if rescue:
-        say(f"Rescued from {source}. The top {rescue['exact_top']} tokens and {done['kept']:,} kept rows are exact.")
-        say(f"Its screen adds {size(done['rescue_bytes'])} of memory.")
+    source = done["source"]["model"] or "a model that it does not name"
+    if done["kind"] == "rescue":
+        say(f"Rescued from {source}. Its screen adds {size(done['rescue_bytes'])} of memory.")
     else:
         say(f"Kept {done['kept']:,} of {done['full_vocab']:,} rows of {source}.")
         say(f"Kind: {done['kind']}. Quantization: {done['quantization'] or 'none'}. Fill: {done['fill']}.")

@@ -22,8 +22,6 @@ def prune(context: typer.Context, given: Given) -> None:
         {"rescue"} if given["rescue"] else set(),
     )
     yield_to_flags(context, given, ({"keep_all"}, {"keepset", "trim"}), (rescuing, quantizing))
-    if not given["rescue"]:
-        yield_to_flags(context, given, ({"rescue", "quantize"}, {"candidates", "exact_top"}))
     run("prune", given, partial(_show, trust_remote_code=given["trust_remote_code"]))
 
 

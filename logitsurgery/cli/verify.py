@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @flags_from(VerifyOptions)
 def verify(_: typer.Context, given: Given) -> None:
     """Check a changed model against the original. Exits 1 if it fails."""
-    # A rescued server is asked a step at a time, which takes too long for a run that can only fail.
+    # A rescued server is asked for many answers, which takes too long for a run that can only fail.
     is_slow = given["candidate"].lower().startswith(("http://", "https://")) and (
         given["rescue"] or given["decode_steps"]
     )
@@ -91,7 +91,5 @@ def _show_figures(result: "VerifyResult") -> None:
             f"Perplexity on tokens that both can emit: {figure(result, 'reference_perplexity')} -> "
             f"{figure(result, 'perplexity')}{ratio}"
         )
-        if result.rows_rescored is not None:
-            say("  That includes estimates for unlikely tokens. When a rescued model scores a text, it is exact.")
     for name, reason in result.unavailable.items():
         say(f"No exact {name}: {reason}.")

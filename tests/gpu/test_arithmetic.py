@@ -9,7 +9,7 @@ from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.runtime_patch.heads.pruned import Scatter
 from tests import tiny
 from tests.checks import IDS, edit_json, edit_tensors, logits_of, stock
-from tests.screens import rescued, rows_of
+from tests.screens import rescued, rows_of, top_logits
 
 VOCAB, KEPT = 1000, tuple(range(3, 1000, 7))
 DROPPED = sorted(set(range(VOCAB)) - set(KEPT))
@@ -23,7 +23,7 @@ def heads(device, dtype):
     kept_rows = weight[list(KEPT)]
     return weight, {
         "pruned": lambda hidden: scatter(F.linear(hidden, kept_rows)),
-        "rescue": lambda hidden: rescue(hidden, rescue.contract),
+        "rescue": lambda hidden: top_logits(rescue, hidden),
     }
 
 

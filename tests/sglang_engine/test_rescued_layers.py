@@ -20,10 +20,11 @@ from torch._subclasses import FakeTensorMode
 
 from logitsurgery.runtime_patch.engines.common import updates
 from logitsurgery.runtime_patch.engines.common.hooks import setting
-from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
+from logitsurgery.runtime_patch.engines.common.rescue import PLAN
 from logitsurgery.runtime_patch.engines.sglang import drafters
 from logitsurgery.runtime_patch.kernels import screen
 from tests import tiny
+from tests.screens import top_plan
 from tests.sglang_engine.conftest import DROPPED, KEPT, assert_right
 from tests.sglang_engine.loader import decode, head_of, load, rescue_of, start_runtime
 
@@ -38,7 +39,7 @@ def switch(monkeypatch):
 
 def screened(model, hidden):
     head = rescue_of(model).head
-    with setting(DEMAND, head.contract):
+    with setting(PLAN, top_plan()):
         logits = decode(model, hidden)
     assert head.rescored is not None
     return logits
@@ -47,7 +48,6 @@ def screened(model, hidden):
 def assert_contract(found, expected):
     best = expected.topk(20).indices
     assert_right(found.gather(1, best), expected.gather(1, best))
-    assert (found.softmax(1) - expected.softmax(1)).abs().sum(1).max() / 2 < 0.01
 
 
 @pytest.mark.parametrize("family", ["llama", "granite", "gemma2", "gemma3", "gemma4", "gemma4_multimodal", "gpt2"])
@@ -83,7 +83,7 @@ def test_a_head_that_lora_wraps_is_dense(zoo, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(torch, "tensor", lambda *args, pin_memory=False, **kwargs: make_tensor(*args, **kwargs))
         model.lm_head = ParallelLMHeadWithLoRA(model.lm_head, BaseLoRABackend(1, torch.device("cpu")))
-    with setting(DEMAND, rescue_of(model).head.contract):
+    with setting(PLAN, top_plan()):
         assert_right(decode(model, hidden), expected)
 
 
@@ -92,7 +92,6 @@ def test_format_1(zoo, tmp_path, monkeypatch):
     hidden, expected = zoo.run("llama-peaked", TOKENS)
     found = screened(load(tiny.rescued_format_1(zoo.path("llama-peaked"), tmp_path / "old", KEPT)), hidden)
     assert_contract(found, expected)
-    assert_right(found[:, KEPT], expected[:, KEPT])
 
 
 def test_no_host_sync(zoo):
@@ -171,6 +170,13 @@ def test_a_drafter_shares_the_targets_screen(zoo):
     target, (hidden, expected) = load(zoo.path("llama-peaked")), zoo.run("llama-peaked", TOKENS)
     assert decode(eagle_for(target, zoo), hidden).argmax(1).equal(expected.argmax(1))
     assert rescue_of(target).head.rescored.max() < tiny.VOCAB / 2
+
+
+def test_a_drafter_that_reads_probabilities_frees_the_screen(zoo, caplog):
+    target, (hidden, expected) = load(zoo.path("llama-peaked")), zoo.run("llama-peaked", TOKENS)
+    with context.get_spec().override(speculative_eagle_topk=4):
+        assert_right(decode(eagle_for(target, zoo), hidden), expected)
+    assert not rescue_of(target) and "depend on the whole distribution" in caplog.text
 
 
 def test_a_draft_keepset_leaves_the_target_alone_and_follows_its_weights(zoo, monkeypatch):

@@ -12,7 +12,7 @@ from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsPro
 
 from tests import tiny
 from tests.bare_install import bare_python
-from tests.served_metrics import check_rescue_series, samples_of
+from tests.served_metrics import check_rescue_series, samples_of, total
 from tests.sglang_engine.server import serve
 from tests.sglang_engine.test_server import post
 
@@ -24,6 +24,7 @@ TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 PROMPTS = [[1, *range(600 + 30 * index, 630 + 30 * index)] for index in range(3)]
 FEW, MOST = list(range(700, 724)), [token for token in range(3, tiny.VOCAB) if token % 40]
 SCHEMA = {"type": "object", "properties": {"ñ": {"type": "string", "pattern": "^[QXZJ]{6}$"}}, "required": ["ñ"]}
+SEEDED = {"temperature": 3, "sampling_seed": 5}
 # Each has its sampling parameters, and the rest of its request.
 SCREENED = {
     "greedy": ({}, {}),
@@ -32,10 +33,14 @@ SCREENED = {
     "min_new_tokens": ({"min_new_tokens": 12, "stop_token_ids": MOST, "ignore_eos": False}, {}),
     "regex": ({"regex": "[QXZJ#@~^|]{30}", "ignore_eos": False}, {}),
     "json": ({"json_schema": json.dumps(SCHEMA), "ignore_eos": False}, {}),
-    "logprobs": ({}, {"return_logprob": True, "top_logprobs_num": 100}),
-    "prompt logprobs": ({}, {"return_logprob": True, "logprob_start_len": 0}),
+    "no cut-off": (SEEDED, {}),
+    "top_k and min_p": ({**SEEDED, "top_k": 100, "min_p": 0.01}, {}),
+    "sampled edits": ({**SEEDED, "repetition_penalty": 0.5, "logit_bias": dict.fromkeys(map(str, FEW), 12)}, {}),
 }
 DENSE = {
+    "seeded top_p": ({**SEEDED, "top_k": 100, "top_p": 0.8}, {}),
+    "logprobs": ({}, {"return_logprob": True, "top_logprobs_num": 100}),
+    "prompt logprobs": ({}, {"return_logprob": True, "logprob_start_len": 0}),
     "named logprobs": ({}, {"return_logprob": True, "token_ids_logprob": FEW}),
     "mask with logprobs": (SCREENED["regex"][0], {"return_logprob": True, "top_logprobs_num": 5}),
     "beam search": ({"beam_width": 3, "n": 3}, {}),
@@ -76,7 +81,7 @@ def numbers_in(value):
 
 
 def agree(found, expected):
-    return found[0] == expected[0] and found[1] == pytest.approx(expected[1], abs=0.01)
+    return found[0] == expected[0] and found[1] == pytest.approx(expected[1], abs=1e-4)
 
 
 def audited_steps(client):
@@ -132,6 +137,23 @@ class TestOneRank:
             best = zoo.run("qwen3-peaked", PROMPTS[0] + tokens[:1])[1][-2:].topk(100).indices
             assert tokens[0] in best[0] and tokens[1] in best[1]
 
+    def test_draws_with_no_seed_are_screened_and_have_the_exact_distribution(self, client, zoo):
+        """The second token comes from a decode step. The count of its likeliest value must be within 5 sigmas."""
+        sampling = {"max_new_tokens": 2, "temperature": 2, "top_k": 4, "top_p": 0.999, "n": 30, "ignore_eos": True}
+        before = total(samples_of(client), "steps_total", path="screen")
+        answers = [
+            one for _ in range(10) for one in post(client, "/generate", input_ids=PROMPTS[0], sampling_params=sampling)
+        ]
+        pairs, expected, found = [tuple(one["output_ids"]) for one in answers], [], []
+        for first in {pair[0] for pair in pairs}:
+            seconds = [second for one, second in pairs if one == first]
+            best = zoo.run("qwen3-peaked", [*PROMPTS[0], first])[1][-1].topk(4)
+            assert set(seconds) <= set(best.indices.tolist())
+            expected.append(len(seconds) * float((best.values / 2).softmax(0)[0]))
+            found.append(seconds.count(int(best.indices[0])))
+        assert abs(sum(found) - sum(expected)) < 5 * (len(pairs) / 4) ** 0.5 and sum(found) < len(pairs)
+        assert total(samples_of(client), "steps_total", path="screen") >= before + 10 and audited_steps(client)
+
     def test_new_weights_give_the_new_models_tokens(self, client, zoo, tmp_path):
         new, headers = tiny.save_peaked(tmp_path / "new", "qwen3", seed=1), {"Authorization": f"Bearer {ADMIN_KEY}"}
         assert client.post("/update_weights_from_disk", json={"model_path": str(new)}, headers=headers).json()[
@@ -143,6 +165,15 @@ class TestOneRank:
         assert "rebuilt the screen" in client.log.read_text() and audited_steps(client)
 
 
+def test_the_heads_own_tokens_are_stocks(zoo, expected):
+    """The other servers here are audited at every step, and so answer from SGLang's sampler."""
+    with serve(zoo.path("qwen3-peaked"), *FLAGS, LOGITSURGERY_RESCUE="1") as client:
+        assert [name for name in SCREENED if not agree(ask(client, name), expected[name])] == []
+        assert ask_mixed(client) == expected["mixed"]
+        assert total(samples_of(client), "steps_total", path="screen") > 150
+
+
+@pytest.mark.extended
 def test_the_timing_at_load_gives_right_answers_whoever_wins(zoo, expected):
     with serve(zoo.path("qwen3-peaked"), *FLAGS, **RESCUE, LOGITSURGERY_MAX_STATES="") as client:
         assert all(agree(ask(client, name), expected[name]) for name in ("greedy", "logit_bias", "regex"))
@@ -213,7 +244,7 @@ def test_each_goes_wrong_without_its_guard(zoo, expected, tmp_path):
     plugin = with_plugin(
         tmp_path,
         "from logitsurgery.runtime_patch.engines.sglang import requests, runner",
-        "runner.sampling_of = lambda *_: requests.Sampling(0)",
+        "runner.sampling_of = lambda *_: requests.Sampling(0, top_k=1)",
     )
     with serve(zoo.path("qwen3-peaked"), *FLAGS, LOGITSURGERY_RESCUE="1", **plugin) as client:
         right = [name for name in KINDS if name != "beam search" and agree(ask(client, name), expected[name])]

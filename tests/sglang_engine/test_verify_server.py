@@ -62,7 +62,7 @@ class TestPruned:
 
 
 @pytest.mark.extended
-def test_a_rescued_server_is_scored_through_its_screen(zoo, corpus):
+def test_a_rescued_server_has_its_draws_checked(zoo, corpus):
     model = zoo.path("llama-peaked")
     local = logitsurgery.verify(model, rescue=True, corpus=corpus, **OPTIONS)
     with serve(model, "--enable-metrics", LOGITSURGERY_RESCUE="1", LOGITSURGERY_AUDIT="1") as client:

@@ -3,7 +3,7 @@
 import os
 
 # `install.sh` builds an environment that imports either release. On a CPU, 0.32 uses its V1 model runner.
-RELEASE = os.environ.get("TESTED_VLLM", "0.35")
+RELEASE = os.environ.get("TESTED_VLLM", "0.36")
 IS_OLD = RELEASE == "0.32"
 WORKER_EXTENSION = "tests.vllm_engine.worker.Inspection"
 

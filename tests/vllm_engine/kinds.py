@@ -1,4 +1,4 @@
-"""Every kind of request that could lift an estimate, and how a rescued engine's answers are held to the stock one's."""
+"""Every kind of request that a screen must know of, and how a rescued engine's answers are held to the stock one's."""
 
 import json
 
@@ -20,9 +20,10 @@ SCHEMA = {
     "additionalProperties": False,
 }
 # These are served through the screen, and each goes wrong if the head is not told about it.
-GUARDED = ("allowed_token_ids", "bad words", "logit_bias", "penalties", "min_tokens", "regex", "top_k", "logprobs")
-SCREENED = (*GUARDED, "greedy", "json", "top_p", "no cut-off", "prompt logprobs")
-DENSE = ("mask with logprobs", "sampled logprobs", "named logprobs")
+GUARDED = ("allowed_token_ids", "bad words", "logit_bias", "penalties", "min_tokens", "regex", "top_k", "no cut-off")
+GUARDED += ("top_p", "min_p", "every cut-off", "sampled penalties")
+SCREENED = (*GUARDED, "greedy", "json", "prompt logprobs")
+DENSE = ("logprobs", "mask with logprobs", "sampled logprobs", "named logprobs")
 
 
 TINY_PROMPTS = [[*prompt, *range(600 + 30 * index, 630 + 30 * index)] for index, prompt in enumerate(PROMPTS)]
@@ -44,8 +45,11 @@ def kinds(source, prompts=TINY_PROMPTS, unlikely=range(700, 724)):
         "regex": {"structured_outputs": StructuredOutputsParams(regex="[QXZJ#@~^|]{30}")},
         "json": {"structured_outputs": StructuredOutputsParams(json=json.dumps(SCHEMA))},
         "top_k": {"temperature": 2, "top_k": 200},
-        "top_p": {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
-        "no cut-off": {"temperature": 0.3},
+        "no cut-off": {"temperature": 2},
+        "top_p": {"temperature": 2, "top_p": 0.8},
+        "min_p": {"temperature": 2, "min_p": 0.05},
+        "every cut-off": {"temperature": 2, "top_k": 20, "top_p": 0.8, "min_p": 0.1},
+        "sampled penalties": {"temperature": 2, "presence_penalty": -2, "logit_bias": dict.fromkeys(few, 12)},
         "logprobs": {"logprobs": 100},
         "prompt logprobs": {"prompt_logprobs": 3},
         "mask with logprobs": {"allowed_token_ids": few, "logprobs": 5},
@@ -105,6 +109,6 @@ def differing(found, expected):
 
 def agree(found, expected):
     return all(
-        tokens == their_tokens and logprobs == pytest.approx(their_logprobs, abs=0.01)
+        tokens == their_tokens and logprobs == pytest.approx(their_logprobs, abs=1e-4)
         for (tokens, logprobs), (their_tokens, their_logprobs) in zip(found, expected, strict=True)
     )

@@ -67,7 +67,6 @@ def check_contract(found, expected, top_k=20):
     """For logits that may have come through a screen."""
     best = expected.topk(top_k).indices
     torch.testing.assert_close(found.gather(1, best), expected.gather(1, best), **TOLERANCE)
-    assert (found.softmax(1) - expected.softmax(1)).abs().sum(1).max() / 2 < 0.01
 
 
 def check_int8_logits(found, expected, kept=KEPT):

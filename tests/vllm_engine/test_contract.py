@@ -5,6 +5,7 @@ import os
 import pytest
 
 from logitsurgery import SurgeryError
+from logitsurgery.runtime_patch.engines.common import hooks
 from logitsurgery.runtime_patch.engines.vllm import contract, load
 from tests import breaches
 from tests.vllm_engine import IS_OLD, elsewhere, oracle
@@ -17,7 +18,7 @@ GROUPS = ["LOADING", "PRUNED", "RESCUE", "V2_RUNNER", "DRAFTERS", *(["V1_RUNNER"
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_the_contract_holds(group):
-    assert contract.VLLM.breach(getattr(contract, group)) is None and contract.VLLM.unknown_release() is None
+    assert contract.VLLM.breach(getattr(contract, group)) is None and contract.VLLM.untested() is None
 
 
 def serve_after_each_breach(source, rescued, pruned, expected):
@@ -39,7 +40,7 @@ def serve_after_each_breach(source, rescued, pruned, expected):
                     assert tokens(generate(llm, PROMPTS[:1], max_tokens=4)) == [expected]
                     assert llm.apply_model(rescue_of) == [None]
             breaches.assert_named(f"is not rescued.*{named}", lines)
-            with pytest.raises(ValueError, match=rf"has a pruned head.*{named}.*tested with vLLM 0\.32 and 0\.35"):
+            with pytest.raises(ValueError, match=rf"has a pruned head.*{named}.*tested with vLLM 0\.32 and 0\.36"):
                 ModelConfig(str(pruned))
 
 
@@ -47,6 +48,16 @@ def test_each_kind_of_breach(zoo):
     expected = oracle.greedy(zoo.source(), "ordinary", PROMPTS[0], 4)
     folders = zoo.source(), zoo.get("rescued"), zoo.get("pruned")
     elsewhere.call(serve_after_each_breach, *folders, expected, VLLM_PLUGINS="")
+
+
+def hooked_functions(folder):
+    with start(folder) as llm:
+        generate(llm, PROMPTS[:1], max_tokens=1)
+    return sorted(function.name for function in hooks.ORIGINALS)
+
+
+def test_an_ordinary_model_gets_only_the_hooks_that_look_for_a_marker(zoo):
+    assert elsewhere.call(hooked_functions, zoo.source()) == ["__init__", "create_engine_config", "load_model"]
 
 
 def test_a_breach_in_the_worker(zoo, lines):

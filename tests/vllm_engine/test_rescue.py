@@ -1,14 +1,21 @@
 """`LOGITSURGERY_RESCUE=1` in a real engine: each kind of request gets the answer of the engine without the plugin."""
 
+import cProfile
+import pstats
+from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from logitsurgery.runtime_patch.engines.common import steps
+from logitsurgery.runtime_patch.heads import rescued
+from logitsurgery.runtime_patch.heads.plan import Edits
+from logitsurgery.runtime_patch.kernels import cpu
 from tests import tiny
 from tests.hub import downloaded
+from tests.real_requests import MODELS, SAMPLED, chats
 from tests.vllm_engine import IS_OLD, oracle
 from tests.vllm_engine.engine import PROMPTS, counting, generate, start, unguarded
 from tests.vllm_engine.kinds import (
@@ -29,7 +36,17 @@ from tests.vllm_engine.kinds import (
 
 extended = pytest.mark.extended
 tiny_kinds = cache(kinds)
-SLOW = ("top_p", "bad words", "json", "sampled logprobs")  # Under Triton's interpreter. Others read the same logits.
+SLOW = (
+    "min_p",
+    "every cut-off",
+    "sampled penalties",
+    "bad words",
+    "json",
+    "sampled logprobs",
+)  # Under Triton's interpreter. Others read the same logits.
+
+# Each cuts out a part of the method, as arguments of `setattr`.
+FAULTS = [(cpu, "SIGMAS", 0.0), (rescued, "_checked", lambda noise, _: replace(noise, values=noise.values + 1))]
 
 
 @cache
@@ -42,7 +59,7 @@ def answer(llm, source, name):
 
 
 class TestOneEngine:
-    """0.35 serves Llama through its Transformers backend, and Qwen3 in a class of its own."""
+    """0.36 serves Llama through its Transformers backend, and Qwen3 in a class of its own."""
 
     @pytest.fixture(scope="class", params=["llama", pytest.param("qwen3_untied", marks=pytest.mark.also_on_0_32)])
     @classmethod
@@ -71,7 +88,7 @@ class TestOneEngine:
 
     @extended
     @pytest.mark.skipif(IS_OLD, reason="0.32 runs here without Triton")
-    @pytest.mark.parametrize("name", ["top_k", "top_p"])
+    @pytest.mark.parametrize("name", ["top_k", "every cut-off"])
     def test_with_vllms_triton_kernel_for_top_k(self, llm, source, name, monkeypatch):
         monkeypatch.setattr("vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON", True)
         with counting(llm) as counts:
@@ -79,18 +96,36 @@ class TestOneEngine:
         assert counts.keys() == {"screened"}
 
     def test_only_the_requests_with_a_mask_are_probed(self, llm, source, monkeypatch):
-        probed, demand = [], steps.Demand
-        monkeypatch.setattr(steps, "Demand", lambda needs, roles: probed.append(roles) or demand(needs, roles))
+        probed, new_probe = [], Edits.new_probe
+        monkeypatch.setattr(Edits, "new_probe", lambda edits, device: probed.append(edits) or new_probe(edits, device))
         with counting(llm) as counts:
             assert agree(ask_mixed(llm, TINY_PROMPTS, tiny_kinds(source)), stock(source)["mixed"])
         assert counts.keys() == {"screened"}
-        assert max(len(roles.states) for roles in probed if roles) == (5 if IS_OLD else 3)
+        assert max(len(edits.states) for edits in probed) == (5 if IS_OLD else 3)
+
+    def test_a_screened_step_runs_each_edit_once_and_no_pass_of_the_sampler(self, llm, source):
+        options = {**tiny_kinds(source)["every cut-off"], "repetition_penalty": 1.3, **tiny_kinds(source)["regex"]}
+        with cProfile.Profile() as profile, counting(llm) as counts:
+            ask(llm, TINY_PROMPTS[:1], params_of(options, steps=3))
+        calls = Counter()
+        for (path, _, name), (count, *_) in pstats.Stats(profile).stats.items():
+            calls[name] += count * ("/logitsurgery/" not in path)
+        assert counts == {"screened": 3} and calls["apply_all_penalties" if IS_OLD else "apply_penalties"] == 3
+        assert calls["apply_top_k_top_p"] == calls["gumbel_sample"] == calls["forward_cpu"] == 0
+        # The V2 runner's own method would compile a kernel for the probe, and take a buffer that may be in use.
+        assert calls["apply_grammar_bitmask"] == (3 if IS_OLD else 0)
+
+    def test_with_other_noise_or_no_bound_the_tokens_go_wrong(self, llm, source, monkeypatch):
+        for fault in FAULTS:
+            with monkeypatch.context() as patch:
+                patch.setattr(*fault)
+                assert not agree(answer(llm, source, "no cut-off"), stock(source)["no cut-off"])
 
 
 @extended
-def test_sampling_with_no_cut_off_keeps_the_distribution(zoo):
+def test_draws_with_no_seed_have_the_exact_distribution(zoo):
     with start(zoo.peaked(), **RESCUE, max_num_seqs=32) as llm, counting(llm) as counts:
-        outputs = generate(llm, PROMPTS[:1], temperature=2, n=800, max_tokens=1, seed=0)[0].outputs
+        outputs = generate(llm, PROMPTS[:1], temperature=2, n=800, max_tokens=1)[0].outputs
     chances = (oracle.logits_after(zoo.peaked(), PROMPTS[0], [0])[0] / 2).softmax(-1)
     assert oracle.fits(chances, [output.token_ids[0] for output in outputs]) and counts.keys() == {"screened"}
 
@@ -108,7 +143,7 @@ def test_the_timing_at_load_gives_right_answers_whoever_wins(zoo, lines, monkeyp
 
 def test_tokens_that_the_engine_masks(zoo):
     if IS_OLD:
-        pytest.skip("masked_token_ids is new in 0.35")
+        pytest.skip("0.32 has no masked_token_ids")
     source, settings = zoo.peaked(), {"masked_token_ids": [token for token in range(3, tiny.VOCAB) if token % 40]}
     requests = {name: tiny_kinds(source)[name] for name in ("greedy", "penalties")}
     expected = stock_answers(source, TINY_PROMPTS, requests, **settings)
@@ -147,13 +182,14 @@ def test_two_ranks_equal_one(zoo, capfd, monkeypatch, whole_embedding):
         assert answer(llm, source, "greedy")[0][0][0] == 901
         llm.collective_rpc("lose_screen", args=(0,))
         assert answer(llm, source, "greedy")[0][0][0] == 901
-    assert counts["screened"] > 100
+    # No rank can draw alone, so sampling with no top_k is dense.
+    assert counts["screened"] > 100 and counts["REQUEST"] > 50
     audits = [line for line in "".join(capfd.readouterr()).splitlines() if "logitsurgery audit" in line]
     assert sum("64 steps checked" in line for line in audits) == 2 and all(" 0 mismatches" in line for line in audits)
 
 
 @extended
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"])
+@pytest.mark.parametrize("name", MODELS)
 def test_a_real_model(name):
     source = downloaded(name)
     tokenizer = AutoTokenizer.from_pretrained(source)
@@ -164,3 +200,28 @@ def test_a_real_model(name):
     with start(source, **RESCUE) as llm, counting(llm) as counts:
         assert differing(ask_each(llm, prompts, requests, 4), expected) == []
     assert counts["screened"] > sum(counts.values()) / 2
+
+
+@extended
+@pytest.mark.parametrize("name", MODELS)
+def test_every_seeded_answer_of_a_real_model_is_stocks(name, monkeypatch):
+    source, steps = downloaded(name), 32 if IS_OLD else 6  # The stock V2 sampler is slow under the interpreter.
+    prompts = AutoTokenizer.from_pretrained(source).apply_chat_template(chats(8), add_generation_prompt=True)[
+        "input_ids"
+    ]
+    settings, expected = {"max_num_batched_tokens": 1024, "enable_prefix_caching": False}, {}
+    requests = {
+        batch: {kind: [{**options, "seed": seed} for seed in range(batch)] for kind, options in SAMPLED.items()}
+        for batch in (1, 8)
+    }
+    for batch in requests:
+        expected[batch] = stock_answers(source, prompts[:batch], requests[batch], steps, **settings)
+    with start(source, **RESCUE, **settings) as llm:
+        with counting(llm) as counts:
+            for batch in requests:
+                assert differing(ask_each(llm, prompts[:batch], requests[batch], steps), expected[batch]) == []
+        assert counts == {"screened": 2 * len(SAMPLED) * steps}
+        for fault in FAULTS:
+            with monkeypatch.context() as patch:
+                patch.setattr(*fault)
+                assert differing(ask_each(llm, prompts, requests[8], steps), expected[8])

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -10,12 +11,12 @@ import pytest
 import logitsurgery
 from tests import tiny
 from tests.bare_install import bare_python
-from tests.served_metrics import check_rescue_series, samples_of
+from tests.served_metrics import check_rescue_series, samples_of, total
 from tests.vllm_engine.engine import class_for
 from tests.vllm_engine.server import serve
 from tests.vllm_engine.test_verify_server import OPTIONS, assert_agrees, verify_apart
 
-FLAGS = ["--dtype", "float32", "--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--max-logprobs", 100]
+FLAGS = ["--dtype", "float32", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 FLAGS += ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
 SCHEMA = {
     "type": "object",
@@ -31,7 +32,7 @@ REQUESTS = {
     "grammar": {"structured_outputs": {"grammar": "root ::= [QXZJ#@~|]{24}"}},
     "tool call": {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "unlock"}}, **NO_SPACE},
     "penalties": {"repetition_penalty": 0.05, "presence_penalty": -2, "frequency_penalty": 2, "max_tokens": 24},
-    "logprobs": {"logprobs": True, "top_logprobs": 100, "max_tokens": 4},
+    "sampled": {"temperature": 2, "seed": 0, "max_tokens": 24},
 }
 
 
@@ -50,17 +51,12 @@ def rpc(client, method):
 
 
 def ask(client, name):
-    """The tokens, the arguments of each tool call, and every logprob."""
+    """The tokens, and the arguments of each tool call."""
     messages = [{"role": "user", "content": tiny.sentences(1)[0]}]
     body = {"messages": messages, "temperature": 0, "max_tokens": 100, "return_token_ids": True, **REQUESTS[name]}
     (choice,) = client.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"]
     calls = [call["function"]["arguments"] for call in choice["message"].get("tool_calls") or ()]
-    steps = choice["logprobs"]["content"] if choice["logprobs"] else ()
-    return choice["token_ids"], calls, [entry["logprob"] for step in steps for entry in step["top_logprobs"]]
-
-
-def agree(found, expected):
-    return found[:2] == expected[:2] and found[2] == pytest.approx(expected[2], abs=0.01)
+    return choice["token_ids"], calls
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +90,7 @@ def check_metrics(client, ranks=1):
         body = {"prompt": [1, 300], "max_tokens": 4, "ignore_eos": True, **options}
         client.post("/v1/completions", json=body).raise_for_status()
 
-    check_rescue_series(client, lambda: complete(temperature=0), lambda: complete(top_k=500), ranks)
+    check_rescue_series(client, lambda: complete(temperature=0), lambda: complete(logprobs=1), ranks)
 
 
 @pytest.mark.extended
@@ -111,24 +107,43 @@ def test_metrics_show_the_steps_and_leave_the_engines_own_series(client, expecte
 
 
 @pytest.mark.parametrize("name", REQUESTS)
-def test_with_and_without_its_guard(client, expected, name):
-    before = rpc(client, "step_counts")
-    assert agree(ask(client, name), expected[name])
-    after = rpc(client, "step_counts")
-    assert {path for path in after if after[path] != before.get(path)} == {"screened"}
-    rpc(client, "drop_guard")
+def test_the_audit_finds_no_mismatch_but_without_the_guard(client, expected, name):
+    """Every step here is audited, and so is answered by vLLM's own sampler."""
+
+    def added_by_request():
+        before = samples_of(client)
+        assert ask(client, name) == expected[name]
+        after = samples_of(client)
+        series = [("steps_total", {"path": "dense"}), ("audit_mismatches_total", {})]
+        return [
+            total(after, series_name, **labels) - total(before, series_name, **labels) for series_name, labels in series
+        ]
+
+    assert added_by_request() == [0, 0]
+    with changed_by(client, "drop_guard"):
+        assert added_by_request()[1] > 0
+
+
+@contextmanager
+def changed_by(client, method):
+    rpc(client, method)
     try:
-        assert not agree(ask(client, name), expected[name])
+        yield
     finally:
         rpc(client, "restore_guard")
 
 
-def test_verify_passes_through_the_screen_and_fails_a_stock_server(zoo, client, expected, tmp_path):
+def test_verify_passes_only_a_server_whose_screen_draws_the_dense_heads_tokens(zoo, client, expected, tmp_path):
     records = [{"prompt": text[:30], "completion": text} for text in tiny.sentences(30, 5)]
     options = {**OPTIONS, "max_tokens": 24, "corpus": tiny.write_jsonl(tmp_path / "chats.jsonl", records)}
-    served = verify_apart(str(client.base_url), listed_only=True, **options)
+    verify = partial(verify_apart, str(client.base_url), listed_only=True, **options)
+    rpc(client, "stop_audit")
+    served = verify()
     assert served.passed and served.top1_agreement == 1 and served.reference == str(zoo.peaked())
-    assert served.served_head.kind == "rescue" and served.served_head.screened_steps >= 3
+    assert served.served_head.kind == "rescue" and served.served_head.screened_steps >= 80
     assert served.positions == 24 and not served.built_in
     assert [problem.cause for problem in expected["verdict"].problems] == ["not rescued"]
     assert_agrees(served, verify_apart(zoo.peaked(), rescue=True, **options))
+    for method, cause in (("drop_noise", "tokens"), ("screen_only_greedy_steps", "not screened")):
+        with changed_by(client, method):
+            assert [problem.cause for problem in verify(prompts=1).problems] == [cause]

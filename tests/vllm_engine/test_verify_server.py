@@ -97,12 +97,12 @@ def test_generating_answers(zoo, url, corpus, tmp_path):
 
 
 @pytest.mark.extended
-def test_a_rescued_server_is_scored_through_its_screen(zoo, corpus, tmp_path):
-    keepset, rescued = tiny.write_keepset(tmp_path / "keepset.json", KEPT), zoo.operate(zoo.peaked(), "rescued")
+def test_a_rescued_server_has_its_draws_checked(zoo, corpus):
+    rescued = zoo.operate(zoo.peaked(), "rescued")
     local = verify_apart(rescued, corpus=corpus, **OPTIONS)
     with serve(rescued, *FLAGS) as url:
         verify = partial(verify_apart, url, reference=zoo.peaked(), corpus=corpus, **OPTIONS)
-        for given in ({"keepset": rescued}, {"rescue": True}, {"keepset": keepset}):
+        for given in ({"keepset": rescued}, {"rescue": True}):
             served = verify(**given)
             assert_agrees(served, local)
-            assert served.top1_agreement == 1
+            assert served.top1_agreement == 1 and served.served_head.screened_steps >= 80

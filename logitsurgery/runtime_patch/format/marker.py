@@ -3,7 +3,7 @@
 import base64
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,9 @@ KEY = "logitsurgery"
 # Some releases of transformers check no shapes in a quantized checkpoint, and would take row numbers for token ids.
 # So such a checkpoint's `transformers_weights` names this file, which does not exist.
 NO_STOCK_LOAD = "pruned-head-needs-logitsurgery.load_model.safetensors"
-# Version 2 is a rescued checkpoint that holds the source's own head. A pruned one is still written as version 1, so
-# that older releases can serve it.
-FORMAT_VERSION = 2
-DEFAULT_EXACT_TOP = 20
+# A rescued checkpoint holds the source's own head from version 2 on, and has no settings from version 3 on. A pruned
+# one has not changed, and is still version 1.
+FORMAT_VERSION = 3
 KINDS = ("pruned", "rescue")
 # The finite fill is exact in fp16 and bf16, and lies below the -9999 at which servers clamp logprobs.
 FILLS = {"-inf": float("-inf"), "finite": -16384.0}
@@ -25,13 +24,11 @@ FILLS = {"-inf": float("-inf"), "finite": -16384.0}
 
 @dataclass(frozen=True)
 class RescueSpec:
-    """A rescued checkpoint's settings. Only format 1 names files: it stored the kept rows in place of the head."""
+    """Marks a rescued checkpoint. Only format 1 names files: it stored the kept rows in place of the head."""
 
-    candidates: int
     file: str | None = None  # Holds the original bias, if there is one.
     rows_file: str | None = None  # Holds the original [V, H] rows: a tied model's embedding, or else `file`.
     rows_tensor: str | None = None
-    exact_top: int = DEFAULT_EXACT_TOP
 
     @property
     def tied(self) -> bool:
@@ -40,7 +37,7 @@ class RescueSpec:
 
 @dataclass(frozen=True)
 class Marker:
-    """What was done to a checkpoint. A pruned head has only the rows of `keep_ids`. In a rescued one they are exact."""
+    """What was done to a checkpoint. A pruned head has only the rows of `keep_ids`."""
 
     keep_ids: tuple[int, ...] = field(repr=False)
     full_vocab: int
@@ -86,7 +83,7 @@ class Marker:
         for token in self.keep_ids:
             bitmap[token >> 3] |= 1 << (token & 7)
         return {
-            "format_version": 1 if self.replaces_head else 2,
+            "format_version": 1 if self.replaces_head else FORMAT_VERSION,
             "kind": self.kind,
             "full_vocab": self.full_vocab,
             "kept": self.kept,
@@ -94,7 +91,7 @@ class Marker:
             "head": self.head,
             "fill": self.fill,
             "quantization": self.quantization,
-            "rescue": asdict(self.rescue) if self.rescue else None,
+            "rescue": None,
             "source": dict(self.source),
         }
 
@@ -127,7 +124,7 @@ def _parse(block: Mapping[str, Any]) -> Marker:
     ids = tuple(8 * index + bit for index, byte in enumerate(bitmap) if byte for bit in range(8) if byte >> bit & 1)
     if len(bitmap) != size or len(ids) != block["kept"] or max(ids, default=0) >= full_vocab:
         raise ValueError(f"its bitmap holds {len(ids)} ids, where it should hold {block['kept']} of {full_vocab}")
-    rescue = _parse_rescue(block["rescue"], block["format_version"]) if block["kind"] == "rescue" else None
+    rescue = _parse_rescue(block) if block["kind"] == "rescue" else None
     marker = Marker(
         ids, full_vocab, block["head"], block["fill"], block["quantization"], rescue, dict(block["source"] or {})
     )
@@ -136,9 +133,8 @@ def _parse(block: Mapping[str, Any]) -> Marker:
     return marker
 
 
-def _parse_rescue(stored: Mapping[str, Any], version: int) -> RescueSpec:
-    if stored["candidates"] < 1:
-        raise ValueError(f"it asks for {stored['candidates']} candidates")
-    if version == 1:
-        return RescueSpec(stored["candidates"], str(stored["file"]), str(stored["rows_file"]), stored["rows_tensor"])
-    return RescueSpec(stored["candidates"], exact_top=stored["exact_top"])
+def _parse_rescue(block: Mapping[str, Any]) -> RescueSpec:
+    if block["format_version"] > 1:
+        return RescueSpec()
+    stored = block["rescue"]
+    return RescueSpec(str(stored["file"]), str(stored["rows_file"]), stored["rows_tensor"])

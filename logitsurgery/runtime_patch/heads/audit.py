@@ -1,37 +1,41 @@
-"""Checks a share of a rescued head's steps against the dense product, and logs what it finds."""
+"""Checks some of a rescued head's steps against the dense product and the engine's own sampler."""
 
 import logging
 import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED, Step
+from logitsurgery.runtime_patch.kernels.reference import wrong_tokens
 
 LOG = logging.getLogger("logitsurgery")
 _LOG_EVERY_SECONDS = 10.0
+# On probation, this many first steps of each kind of request are checked, and then this share of all steps.
+PROBATION_STEPS, PROBATION_SHARE = 256, 0.01
 
 
-def inexact_states(found: Tensor, dense: Tensor, top_k: Tensor, rounding: float, roles: Tensor | None = None) -> Tensor:
-    """[M] bool: whether the sides differ in the best `top_k` ([M]) of either, or in a token whose role is to be exact.
+def inexact_states(step: Step, found: Tensor, dense: Tensor) -> Tensor:
+    """[M] bool, for a step that ended in logits: whether they differ in either top k, or in a changed token.
 
-    Two right products may differ in their last bits, because they add in another order. `rounding` allows for that.
+    Two right products may differ in their last bits, because they add in another order. That is allowed for.
     """
-    found, dense = found.float(), dense.float()
+    found, dense = (logits[:, : len(step.rows)].float() for logits in (found, dense))
+    top_k, roles = step.sampling_table()[:, 1].long().to(found.device), step.roles()
     # A logit near zero is a sum of large terms, so its last bits are those of the largest logit, masked or not.
     slack = 2e-5 * dense.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
 
     def differ(ours: Tensor, theirs: Tensor) -> Tensor:
-        same = (ours == theirs) | ((ours - theirs).abs() <= rounding * theirs.abs() + slack)
+        same = (ours == theirs) | ((ours - theirs).abs() <= step.rounding * theirs.abs() + slack)
         return ~(same | (ours.isnan() & theirs.isnan()))
 
-    inexact = torch.zeros(len(dense), dtype=torch.bool, device=dense.device)
     # A state that is not finite has no finite logit on either side, so there is no ranking to compare.
     has_ranking = found.isfinite().any(1) | dense.isfinite().any(1)
-    if roles is not None:
-        inexact |= (differ(found, dense) & (roles & EXACT != 0)).any(1)
-        unranked = roles & UNRANKED != 0
-        found, dense = found.masked_fill(unranked, -torch.inf), dense.masked_fill(unranked, -torch.inf)
+    inexact = (differ(found, dense) & (roles & EXACT != 0)).any(1)
+    found, dense = (logits.masked_fill(roles & UNRANKED != 0, -torch.inf) for logits in (found, dense))
     largest = min(int(top_k.max()), dense.shape[1])
     within = torch.arange(largest, device=dense.device) < top_k[:, None]
     for side in (found, dense):
@@ -40,33 +44,50 @@ def inexact_states(found: Tensor, dense: Tensor, top_k: Tensor, rounding: float,
     return inexact & has_ranking
 
 
-class Audit:
-    """Steps are picked by a counter on the host, so the others cost nothing, and every run picks the same ones."""
+def wrong_draws(step: Step, ours: Tensor, engines: Tensor, dense: Tensor, is_engines_noise: bool) -> Tensor:
+    """[M] bool, for a step that ended in tokens: whether ours differs from the engine's by more than rounding.
 
-    def __init__(self, name: str, share: float) -> None:
-        self.name, self.share = name, share
+    `dense` are the head's [M, V] logits. If the engine drew with other noise, its token need only pass our cut-offs.
+    """
+    differ = ours != engines
+    if not differ.any():
+        return differ
+    engines_step = step if is_engines_noise else replace(step, noise=None)
+    return differ & (wrong_tokens(step, ours, dense) | wrong_tokens(engines_step, engines, dense))
+
+
+class Audit:
+    """Steps are picked by a counter on the host, so the others cost nothing, and every run picks the same ones.
+
+    `probation` names what has not been tested, such as a new release of the engine. One mismatch then ends rescue.
+    """
+
+    def __init__(self, name: str, share: float, probation: str | None = None) -> None:
+        self.name, self.probation, self._is_logged = name, probation, share > 0
+        self.share = max(share, PROBATION_SHARE) if probation else share
         self.steps = self.states = self.mismatches = self.rescored = 0
         self._credit, self._logged_at = 1.0, 0.0
+        self._steps_by_kind: Counter[object] = Counter()
 
-    def is_due(self) -> bool:
+    def is_due(self, kinds: Iterable[object]) -> bool:
+        """Call this once for each screened step, with the kinds of its requests."""
         due = self._credit >= 1
         self._credit += self.share - due
-        return due
+        new = {kind for kind in kinds if self._steps_by_kind[kind] < PROBATION_STEPS} if self.probation else set()
+        self._steps_by_kind.update(new)
+        return due or bool(new)
 
-    def check(self, step: Step, found: Tensor, rescored: Tensor, dense: Tensor) -> bool:
-        """Returns whether the step was right."""
-        top_k, count = step.requests()[:, 0].long().to(found.device), len(step.rows)
-        mismatches = int(inexact_states(found[:, :count], dense[:, :count], top_k, step.rounding, step.roles()).sum())
+    def record(self, mismatches: int, rescored: Tensor) -> None:
         self.steps += 1
-        self.states += len(found)
+        self.states += len(rescored)
         self.mismatches += mismatches
         self.rescored += int(rescored.sum())
         is_power_of_2 = self.steps & (self.steps - 1) == 0
-        if mismatches or is_power_of_2 or time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS:
+        is_time = is_power_of_2 or time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS
+        if self._is_logged and (mismatches or is_time):
             self._logged_at = time.monotonic()
             LOG.log(
                 logging.ERROR if mismatches else logging.INFO,
                 "logitsurgery audit of %s: %d steps checked, %d mismatches, a mean of %.0f rows rescored.",
                 *(self.name, self.steps, self.mismatches, self.rescored / self.states),
             )
-        return not mismatches

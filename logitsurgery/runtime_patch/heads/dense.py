@@ -35,6 +35,9 @@ class DenseHead:
     tokens: range  # The token of each real row.
     multiplies_by_weight: bool = False  # If not, `product` may use a copy that an edit of `weight` does not reach.
     rounds_to: torch.dtype | None = None  # Set if the engine rounds its product to this dtype before it adds the bias.
+    # The engine's own way from [N, rows] logits to the final ones, which shows how it rounds them. By default that is
+    # `transform`. It is called once, as the screen is built.
+    finish: Callable[[Tensor], Tensor] | None = None
 
     @property
     def rows(self) -> Tensor:
@@ -53,6 +56,19 @@ class DenseHead:
         """[1, H], always the same."""
         columns = torch.arange(self.weight.shape[1], dtype=torch.float32, device=self.weight.device)
         return (columns.square() + 1).sin()[None].to(self.weight.dtype)
+
+    def finals(self, dtype: torch.dtype) -> Tensor | None:
+        """`Step.finals` on the host, for logits of this dtype. None if there is no rounding after the head's own."""
+        transform, device = self.transform, self.weight.device
+        if dtype.itemsize != 2 or (transform.scale == 1 and transform.cap is None):
+            return None
+        allowed = set(self.tokens) - set(transform.banned) or self.tokens
+        columns = torch.tensor(sorted(allowed), device=device) - self.tokens.start
+        every_value = torch.arange(2**16, device=device).to(torch.int16).view(dtype)
+        places = torch.arange(-(-len(every_value) // len(columns)) * len(columns), device=device).view(-1, len(columns))
+        logits = every_value.new_zeros((len(places), len(self.weight)))
+        logits[:, columns] = every_value[places % len(every_value)]
+        return (self.finish or transform)(logits)[:, columns].flatten()[: len(every_value)].float().cpu()
 
     def checked_dtype(self, sample: Tensor | None = None) -> torch.dtype:
         """The dtype of the engine's logits. Raises NoGain unless they are the plain product with `weight`.

@@ -8,24 +8,29 @@ import torch
 from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.heads.audit import Audit, inexact_states, wrong_draws
+from logitsurgery.runtime_patch.heads.building import Option
 from logitsurgery.runtime_patch.heads.checksums import checksums, row_checksums
 from logitsurgery.runtime_patch.heads.choose import decline
 from logitsurgery.runtime_patch.heads.counts import StepCounts
-from logitsurgery.runtime_patch.heads.demand import Demand
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain, describe_cause
+from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
-from logitsurgery.runtime_patch.heads.rescued import RescuedHead
+from logitsurgery.runtime_patch.heads.rescued import TOO_MANY_STATES, RescuedHead
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
+from logitsurgery.runtime_patch.kernels.interface import NO_TOKEN
 
 LOG = logging.getLogger("logitsurgery")
 _TRIED_ROWS = 64
-_STALE, _BATCH = Dense(Reason.STALE), Dense(Reason.BATCH)
+_STALE = Dense(Reason.STALE)
+_NO_TOKEN = Dense(Reason.REQUEST, "its logits hold a NaN or an infinity, or it allows no token")
 
 
 class Rescue:
     """Holds a model's rescued head, or the reason why it has none. Only a bad setting raises.
 
     `current_head` returns the engine's head as it is now, or raises NoGain. `note` is added to the log line.
+    `untested` names a release of the engine that the tests have not run, which is served on probation.
     """
 
     def __init__(
@@ -33,44 +38,100 @@ class Rescue:
         name: str,
         current_head: Callable[[], DenseHead],
         settings: RescueSettings,
-        hides_host_time: bool = False,
+        runs_in_graph: bool = False,
         note: str = "",
         counts: StepCounts | None = None,
+        untested: str | None = None,
     ) -> None:
         self.name, self.current_head, self.settings = name, current_head, settings
-        self.hides_host_time, self.note = hides_host_time, note
+        self.runs_in_graph, self.note, self.untested = runs_in_graph, note, untested
+        self.audit: Audit | None = None
         self.head: RescuedHead | None = None
         self.reason: str | None = None  # Why `head` is None.
         self.counts = counts or StepCounts(name)
         self.may_have_changed = False  # Set this after anything that could have written to the head or its screen.
         self.rebuild()
 
-    def __call__(self, states: Tensor, demand: Demand | Dense) -> Tensor | None:
-        """[M, H] -> [M, rows] as the engine's head gives them. None means that the caller takes the dense product."""
-        if self.head is None:
+    def __call__(self, states: Tensor, plan: Plan | Dense) -> Tensor | None:
+        """[M, H] -> [M, rows] as the engine's head gives them. None means that the caller takes the dense product.
+
+        If the head has drawn the tokens, they are in the plan, and the result is [0, rows].
+        """
+        head = self.head
+        if head is None:
             return None
-        self.head.rescored = None
-        outcome = demand if isinstance(demand, Dense) else self._screen(self.head, states, demand)
+        head.rescored = None
+        outcome = plan if isinstance(plan, Dense) else self._screen(head, states, plan)
         if isinstance(outcome, Dense):
+            head.rescored = None
             self.counts.count_dense(outcome)
             return None
-        self.counts.count_screened(self.head.rescored)
+        self.counts.count_screened(head.rescored)
         return outcome
 
-    def _screen(self, head: RescuedHead, states: Tensor, demand: Demand) -> Tensor | Dense:
+    def _screen(self, head: RescuedHead, states: Tensor, plan: Plan) -> Tensor | Dense | None:
+        """None is for an audited step, which the engine answers from its own product."""
         if self.may_have_changed:
             return _STALE
+        option = head.option_for(states.shape[0], plan) if head.fits(states, plan) else TOO_MANY_STATES
+        if isinstance(option, Dense):
+            return option
+        # A replay would copy requests that differ from host memory that has been reused since.
+        if _is_captured(states) and (len(set(plan.samplings)) > 1 or plan.edits):
+            return TOO_MANY_STATES
+        saved = [generator.get_state() for generator in plan.generators]
         try:
-            logits = head(states, demand)
+            return (self._draw if plan.noise else self._certify)(head, option, states, plan)
         except Exception as error:  # Memory may be short for one step only, so the screen is kept.
             return Dense(Reason.ERROR, type(error).__name__)
-        return _BATCH if logits is None else logits
+        finally:
+            for generator, state in zip(plan.generators, saved, strict=True) if plan.tokens is None else ():
+                generator.set_state(state)
+
+    def _certify(self, head: RescuedHead, option: Option, states: Tensor, plan: Plan) -> Tensor | None:
+        step, logits = head.certify(option, states, plan)
+        if not self._audits(states, plan):
+            return logits
+        self._record(inexact_states(step, logits, head.dense.product(states)), head.rescored)
+        return None
+
+    def _draw(self, head: RescuedHead, option: Option, states: Tensor, plan: Plan) -> Tensor | Dense | None:
+        step, drawn = head.draw(option, states, plan)
+        if states.is_cpu and NO_TOKEN in drawn.tokens.tolist():
+            return _NO_TOKEN
+        if not self._audits(states, plan):
+            plan.tokens = drawn.tokens
+            return states.new_empty((0, head.dense.weight.shape[0]), dtype=head.dtype)
+        dense = head.dense.product(states)
+
+        def audit(engines: Tensor) -> None:
+            engines = engines.view(-1).to(drawn.tokens)
+            self._record(wrong_draws(step, drawn.tokens, engines, dense, plan.is_engines_noise), drawn.rescored)
+
+        plan.audit = audit
+        return None
+
+    def _audits(self, states: Tensor, plan: Plan) -> bool:
+        """No value can be read while a call is traced or captured."""
+        if self.audit is None or torch.compiler.is_compiling() or type(states) is not Tensor or _is_captured(states):
+            return False
+        return self.audit.is_due(sampling.kind for sampling in plan.samplings)
+
+    def _record(self, is_wrong: Tensor, rescored: Tensor | None) -> None:
+        assert self.audit is not None and rescored is not None
+        self.audit.record(int(is_wrong.sum()), rescored)
+        if self.counts.listener:
+            self.counts.listener.audited()
+        if self.audit.probation and is_wrong.any():
+            self.release(
+                f"it gave another answer than the engine's own sampler, on probation for {self.audit.probation}"
+            )
 
     def rebuild(self) -> None:
         """Start afresh, which includes the timing. Call it for a head that has changed its device, dtype or shape."""
         self.head, self.may_have_changed = None, False
         try:
-            head = RescuedHead(self.name, self.current_head(), self.settings, self.hides_host_time)
+            head = RescuedHead(self.name, self.current_head(), self.settings, self.runs_in_graph)
             self._remember(head, row_checksums(head.rows))
         except SurgeryError:
             raise
@@ -78,7 +139,11 @@ class Rescue:
             self.reason = decline(self.name, error)
             return
         self.head, self.reason = head, None
-        LOG.info("logitsurgery: %s has %s%s", self.name, head.describe(), self.note + head.describe_pinning())
+        probation = self.untested or ("a GPU, where its tests have not run" if head.rows.is_cuda else None)
+        if self.settings.audit or probation:
+            self.audit = Audit(self.name, self.settings.audit, probation)
+        note = self.note + (f" It is on probation for {probation}." if probation else "")
+        LOG.info("logitsurgery: %s has %s%s", self.name, head.describe(), note + head.describe_pinning())
         if head.remark:
             LOG.warning("logitsurgery: %s uses a 4-bit screen on torch's own product: %s.", self.name, head.remark)
 
@@ -89,7 +154,6 @@ class Rescue:
         try:
             self._refresh(self.head)
         except Exception as error:
-            self._retired = self.head  # A drafter's CUDA graph may still read the screen's memory.
             self.release(describe_cause(error))
         self.may_have_changed = False
 
@@ -112,6 +176,10 @@ class Rescue:
 
     def release(self, reason: str) -> None:
         """Serve on the dense head from now on."""
+        if self.head is None:
+            return
+        if self.head.tensors()[0].is_cuda and self.counts.screened:
+            self._retired = self.head  # A drafter's CUDA graph may still read the screen's memory.
         self.head, self.reason = None, decline(self.name, reason)
         if self.counts.listener:
             self.counts.listener.released()
@@ -142,6 +210,11 @@ class Rescue:
         self._remember(head, row_sums)
         self.counts.count_rebuild()
         LOG.info("logitsurgery: rebuilt the screen of %s for its new weights.", self.name)
+
+
+def _is_captured(states: Tensor) -> bool:
+    """Whether this call goes into a CUDA graph."""
+    return states.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _probe_logits(dense: DenseHead) -> Tensor:

@@ -8,7 +8,7 @@ class Reason(enum.Enum):
     """Each value completes "a step takes the dense product, because"."""
 
     BATCH = "the screen does not gain on such a batch"
-    REQUEST = "a request reads more logits than the screen can certify"
+    REQUEST = "a request needs more than the screen can certify"
     CALLER = "the head was called outside a sampling step, as for a warm-up or a prompt's logprobs"
     ADAPTER = "a LoRA adapter changes the head or the embedding"
     SETTING = "a setting of the engine may read any logit"

@@ -1,12 +1,13 @@
 """A rescued head: it estimates every logit from a screen, and rescores those that matter from the engine's own rows."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice, pairwise, takewhile
 
 import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.heads import tuning
-from logitsurgery.runtime_patch.heads.audit import Audit
 from logitsurgery.runtime_patch.heads.building import (
     FullPrecision,
     Option,
@@ -15,42 +16,50 @@ from logitsurgery.runtime_patch.heads.building import (
     refill_options,
     with_peaked_states,
 )
-from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, Demand, Need
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
+from logitsurgery.runtime_patch.heads.plan import Edits, Plan
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 from logitsurgery.runtime_patch.heads.settings import MAX_STATES, RescueSettings
 from logitsurgery.runtime_patch.heads.tuning import Choice, Table
+from logitsurgery.runtime_patch.kernels.basis import round_up
 from logitsurgery.runtime_patch.kernels.choose import VARIABLE as KERNEL
-from logitsurgery.runtime_patch.kernels.choose import choose_kernels, run
-from logitsurgery.runtime_patch.kernels.interface import EXACT, MOST_SEEDS, UNRANKED, Kernel, Step
-from logitsurgery.runtime_patch.kernels.screen import Encoder
+from logitsurgery.runtime_patch.kernels.choose import certify, choose_kernels, draw
+from logitsurgery.runtime_patch.kernels.interface import Drawn, Kernel, Step
+from logitsurgery.runtime_patch.kernels.noise import Noise
+from logitsurgery.runtime_patch.kernels.sampling import GREEDY, LARGEST_TOP_K, Sampling
+from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Encoder
 
-_GREEDY = Demand((Need(1),))
-_LEAST_SEEDS = 8
-# Above this temperature a distribution is so flat that a state rescores about as many rows as this many others.
+# Above this temperature a top-p reaches so far down that a state rescores about as many rows as this many others.
 _HOT, _HOT_STATES = 1.2, 6
+TOO_MANY_STATES = Dense(Reason.BATCH)
+_NEEDS_TOP_K = Dense(
+    Reason.REQUEST,
+    f"the engine must draw this step's tokens itself, and can do so only for a top_k up to {LARGEST_TOP_K} that comes "
+    "before any top_p",
+)
 
 
 class RescuedHead:
     """Raises NoGain if no screen runs here, is right, and beats the dense product.
 
-    An engine sets `hides_host_time` if it queues steps ahead of the device, or replays them from a CUDA graph.
+    An engine sets `runs_in_graph` if it replays the head from a CUDA graph, and so does not pay the host's time.
     """
 
-    def __init__(self, name: str, dense: DenseHead, settings: RescueSettings, hides_host_time: bool = False) -> None:
-        self.name, self.settings, self.hides_host_time = name, settings, hides_host_time
-        self.contract = Demand((Need(settings.exact_top, 1.0, TOLERANCE),))  # For a caller that says nothing.
-        self.audit = Audit(name, settings.audit) if settings.audit else None
+    def __init__(self, name: str, dense: DenseHead, settings: RescueSettings, runs_in_graph: bool = False) -> None:
+        self.name, self.settings, self.runs_in_graph = name, settings, runs_in_graph
         self.rescored: Tensor | None = None  # [M] the rows that the last step rescored, or None if it was dense.
-        if settings.candidates > MOST_SEEDS:
-            raise NoGain(f"rescoring {settings.candidates} candidates would be slower than the dense product")
         kernels, self.remark = choose_kernels(dense.weight.device)
         if not kernels:
             raise NoGain(self.remark)
         with building(name, dense.weight.device):
             self._adopt(dense)
-            self.roles, self.head_bytes = self._standing_roles(), dense.rows.nbytes
-            self.greedy_table, self.full_table = self._build(kernels)
-        self.largest_batch = _largest_batch(self.greedy_table + self.full_table)  # No larger step is ever screened.
+            self._on_host = [_banned_rows(dense), dense.finals(self.dtype)]
+            self.banned, self.finals = (
+                one if one is None else one.to(self.rows.device, copy=True) for one in self._on_host
+            )
+            self.head_bytes = dense.rows.nbytes
+            self.token_table, self.top_k_table = self._build(kernels)
+        self.largest_batch = _largest_batch(self.token_table + self.top_k_table)  # No larger step is ever screened.
         if not self.largest_batch:
             raise NoGain(
                 "its head is too small to gain, or the machine was busy: the screen was slower than the dense product "
@@ -60,7 +69,7 @@ class RescuedHead:
     @property
     def options(self) -> list[Option]:
         """The screens that won at some batch size. The others are not kept."""
-        winners = (choice.option for choice in self.greedy_table + self.full_table if choice.option)
+        winners = (choice.option for choice in self.token_table + self.top_k_table if choice.option)
         return list({option.kernel.name: option for option in winners}.values())
 
     @property
@@ -71,7 +80,7 @@ class RescuedHead:
         """Every tensor that the head keeps on the device between steps. No step changes them."""
         screens = [option.screen for option in self.options]
         kept = screens[0].basis.tensors() + [tensor for screen in screens for tensor in screen.row_tensors]
-        return kept if self.roles is None else [*kept, self.roles]
+        return kept + [tensor for tensor in (self.banned, self.finals) if tensor is not None]
 
     @property
     def kernel_names(self) -> str:
@@ -79,14 +88,14 @@ class RescuedHead:
 
     @property
     def largest_batches(self) -> tuple[int, int]:
-        """For any step, and for greedy ones."""
-        return _largest_batch(self.full_table), _largest_batch(self.greedy_table)
+        """For any step, and for those that certify one token for each state."""
+        return _largest_batch(self.top_k_table), _largest_batch(self.token_table)
 
     def describe_pinning(self) -> str:
         """The settings that skip the timing, and keep to the batch sizes at which the screen won without a gap."""
         if self.settings.max_states is not None:
             return ""
-        tables = (self.full_table, self.greedy_table)
+        tables = (self.token_table, self.top_k_table)
         won = next(filter(None, (list(takewhile(lambda choice: choice.option, table)) for table in tables)), None)
         kernel, largest = self.options[0].kernel.name, won[-1].batch if won else self.largest_batch
         return f" To give every replica the same choices, set {KERNEL}={kernel} {MAX_STATES}={largest}"
@@ -94,34 +103,59 @@ class RescuedHead:
     def describe(self) -> str:
         kernels = self.kernel_names.replace(",", " and ")
         share = self.nbytes / self.head_bytes
-        full, greedy = _describe_batches(self.full_table), _describe_batches(self.greedy_table)
+        for_token, for_top_k = _describe_batches(self.token_table), _describe_batches(self.top_k_table)
         return (
             f"a rescued head, with kernel {kernels}. Its screen takes {self.nbytes / 1e6:.1f} MB ({share:.0%} of the "
-            f"head), and is used at batch sizes {full}, or {greedy} for greedy steps{self._describe_timing()}."
+            f"head), and is used at batch sizes {for_token}, or {for_top_k} for lists of logits"
+            f"{self._describe_timing()}."
         )
 
-    def __call__(self, states: Tensor, demand: Demand | None) -> Tensor | None:
-        """[M, H] -> [M, rows] as the engine's head gives them. None means that the caller takes the dense product."""
-        self.rescored = None
-        if demand is None or states.ndim != 2 or states.dtype != self.rows.dtype or not self._fits(states, demand):
-            return None
-        option = self.option_for(states.shape[0], demand.needs, len(demand.roles.states) if demand.roles else 0)
-        if option is None:
-            return None
-        step = self._step(states.contiguous(), demand)
-        if not step.is_uniform and _is_captured(states):
-            return None  # A replay would copy the requests from host memory that has been reused since.
-        logits, rescored = run(option.kernel, option.screen, step)
-        self.rescored = rescored
-        if self.audit and not _is_recording(states) and self.audit.is_due():
-            dense = self.dense.product(states)
-            if not self.audit.check(step, logits, rescored, dense):
-                return dense
-        return logits
+    def option_for(self, batch: int, plan: Plan) -> Option | Dense:
+        """The screen that serves such a step, or why none does."""
+        samplings, draws = set(plan.samplings), plan.noise is not None
+        if not draws and not all(sampling.reads_only_top_k for sampling in samplings):
+            return _NEEDS_TOP_K
+        if self.settings.max_states is None:
+            hot = sum(sampling.temperature > _HOT and sampling.has_top_p_of_all for sampling in plan.samplings)
+            batch += hot * batch // len(plan.samplings) * (_HOT_STATES - 1)
+        is_one_token = draws or all(sampling.top_k == 1 for sampling in samplings)
+        choice = next(
+            (one for one in (self.token_table if is_one_token else self.top_k_table) if batch <= one.batch), None
+        )
+        edited_twice = len(plan.edits.states) if plan.edits and not draws else 0
+        if choice is None or choice.option is None or edited_twice > choice.most_edited:
+            return TOO_MANY_STATES
+        cause = next(filter(None, map(choice.option.kernel.cannot_draw, samplings)), None) if draws else None
+        return Dense(Reason.REQUEST, cause) if cause else choice.option
 
-    def screens(self, batch: int, needs: tuple[Need, ...], edited: int = 0) -> bool:
-        """Whether a step would use a screen, if `edited` of its states have a mask or a penalty. Ask before probing."""
-        return bool(needs) and self.option_for(batch, needs, edited) is not None
+    def fits(self, states: Tensor, plan: Plan) -> bool:
+        """Whether the plan is for these states. The native kernels would read past the end of what does not fit."""
+        if states.ndim != 2 or (states.dtype, states.device) != (self.rows.dtype, self.rows.device):
+            return False
+        batch, size = states.shape
+        edited = plan.edits.states if plan.edits else ()
+        is_ascending = all(before < after for before, after in pairwise((-1, *edited, batch)))
+        return batch > 0 and size == self.rows.shape[1] and is_ascending and len(plan.samplings) in (1, batch)
+
+    def certify(self, option: Option, states: Tensor, plan: Plan) -> tuple[Step, Tensor]:
+        """[M, H] -> [M, rows] as the engine's head gives them, with estimates outside each state's top k."""
+        step = self._step(states, plan.samplings)
+        if plan.edits:
+            step = self._with_probe(step, plan.edits, plan.edits.apply(plan.edits.new_probe(states.device)))
+        logits, self.rescored = certify(option.kernel, option.screen, step)
+        return step, logits
+
+    def draw(self, option: Option, states: Tensor, plan: Plan) -> tuple[Step, Drawn]:
+        """The token that the engine's sampler would draw for each state. The head must hold the whole vocabulary."""
+        assert plan.noise is not None and self.dense.tokens.start == 0
+        step = replace(self._step(states, plan.samplings), draws=True)
+        if plan.edits:
+            step = self._edit(option, step, plan.edits)
+        if any(sampling.temperature for sampling in step.samplings):
+            step = replace(step, noise=_checked(plan.noise(), step))
+        drawn = draw(option.kernel, option.screen, step)
+        self.rescored = drawn.rescored
+        return step, drawn
 
     def refresh(self, dense: DenseHead, screen_is_intact: bool = True) -> None:
         """Round new weights into the screens. They keep their addresses, which CUDA graphs may have recorded.
@@ -132,11 +166,11 @@ class RescuedHead:
             raise NoGain("its head has changed shape")
         with building(self.name, dense.weight.device):
             self._adopt(dense)
-            roles = self._standing_roles()
-            if self.roles is not None and roles is not None:
-                self.roles.copy_(roles)
+            for on_device, on_host in zip((self.banned, self.finals), self._on_host, strict=True):
+                if on_device is not None and on_host is not None:
+                    on_device.copy_(on_host)
             with FullPrecision():
-                refill_options(self.options, self._step(dense.probe_state(), _GREEDY), screen_is_intact)
+                refill_options(self.options, self._step(dense.probe_state(), (GREEDY,)), screen_is_intact)
 
     def borrow(self, dense: DenseHead) -> None:
         """Rescore from this head. It must hold the values that the screens were made from, or else be refreshed."""
@@ -151,83 +185,84 @@ class RescuedHead:
         self.dtype = dense.checked_dtype()
         self.borrow(dense)
 
-    def _standing_roles(self) -> Tensor | None:
-        """[rows] the roles that tokens have in every step."""
-        tokens, banned = self.dense.tokens, self.dense.transform.banned
-        if not self.settings.kept and not banned:
-            return None
-        roles = torch.zeros(len(tokens), dtype=torch.uint8, device=self.rows.device)
-        for some, role in ((self.settings.kept, EXACT), (banned, UNRANKED)):
-            roles[[token - tokens.start for token in some if token in tokens]] |= role
-        return roles
-
     def _build(self, kernels: list[Kernel]) -> tuple[Table, Table]:
         """Build and check the screens. Returns the tables of `tuning.tune`."""
-        largest, step = self.settings.max_states, self._step(self.dense.probe_state(), _GREEDY)
+        largest, step = self.settings.max_states, self._step(self.dense.probe_state(), (GREEDY,))
         with FullPrecision():
             encoder = Encoder(self.rows)
             template = with_peaked_states(step, max(tuning.BATCHES), encoder.mean)
             options = list(islice(build_options(self.name, kernels, encoder, template), None if largest is None else 1))
         if largest is None:
-            return tuning.tune(options, self.dense.product, template, self.hides_host_time)
+            return tuning.tune(options, self.dense.product, template, self.runs_in_graph)
         table = [Choice(largest, options[0], most_edited=largest)]
         return table, table
 
     def _describe_timing(self) -> str:
-        timing = self.full_table[0].timing
+        timing = self.token_table[0].timing
         if timing is None:
             return ""
-        clock = "The device's time" if self.hides_host_time else "The wall clock"
+        clock = "The device's time" if self.runs_in_graph else "The wall clock"
         return f". For one state, {timing}" + ("" if timing.dense.device is None else f". {clock} decides")
 
-    def _fits(self, states: Tensor, demand: Demand) -> bool:
-        """Whether the demand is for these states. The native kernels would read past the end of what does not fit."""
-        (batch, size), roles = states.shape, demand.roles
-        if size != self.rows.shape[1] or states.device != self.rows.device:
-            return False
-        if roles is not None:
-            probe, edited = roles.probe, roles.states
-            if probe.dtype != torch.float32 or probe.device != states.device or not probe.is_contiguous():
-                return False
-            if probe.ndim != 2 or probe.shape[0] != len(edited) or probe.shape[1] < self.dense.tokens.stop:
-                return False
-            if not all(before < after for before, after in pairwise((-1, *edited, batch))):
-                return False
-        return batch > 0 and len(demand.needs) in (1, batch)
-
-    def option_for(self, batch: int, needs: tuple[Need, ...], edited: int = 0) -> Option | None:
-        """The screen that serves such a step, if any does."""
-        top_k = max(need.top_k for need in needs)
-        if not 1 <= top_k <= LARGEST_TOP_K:
-            return None  # More seeds would need a variant of the kernel that was not checked at load.
-        is_full = top_k > 1 or self.settings.kept or any(need.tolerance < 1 for need in needs)
-        if self.settings.max_states is None:
-            hot = sum(need.temperature > _HOT and need.tolerance < 1 for need in needs) * batch // len(needs)
-            batch += hot * (_HOT_STATES - 1)
-        for choice in self.full_table if is_full else self.greedy_table:
-            if batch <= choice.batch:
-                return choice.option if edited <= choice.most_edited else None
-        return None
-
-    def _step(self, states: Tensor, demand: Demand) -> Step:
-        tokens, transform, roles = self.dense.tokens, self.dense.transform, demand.roles
-        needs = tuple((need.top_k, need.temperature, need.tolerance) for need in demand.needs)
-        edited = roles.states if roles else ()
+    def _step(self, states: Tensor, samplings: Sequence[Sampling]) -> Step:
+        transform = self.dense.transform
         return Step(
-            states,
+            states.contiguous(),
             self.rows,
             self.bias,
-            needs=needs[:1] if len(set(needs)) == 1 else needs,
-            seeds=max(_LEAST_SEEDS, self.settings.candidates, 2 * max(needs)[0]),
+            samplings=tuple(samplings[:1] if len(set(samplings)) == 1 else samplings),
             scale=transform.scale,
             cap=transform.cap or 0.0,
             dtype=self.dtype,
+            padding=self.dense.weight.shape[0] - self.rows.shape[0],
+            banned=self.banned,
             rounds_to=self.dense.rounds_to,
-            padding=self.dense.weight.shape[0] - len(tokens),
-            standing=self.roles,
-            edited=edited,
-            probe=roles.probe[:, tokens.start : tokens.stop] if roles and edited else None,
+            finals=self.finals,
         )
+
+    def _edit(self, option: Option, step: Step, edits: Edits) -> Step:
+        """Run the engine's edits, on a probe that has the exact logit of each token that they may change."""
+        probe = edits.new_probe(step.states.device)
+        if edits.mark:
+            edits.mark(probe)
+            option.kernel.fill_probe(self._with_probe(step, edits, probe))
+        probe = edits.apply(probe).contiguous()
+
+        def best_logits(allowed: Tensor) -> Tensor:
+            greedy = self._with_probe(replace(step, samplings=(GREEDY,)), edits, allowed)
+            return draw(option.kernel, option.screen, greedy).logits
+
+        if edits.mask_by_best:
+            edits.mask_by_best(probe, best_logits)
+        return self._with_probe(step, edits, probe)
+
+    def _with_probe(self, step: Step, edits: Edits, probe: Tensor) -> Step:
+        tokens = self.dense.tokens
+        is_right_shape = probe.ndim == 2 and probe.shape[0] == len(edits.states) and probe.shape[1] >= tokens.stop
+        if not is_right_shape or (probe.dtype, probe.device) != (torch.float32, step.states.device):
+            raise ValueError("The engine's edits gave back a probe of another form.")
+        return replace(step, edited=edits.states, probe=probe.contiguous()[:, tokens.start : tokens.stop])
+
+
+def _checked(noise: Noise, step: Step) -> Noise:
+    batch = step.states.shape[0]
+    expected = ((batch, step.rows.shape[0]), torch.float32) if noise.is_table else ((batch,), torch.int64)
+    for tensor in (noise.values, noise.positions):
+        if tensor is not None and not (
+            (tensor.shape, tensor.dtype) == expected and tensor.device == step.states.device and tensor.is_contiguous()
+        ):
+            raise ValueError("The engine's noise is not for this step.")
+    return noise
+
+
+def _banned_rows(dense: DenseHead) -> Tensor | None:
+    """`Step.banned`, on the host."""
+    tokens = dense.tokens
+    if not dense.transform.banned:
+        return None
+    banned = torch.zeros(round_up(len(tokens), ROW_TILE), dtype=torch.uint8, device="cpu")
+    banned[[token - tokens.start for token in dense.transform.banned if token in tokens]] = 1
+    return banned
 
 
 def _largest_batch(table: Table) -> int:
@@ -238,13 +273,3 @@ def _describe_batches(table: Table) -> str:
     largest = _largest_batch(table)
     lost = [str(choice.batch) for choice in table if not choice.option and choice.batch < largest]
     return f"up to {largest}" + (f" (it lost at {', '.join(lost)})" if lost else "")
-
-
-def _is_captured(states: Tensor) -> bool:
-    """Whether this call goes into a CUDA graph."""
-    return states.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _is_recording(states: Tensor) -> bool:
-    """Whether this call is being traced or captured, so that no value can be read."""
-    return torch.compiler.is_compiling() or type(states) is not Tensor or _is_captured(states)

@@ -19,9 +19,9 @@ class Times:
     wall: float  # From the call until its result is ready, which includes the host's work of launching it.
     device: float | None  # The time for which it occupies a GPU whose queue is never empty. None on a CPU.
 
-    def paid(self, hides_host_time: bool) -> float:
-        """The one that an engine pays."""
-        return self.device if hides_host_time and self.device is not None else self.wall
+    def paid(self, runs_in_graph: bool) -> float:
+        """The one that an engine pays. Outside a CUDA graph, a host that is the bottleneck pays for the launches."""
+        return self.device if runs_in_graph and self.device is not None else self.wall
 
     def __str__(self) -> str:
         if self.device is None:

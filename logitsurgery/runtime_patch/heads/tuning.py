@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.heads.building import Option
-from logitsurgery.runtime_patch.heads.demand import TOLERANCE, probe_roles
 from logitsurgery.runtime_patch.heads.stopwatch import Job, Times, best_times
-from logitsurgery.runtime_patch.kernels.choose import run
+from logitsurgery.runtime_patch.kernels.choose import certify, draw
 from logitsurgery.runtime_patch.kernels.cost import typical_rescored
 from logitsurgery.runtime_patch.kernels.interface import PROBE, Step
+from logitsurgery.runtime_patch.kernels.noise import random_noise
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
 
 BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 _ALWAYS_TIMED = 8  # Batches up to this size are timed however long that takes.
@@ -42,7 +43,9 @@ class Choice:
 
     batch: int
     option: Option | None  # None stands for the dense product.
-    most_edited: int  # If more states have a mask or a penalty, probing them costs more than the screen saves.
+    # A step that ends in logits runs its masks and penalties on the probe, and the engine runs them again. If more
+    # states than this have any, that costs more than the screen saves.
+    most_edited: int
     timing: Timing | None = None
 
 
@@ -50,28 +53,28 @@ Table = list[Choice]  # In rising order of batch size. Larger batches take the d
 
 
 def tune(
-    options: Sequence[Option], product: Callable[[Tensor], Tensor], template: Step, hides_host_time: bool
+    options: Sequence[Option], product: Callable[[Tensor], Tensor], template: Step, runs_in_graph: bool
 ) -> tuple[Table, Table]:
-    """Returns one table for steps that need only their best token, and one for all other steps."""
-    greedy: Table = []
-    full: Table = []
+    """Returns one table for steps that certify one token for each state, and one for those that certify a top k."""
+    for_token: Table = []
+    for_top_k: Table = []
     end = time.perf_counter() + _SECONDS
     for batch in BATCHES:
         if batch > _ALWAYS_TIMED and time.perf_counter() > end:
             break
         jobs = _jobs(options, product, replace(template, states=template.states[:batch]))
-        choose = partial(_time_and_choose, batch, options, jobs, template.states.device, hides_host_time)
+        choose = partial(_time_and_choose, batch, options, jobs, template.states.device, runs_in_graph)
         choices = choose(5 if batch <= _ALWAYS_TIMED else 2)
         if batch == 1 and not all(choice.option for choice in choices):
             # This loss would last for the life of the process, and a machine is often busy while a model loads.
             choices = choose(_PATIENT_ROUNDS)
         elif batch > 1 and (
-            (choices[0].option and not greedy[-1].option) or (choices[1].option and not full[-1].option)
+            (choices[0].option and not for_token[-1].option) or (choices[1].option and not for_top_k[-1].option)
         ):
             choices = choose(5)  # A win that follows a loss may be noise.
-        greedy.append(choices[0])
-        full.append(choices[1])
-    return greedy, full
+        for_token.append(choices[0])
+        for_top_k.append(choices[1])
+    return for_token, for_top_k
 
 
 def _time_and_choose(
@@ -79,47 +82,53 @@ def _time_and_choose(
     options: Sequence[Option],
     jobs: dict[Hashable, Job],
     device: torch.device,
-    hides_host_time: bool,
+    runs_in_graph: bool,
     rounds: int,
 ) -> list[Choice]:
     times = best_times(jobs, jobs[_DENSE], device, rounds)
-    return [_choose(batch, options, times, is_full, hides_host_time) for is_full in (False, True)]
+    return [_choose(batch, options, times, draws, runs_in_graph) for draws in (True, False)]
 
 
 def _jobs(options: Sequence[Option], product: Callable[[Tensor], Tensor], step: Step) -> dict[Hashable, Job]:
     jobs: dict[Hashable, Job] = {_DENSE: partial(product, step.states)}
     for option in options:
-        for is_full in (False, True):
-            typical = _typical_step(step, option.kernel.bits) if is_full else step
-            jobs[option.kernel.name, is_full] = partial(run, option.kernel, option.screen, typical)
+        kernel, screen = option.kernel, option.screen
+        jobs[kernel.name, True] = partial(draw, kernel, screen, _typical_draw(step))
+        jobs[kernel.name, False] = partial(certify, kernel, screen, _typical_top_k(step, kernel.bits))
     for name, edited in ((_PROBE_ONE, 1), (_PROBE_ALL, len(step.states))):
-        jobs[name] = partial(probe_roles, _penalize, range(edited), len(step.rows), step.states.device)
+        jobs[name] = partial(_penalize_probe, edited, len(step.rows), step.states.device)
     return jobs
 
 
-def _penalize(logits: Tensor) -> Tensor:
+def _penalize_probe(edited: int, vocab: int, device: torch.device) -> Tensor:
     """Stands for an engine's edit, with the passes that a repetition penalty makes."""
+    logits = torch.full((edited, vocab), PROBE, dtype=torch.float32, device=device)
     return torch.where(logits < 0, logits * 1.1, logits / 1.1)
 
 
-def _typical_step(step: Step, bits: int) -> Step:
-    """A step under the whole contract. Random rows are marked as changed, so that it costs as much as a real one."""
+def _typical_draw(step: Step) -> Step:
+    device = step.states.device
+    noise = random_noise(len(step.states), device, torch.Generator(device).manual_seed(0))
+    return replace(step, samplings=(Sampling(top_k=20, top_p=0.9),), draws=True, noise=noise)
+
+
+def _typical_top_k(step: Step, bits: int) -> Step:
+    """Random rows are marked as changed, so that the step costs as much as a real one."""
     batch, count, device = len(step.states), len(step.rows), step.states.device
     generator = torch.Generator("cpu").manual_seed(0)
-    picks = torch.randint(count, (batch, typical_rescored(count, bits)), generator=generator, device="cpu")
+    picks = torch.randint(count, (batch, typical_rescored(count, bits, draws=False)), generator=generator, device="cpu")
     picks[:, ::3] = picks[0, ::3].clone()  # Common tokens are rescored for every state.
     probe = torch.full((batch, count), PROBE, dtype=torch.float32, device=device).scatter_(1, picks.to(device), 0)
-    needs = ((1, 1.0, TOLERANCE),)
-    return replace(step, needs=needs, edited=tuple(range(batch)), probe=probe, seeds=max(step.seeds, 40))
+    return replace(step, edited=tuple(range(batch)), probe=probe)
 
 
 def _choose(
-    batch: int, options: Sequence[Option], times: dict[Hashable, Times], is_full: bool, hides_host_time: bool
+    batch: int, options: Sequence[Option], times: dict[Hashable, Times], draws: bool, runs_in_graph: bool
 ) -> Choice:
-    paid = {job: taken.paid(hides_host_time) for job, taken in times.items()}
-    timing = Timing(times[_DENSE], {option.kernel.name: times[option.kernel.name, is_full] for option in options})
-    fastest = min(options, key=lambda option: paid[option.kernel.name, is_full])
-    saved = _MARGIN * paid[_DENSE] - paid[fastest.kernel.name, is_full]
+    paid = {job: taken.paid(runs_in_graph) for job, taken in times.items()}
+    timing = Timing(times[_DENSE], {option.kernel.name: times[option.kernel.name, draws] for option in options})
+    fastest = min(options, key=lambda option: paid[option.kernel.name, draws])
+    saved = _MARGIN * paid[_DENSE] - paid[fastest.kernel.name, draws]
     if saved < 0:
         return Choice(batch, None, 0, timing)
     one, every = paid[_PROBE_ONE], paid[_PROBE_ALL]

@@ -4,7 +4,6 @@ Triton compiles anew on each machine, torch's int4 layout is private, and compil
 until it has given the reference's results here.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,11 +11,13 @@ import torch
 
 from logitsurgery.runtime_patch.kernels import reference
 from logitsurgery.runtime_patch.kernels.interface import PROBE, SIGMAS, UNRANKED, Estimates, Kernel, Step
+from logitsurgery.runtime_patch.kernels.noise import Noise, NoiseKind, random_noise
+from logitsurgery.runtime_patch.kernels.sampling import GREEDY, Sampling
 from logitsurgery.runtime_patch.kernels.screen import Encoder, Screen
 
 _SAMPLED_ROWS = 509  # A prime, so that the sample meets every place in a tile.
-_GREEDY = (1, 1.0, math.inf)
-_NEEDS = ((20, 1.0, 0.002), _GREEDY, (5, 0.7, 0.001))
+_LISTS = (Sampling(top_k=20), GREEDY, Sampling(top_k=5))
+_DRAWS = (Sampling(4.0), Sampling(12.0, top_k=20, top_p=0.8), Sampling(4.0, min_p=0.1), GREEDY)
 
 
 class WrongKernel(Exception):
@@ -26,6 +27,9 @@ class WrongKernel(Exception):
 def check_kernel(kernel: Kernel, screen: Screen, encoder: Encoder, template: Step) -> None:
     """Raises if the kernel is wrong. `template` gives the head, and states of the kind that it will see."""
     for step in checked_steps(kernel, template):
+        if step.draws:
+            check_tokens(kernel, screen, step)
+            continue
         if step.edited:
             check_estimates(kernel, screen, encoder, step)
         check_logits(kernel, screen, step)
@@ -34,17 +38,23 @@ def check_kernel(kernel: Kernel, screen: Screen, encoder: Encoder, template: Ste
 def checked_steps(kernel: Kernel, template: Step) -> Iterator[Step]:
     """Steps that together run every variant of a kernel's code that a request could run."""
     device, count = template.states.device, len(template.rows)
-    template = replace(template, seeds=max(template.seeds, 40))
     places = torch.arange(2 * count, device=device).view(2, count)
     probe = torch.full_like(places, PROBE, dtype=torch.float32)
     probe.masked_fill_(places % 7 == 0, -torch.inf).masked_fill_(places % 101 == 0, 0)
     for batch in kernel.checked_batches:
         states = template.states[torch.arange(batch, device=device) % len(template.states)]
-        needs = (_GREEDY,) * (batch - len(_NEEDS)) + _NEEDS
-        yield replace(template, states=states, needs=needs, edited=(0, batch - 1), probe=probe)
+        samplings = (GREEDY,) * (batch - len(_LISTS)) + _LISTS
+        yield replace(template, states=states, samplings=samplings, edited=(0, batch - 1), probe=probe)
     states = template.states[:1].repeat(3, 1)
     states[1], states[2, 0] = 0, torch.inf
-    yield replace(template, states=states, needs=_NEEDS[:1])
+    yield replace(template, states=states, samplings=_LISTS[:1])
+
+    batch, generator = len(_DRAWS), torch.Generator(device).manual_seed(0)
+    states = template.states[torch.arange(batch, device=device) % len(template.states)]
+    table = torch.empty((batch, count), dtype=torch.float32, device=device).exponential_(generator=generator)
+    for noise in (random_noise(batch, device, generator), Noise(NoiseKind.EXPONENTIAL, table)):
+        marked = probe.masked_fill(places % 103 == 0, torch.nan)
+        yield replace(template, states=states, samplings=_DRAWS, edited=(1, 2), probe=marked, draws=True, noise=noise)
 
 
 def check_estimates(kernel: Kernel, screen: Screen, encoder: Encoder, step: Step) -> None:
@@ -85,3 +95,18 @@ def check_logits(kernel: Kernel, screen: Screen, step: Step) -> None:
         raise WrongKernel("its logits are not the reference's")
     if not ((counts - expected_counts).abs() <= spare).all():
         raise WrongKernel("it rescores other rows than the reference")
+
+
+def check_tokens(kernel: Kernel, screen: Screen, step: Step) -> None:
+    """The kernel fills the probe as the reference does, and draws the plain sampler's tokens."""
+    assert step.probe is not None
+    expected = replace(step, probe=step.probe.clone())
+    reference.fill_probe(expected)
+    kernel.fill_probe(step)
+    assert expected.probe is not None
+    size = float(expected.probe.nan_to_num(0, 0, 0).abs().max())
+    if not torch.allclose(step.probe, expected.probe, 2 * step.rounding, 1e-4 * size, equal_nan=True):
+        raise WrongKernel("its exact logits are not the reference's")
+    drawn = kernel.draw(screen, kernel.estimate(screen, step), step)
+    if reference.wrong_tokens(step, drawn.tokens, reference.dense_logits(step)).any():
+        raise WrongKernel("its tokens are not the reference's")

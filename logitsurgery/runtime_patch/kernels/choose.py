@@ -10,7 +10,8 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.kernels.cpu import AVX2, AVX512, NativeKernel
 from logitsurgery.runtime_patch.kernels.cpu_int4 import TorchInt4Kernel
 from logitsurgery.runtime_patch.kernels.cuda import TritonKernel
-from logitsurgery.runtime_patch.kernels.interface import Kernel, Step, new_results
+from logitsurgery.runtime_patch.kernels.interface import Drawn, Kernel, Step, new_logits
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
 from logitsurgery.runtime_patch.kernels.screen import Screen
 
 VARIABLE = "LOGITSURGERY_KERNEL"
@@ -46,14 +47,19 @@ def choose_kernels(device: torch.device) -> tuple[list[Kernel], str | None]:
     return chosen, remark if is_fallback or not chosen else None
 
 
-def run(kernel: Kernel, screen: Screen, step: Step) -> tuple[Tensor, Tensor]:
-    """One whole step. Returns what `Kernel.certify` does."""
+def draw(kernel: Kernel, screen: Screen, step: Step) -> Drawn:
+    """One whole step that ends in tokens."""
+    return kernel.draw(screen, kernel.estimate(screen, step), step)
+
+
+def certify(kernel: Kernel, screen: Screen, step: Step) -> tuple[Tensor, Tensor]:
+    """One whole step that ends in logits. Returns what `Kernel.certify` does."""
     if torch.compiler.is_compiling() or type(step.states) is not Tensor:
         # A tracer's tensors have no memory for a kernel to read. It is shown one operator with fixed shapes instead.
-        tensors = (step.states, step.rows, step.bias, step.standing, step.probe)
-        needs = [float(value) for need in step.needs for value in need]
-        settings = (step.seeds, step.scale, step.cap, step.dtype, step.padding)
-        return _operator(kernel.name, screen.tensors(), *tensors, needs, list(step.edited), *settings)
+        tensors = (step.states, step.rows, step.bias, step.banned, step.probe)
+        top_k = [sampling.top_k for sampling in step.samplings]
+        settings = (step.scale, step.cap, step.dtype, step.padding)
+        return _operator(kernel.name, screen.tensors(), *tensors, top_k, list(step.edited), *settings)
     return kernel.certify(screen, kernel.estimate(screen, step), step)
 
 
@@ -64,22 +70,21 @@ def _operator(
     states: Tensor,
     rows: Tensor,
     bias: Tensor | None,
-    standing: Tensor | None,
+    banned: Tensor | None,
     probe: Tensor | None,
-    needs: list[float],
+    top_k: list[int],
     edited: list[int],
-    seeds: int,
     scale: float,
     cap: float,
     dtype: torch.dtype,
     padding: int,
 ) -> tuple[Tensor, Tensor]:
-    triples = tuple((int(needs[at]), needs[at + 1], needs[at + 2]) for at in range(0, len(needs), 3))
-    step = Step(states, rows, bias, triples, seeds, scale, cap, dtype, padding, standing, tuple(edited), probe)
+    samplings = tuple(Sampling(top_k=one) for one in top_k)
+    step = Step(states, rows, bias, samplings, scale, cap, dtype, padding, banned, tuple(edited), probe)
     whole = Screen.of_tensors(screen)
     return KERNELS[kernel].certify(whole, KERNELS[kernel].estimate(whole, step), step)
 
 
 @_operator.register_fake
 def _result_shapes(_kernel: str, _screen: list[Tensor], states: Tensor, rows: Tensor, *others: Any) -> Any:
-    return new_results(Step(states, rows, None, (), *others[-5:]))
+    return new_logits(Step(states, rows, None, (), *others[-4:]))

@@ -1,7 +1,7 @@
 /* The 2-bit screen on x86-64 CPUs. reference.py defines what it computes, and cpu.h how it is called.
  *
- * This file has what does not depend on the instruction set. cpu_estimate.h and cpu_certify.h have the loops, and
- * are compiled twice: for AVX-512 with VNNI, and for AVX2. The kernel links to neither Python nor torch. The caller
+ * This file has what does not depend on the instruction set. The other cpu_*.h files have the loops, and are
+ * compiled twice: for AVX-512 with VNNI, and for AVX2. The kernel links to neither Python nor torch. The caller
  * hands over a parallel-for, so the work runs on torch's or on ggml's own threads.
  */
 #include "cpu.h"
@@ -12,6 +12,7 @@ EXPORT int64_t logitsurgery_paths(void) { return 0; }
 
 #else
 
+#include <float.h>
 #include <immintrin.h>
 #include <math.h>
 #include <stdlib.h>
@@ -24,10 +25,7 @@ enum {
     STEP_BYTES = 128, /* One step holds 16 columns of a tile, in 4 bytes for each row. */
     BLOCK = 4096,     /* Rows that a thread rescores at a time. */
     NEAR = 2,         /* While one row is rescored, the row this far down the list is fetched. */
-    FAR = 8,          /* The first bytes of the row this far down are fetched too. */
-    /* A harm is a float that is compared as an integer. These two stand for rows whose fate is settled. */
-    ALWAYS = 0x7F800000,
-    NEVER = INT32_MIN /* As a float it is -0, so it adds nothing to a sum. */
+    FAR = 8           /* The first bytes of the row this far down are fetched too. */
 };
 
 INLINE int64_t take_task(Job *job) { return __atomic_fetch_add(&job->next_task, 1, __ATOMIC_RELAXED); }
@@ -36,13 +34,7 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 INLINE int64_t width_of(int64_t dtype) { return dtype == FLOAT32 ? 4 : 2; }
 
-/* Each level starts at twice the harm of the one before, and the last one at 1. */
-INLINE int32_t lowest_harm_of(int level) {
-    if (level == 0) return 0;
-    return level == LEVELS ? ALWAYS : (level + 128 - LEVELS) << 23;
-}
-
-/* A logit as the sampler will see it. */
+/* A final logit, but for its rounding. */
 static double final_logit(const Job *job, double logit) {
     double scaled = logit * job->logit_scale;
     return job->cap ? tanh(scaled / job->cap) * job->cap : scaled;
@@ -69,15 +61,46 @@ static int64_t insert_seed(Seed *list, int64_t length, int64_t room, Seed seed) 
     return length;
 }
 
+/* A token whose logit is exact. */
+typedef struct {
+    float logit;
+    int32_t row;
+    float mass; /* Its probability, relative to the best token's. */
+} Exact;
+
+/* What `draw` knows of one state's logits so far. All logits here are final and edited. */
+typedef struct {
+    const Job *job;
+    int64_t state;
+    Sampling sampling;
+    const float *probe; /* [V], or null. */
+    float *bounds;      /* [N] an upper bound on each logit. It is -inf for a token that is banned or in `exact`. */
+    Exact *exact;
+    int64_t count;    /* The length of `exact`. */
+    int64_t weighed;  /* So many of them have their mass. */
+    int64_t rescored; /* An edited token is exact without being rescored. */
+    Seed *top;        /* The best `top_k` of `exact`, best first. */
+    int64_t top_count;
+    Exact best;
+    float depth;   /* Every token whose bound reaches this is in `exact`. */
+    float stride;  /* The amount by which `depth` is lowered next. */
+    uint64_t key;  /* The part of the noise's hash that all tokens share. */
+    int is_broken; /* Some logit is NaN or +inf. */
+} Search;
+
 #define AVX512 1
 #include "cpu_vectors.h"
 #include "cpu_estimate.h"
 #include "cpu_certify.h"
+#include "cpu_noise.h"
+#include "cpu_draw.h"
 #undef AVX512
 #define AVX512 0
 #include "cpu_vectors.h"
 #include "cpu_estimate.h"
 #include "cpu_certify.h"
+#include "cpu_noise.h"
+#include "cpu_draw.h"
 
 EXPORT int64_t logitsurgery_paths(void) {
     __builtin_cpu_init();
@@ -102,7 +125,7 @@ static int32_t run(Job *job, int64_t threads, Worker wide, Worker narrow) {
 
 /* Gives the job its scratch space, in one block that the caller frees. Returns null if there is no memory. */
 static void *prepare(Job *job) {
-    int64_t roles = job->standing || job->probe ? job->padded : 0;
+    int64_t roles = job->banned || job->probe ? job->padded : 0;
     int64_t sizes[] = {4 * job->hidden_size, 8 * job->rest_size, job->rest_size, sizeof(Summary), roles, job->padded / 8};
     int64_t starts[7] = {0};
     for (int part = 0; part < 6; part++) starts[part + 1] = starts[part] + (job->batch * sizes[part] + 63) / 64 * 64;
@@ -125,13 +148,36 @@ EXPORT int64_t logitsurgery_estimate(Job *job) {
     return failed;
 }
 
-EXPORT int64_t logitsurgery_certify(Job *job) {
+static void *prepare_to_rescore(Job *job) {
     void *scratch = prepare(job);
     if (scratch && job->rows_dtype == BFLOAT16) (job->path == PATH_AVX512 ? pair_states_avx512 : pair_states_avx2)(job);
+    return scratch;
+}
+
+EXPORT int64_t logitsurgery_certify(Job *job) {
+    void *scratch = prepare_to_rescore(job);
     int failed = !scratch || RUN_BY_STATE(grade_states) || RUN(rescore_blocks);
     if (!failed && job->exact_rows) memcpy(job->exact_rows, job->chosen, job->batch * job->padded / 8);
     free(scratch);
     return failed;
+}
+
+EXPORT int64_t logitsurgery_fill_probe(Job *job) {
+    void *scratch = prepare_to_rescore(job);
+    int failed = !scratch || RUN(fill_probe_blocks);
+    free(scratch);
+    return failed;
+}
+
+EXPORT int64_t logitsurgery_draw(Job *job) {
+    void *scratch = prepare_to_rescore(job);
+    int failed = !scratch || RUN_BY_STATE(draw_states);
+    free(scratch);
+    return failed;
+}
+
+EXPORT int64_t logitsurgery_uniforms(int64_t path, uint32_t *words, int64_t used, float *uniforms, int64_t count) {
+    return (path == PATH_AVX512 ? twister_uniforms_avx512 : twister_uniforms_avx2)(words, used, uniforms, count);
 }
 
 typedef struct {

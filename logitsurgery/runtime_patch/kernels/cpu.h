@@ -6,9 +6,11 @@
 
 enum { PATH_AVX2 = 1, PATH_AVX512 = 2 };
 
-/* These repeat constants of basis.py and interface.py. The check at load fails if they drift apart. */
+/* These repeat constants of basis.py, interface.py, noise.py and sampling.py. The check at load fails if they drift apart. */
 enum { LEAD = 16, SIDE = 64, ROUNDS = 3 };
-enum { LEVELS = 32, UNRANKED = 1, EXACT = 2, MOST_SEEDS = 2048, MOST_GROUPS = 4096 };
+enum { UNRANKED = 1, EXACT = 2, MOST_SEEDS = 512, GROUPS = 1024, NO_TOKEN = -1 };
+enum { AFTER_TOP_K = 1, AFTER_MIN_P = 2 };
+enum { EXPONENTIAL, UNIFORM, VLLM_MURMUR, SGLANG_MURMUR, SPLITMIX };
 #define PROBE 1.2837461f
 enum { FLOAT32, BFLOAT16, FLOAT16 };
 
@@ -24,13 +26,13 @@ typedef struct {
     float offset;     /* The sum of its codes, times the rows' middle code. */
 } Summary;
 
-/* One row of `Step.requests`. */
+/* One row of `Step.sampling_table`. */
 typedef struct {
-    float top_k, temperature, tolerance;
-    float probe_row; /* -1 if the state has no mask or penalty. */
-} Request;
+    float temperature, top_k, top_p, min_p, top_p_order;
+    float probe_row; /* -1 if the state has no mask, bias or penalty. */
+} Sampling;
 
-/* The arguments of both entry points. cpu.py mirrors it field for field, and every field is 8 bytes wide. */
+/* The arguments of a step's entry points. cpu.py mirrors it field for field, and every field is 8 bytes wide. */
 typedef struct {
     ParallelFor parallel_for;
     int64_t threads;
@@ -58,30 +60,41 @@ typedef struct {
     const uint8_t *codes;       /* [N / TILE, D / 16, TILE, 4]. Bits 2 f and 2 f + 1 of byte b are column 4 f + b. */
     const int8_t *lead_codes;   /* [N / TILE, LEAD, TILE] */
 
-    /* `estimate` writes these, and `certify` reads them. */
+    /* `estimate` writes these, and `certify` or `draw` reads them. */
     float *values;  /* [M, N] */
     float *lengths; /* [M, 2] */
 
-    /* Only `certify` uses these. interface.py describes those that `Step` has too. */
+    /* For rescoring. interface.py describes those that `Step` has too. */
     const void *rows; /* [V, H] in rows_dtype. */
     int64_t rows_dtype;
     RowProduct row_product; /* If it is set, it gives the exact logits, and `rows` is not read. */
     const void *row_product_argument;
-    const Request *requests; /* [M] */
-    const uint8_t *standing; /* [V], or null. */
-    const float *probe;      /* [edited states, V], or null. */
+    const Sampling *samplings; /* [M] */
+    const uint8_t *banned;     /* [N], or null. */
+    const float *probe;        /* [edited states, V], or null. */
     int64_t probe_stride;
-    int64_t seeds;
-    int64_t groups;
     double sigmas;
     double logit_scale;
     double cap;
     double rounding;
-    int32_t *rescored;    /* [M] the number of rows that were rescored. */
-    uint64_t *exact_rows; /* [M, N / 64] one bit for each of those rows, or null. */
-    void *logits;         /* [M, V] in logits_dtype. */
     int64_t logits_dtype;
+    int32_t *rescored; /* [M] the number of rows that were rescored. */
+
+    /* Only `certify` uses these. */
+    int64_t seeds;
+    uint64_t *exact_rows; /* [M, N / 64] one bit for each row that was rescored, or null. */
+    void *logits;         /* [M, V] in logits_dtype. */
     int64_t logits_stride;
+
+    /* Only `fill_probe` and `draw` use these. For them, logits_dtype is the dtype that a logit is rounded to. */
+    int64_t adds_bias_later; /* Whether the product is rounded too, before the bias is added. */
+    const float *finals;     /* [65536], or null. */
+    int64_t noise_kind;
+    const void *noise; /* `Noise.values`. */
+    int64_t noise_stride;
+    const int64_t *positions; /* [M] */
+    int64_t *tokens;          /* [M] */
+    float *token_logits;      /* [M] */
 
     /* The kernel's own scratch space. */
     float *wide_states;  /* [M, H] */
@@ -96,9 +109,17 @@ typedef struct {
 /* The paths that this CPU can run, as a sum of flags. */
 EXPORT int64_t logitsurgery_paths(void);
 
-/* Both entry points return 0 if they succeed. */
+/* The methods of `Kernel` in interface.py. Each returns 0 if it succeeds. */
 EXPORT int64_t logitsurgery_estimate(Job *job);
 EXPORT int64_t logitsurgery_certify(Job *job);
+EXPORT int64_t logitsurgery_fill_probe(Job *job);
+EXPORT int64_t logitsurgery_draw(Job *job);
+
+/* Write `count` numbers as torch's generator makes them for `exponential_`, and advance its Mersenne Twister.
+ * `words` are the generator's TWISTER_WORDS, of which `used` have been given out. Returns the new `used`.
+ */
+enum { TWISTER_WORDS = 624 };
+EXPORT int64_t logitsurgery_uniforms(int64_t path, uint32_t *words, int64_t used, float *uniforms, int64_t count);
 
 /* One checksum for each row. It needs AVX2. `key` holds random bytes, as many as a row has and 32 more. */
 EXPORT int64_t logitsurgery_checksums(ParallelFor parallel_for, const void *rows, int64_t count, int64_t row_bytes,

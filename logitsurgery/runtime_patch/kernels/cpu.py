@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.kernels.interface import DTYPES, SIGMAS, Estimates, Kernel, Step, new_results
+from logitsurgery.runtime_patch.kernels.interface import (
+    DTYPES,
+    SIGMAS,
+    Drawn,
+    Estimates,
+    Kernel,
+    Step,
+    new_drawn,
+    new_logits,
+)
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
 from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
 
 AVX2, AVX512 = 1, 2
@@ -16,8 +26,9 @@ _TILE = 32
 _FIELDS = (
     "parallel_for threads path batch hidden_size count padded rest_size states states_dtype bias bias_dtype "
     "column_scale lead_basis lead_balance signs left right scale lead_scale error codes lead_codes values lengths "
-    "rows rows_dtype row_product row_product_argument requests standing probe probe_stride seeds groups sigmas "
-    "logit_scale cap rounding rescored exact_rows logits logits_dtype logits_stride "
+    "rows rows_dtype row_product row_product_argument samplings banned probe probe_stride sigmas logit_scale cap "
+    "rounding logits_dtype rescored seeds exact_rows logits logits_stride "
+    "adds_bias_later finals noise_kind noise noise_stride positions tokens token_logits "
     "wide_states moved state_codes summaries roles chosen next_task"
 )
 _FLOAT_FIELDS = ("sigmas", "logit_scale", "cap", "rounding")
@@ -58,6 +69,9 @@ class NativeKernel(Kernel):
             return "the compiled kernel is from another version of logitsurgery, so install it again"
         return None
 
+    def cannot_draw(self, sampling: Sampling) -> str | None:
+        return None
+
     def pack(self, rounded: Rounded) -> tuple[Tensor, ...]:
         fields = rounded.codes.unflatten(1, (-1, 4, 4)).unbind(2)
         packed = fields[0] | fields[1] << 2 | fields[2] << 4 | fields[3] << 6  # [N, D / 16, 4]
@@ -69,41 +83,81 @@ class NativeKernel(Kernel):
         estimates = Estimates(
             screen.scale.new_empty((batch, screen.scale.shape[0])), screen.scale.new_empty((batch, 2))
         )
-        _call(_library().logitsurgery_estimate, self._job(screen, step, estimates))
+        job = self._job(step)
+        _add_screen(job, screen, estimates)
+        _call(_library().logitsurgery_estimate, job)
         return estimates
 
     def certify(self, screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
-        logits, rescored = new_results(step)
-        job, requests = self._job(screen, step, estimates), step.requests()
-        job.rows, job.rows_dtype = step.rows.data_ptr(), DTYPES.index(step.rows.dtype)
-        job.requests, job.seeds, job.groups = requests.data_ptr(), step.seeds, step.groups
-        job.sigmas, job.logit_scale, job.cap, job.rounding = SIGMAS, step.scale, step.cap, step.rounding
-        job.logits, job.logits_dtype, job.rescored = logits.data_ptr(), DTYPES.index(step.dtype), rescored.data_ptr()
-        job.logits_stride = job.count + step.padding
+        (logits, rescored), samplings = new_logits(step), step.sampling_table()
+        job = self._rescoring_job(step, samplings, step.dtype)
+        _add_screen(job, screen, estimates)
+        job.seeds, job.rescored = step.seeds, rescored.data_ptr()
+        job.logits, job.logits_stride = logits.data_ptr(), job.count + step.padding
         if step.padding:
             logits[:, job.count :] = 0
-        if step.standing is not None:
-            job.standing = step.standing.data_ptr()
-        if step.probe is not None:
-            job.probe, job.probe_stride = step.probe.data_ptr(), step.probe.stride(0)
         _call(_library().logitsurgery_certify, job)
         return logits, rescored
 
-    def _job(self, screen: Screen, step: Step, estimates: Estimates) -> _Job:
-        """The fields that both entry points read. This runs with cold caches, so it calls as little as it can."""
-        states, bias, basis = step.states, step.bias, screen.basis
-        job = _Job(_parallel_for(), torch.get_num_threads(), self.path, *states.shape)
-        job.count, job.padded, job.rest_size = step.rows.shape[0], screen.scale.shape[0], basis.width
+    def fill_probe(self, step: Step) -> None:
+        samplings = step.sampling_table()
+        _call(_library().logitsurgery_fill_probe, self._rescoring_job(step, samplings, step.rounds_to or step.dtype))
+
+    def draw(self, screen: Screen, estimates: Estimates, step: Step) -> Drawn:
+        drawn, samplings = new_drawn(step), step.sampling_table()
+        job = self._rescoring_job(step, samplings, step.rounds_to or step.dtype)
+        _add_screen(job, screen, estimates)
+        job.tokens, job.token_logits = drawn.tokens.data_ptr(), drawn.logits.data_ptr()
+        job.rescored = drawn.rescored.data_ptr()
+        if noise := step.noise:
+            job.noise_kind, job.noise, job.noise_stride = noise.kind, noise.values.data_ptr(), noise.values.stride(0)
+            job.positions = _address(noise.positions)
+        _call(_library().logitsurgery_draw, job)
+        return drawn
+
+    def _job(self, step: Step) -> _Job:
+        """The fields that every entry point reads. This runs with cold caches, so it calls as little as it can."""
+        states, bias = step.states, step.bias
+        job = _Job(_parallel_for(), torch.get_num_threads(), self.path, *states.shape, step.rows.shape[0])
         job.states, job.states_dtype = states.data_ptr(), DTYPES.index(states.dtype)
         if bias is not None:
             job.bias, job.bias_dtype = bias.data_ptr(), DTYPES.index(bias.dtype)
-        job.column_scale, job.lead_basis = basis.column_scale.data_ptr(), basis.lead.data_ptr()
-        job.lead_balance, job.signs = basis.lead_balance.data_ptr(), basis.signs.data_ptr()
-        job.left, job.right, job.scale = basis.left.data_ptr(), basis.right.data_ptr(), screen.scale.data_ptr()
-        job.lead_scale, job.error = screen.lead_scale.data_ptr(), screen.error.data_ptr()
-        job.codes, job.lead_codes = screen.packed[0].data_ptr(), screen.packed[1].data_ptr()
-        job.values, job.lengths = estimates.values.data_ptr(), estimates.lengths.data_ptr()
         return job
+
+    def _rescoring_job(self, step: Step, samplings: Tensor, logits_dtype: torch.dtype) -> _Job:
+        """The caller keeps `samplings` alive."""
+        job = self._job(step)
+        job.rows, job.rows_dtype = step.rows.data_ptr(), DTYPES.index(step.rows.dtype)
+        job.samplings, job.banned, job.finals = samplings.data_ptr(), _address(step.banned), _address(step.finals)
+        job.sigmas, job.logit_scale, job.cap, job.rounding = SIGMAS, step.scale, step.cap, step.rounding
+        job.logits_dtype, job.adds_bias_later = DTYPES.index(logits_dtype), step.rounds_to is not None
+        if step.probe is not None:
+            job.probe, job.probe_stride = step.probe.data_ptr(), step.probe.stride(0)
+        return job
+
+
+def _add_screen(job: _Job, screen: Screen, estimates: Estimates) -> None:
+    basis = screen.basis
+    job.padded, job.rest_size = screen.scale.shape[0], basis.width
+    job.column_scale, job.lead_basis = basis.column_scale.data_ptr(), basis.lead.data_ptr()
+    job.lead_balance, job.signs = basis.lead_balance.data_ptr(), basis.signs.data_ptr()
+    job.left, job.right, job.scale = basis.left.data_ptr(), basis.right.data_ptr(), screen.scale.data_ptr()
+    job.lead_scale, job.error = screen.lead_scale.data_ptr(), screen.error.data_ptr()
+    job.codes, job.lead_codes = screen.packed[0].data_ptr(), screen.packed[1].data_ptr()
+    job.values, job.lengths = estimates.values.data_ptr(), estimates.lengths.data_ptr()
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def native_uniforms(words: int, used: int, uniforms: Tensor, path: int | None = None) -> int:
+    """`logitsurgery_uniforms` of `cpu.h`, by default on the widest path. `words` is an address."""
+    entry_point = getattr(_library(), "logitsurgery_uniforms", None)
+    if entry_point is None or not (paths := _library().logitsurgery_paths()) or not 0 < used <= 624:
+        raise RuntimeError("The native kernel can't continue this generator.")
+    arguments = (path or paths & AVX512 or AVX2, words, used, uniforms.data_ptr(), uniforms.numel())
+    return entry_point(*map(ctypes.c_int64, arguments))
 
 
 def native_checksums(data: Tensor) -> Tensor | None:

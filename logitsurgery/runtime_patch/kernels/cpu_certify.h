@@ -1,4 +1,6 @@
-/* `Kernel.certify`: the last two stages of a step. cpu.c includes this once for each instruction set. */
+/* `Kernel.certify`: the last two stages of a step that ends in logits.
+ * cpu.c includes this once for each instruction set.
+ */
 
 /* `dot` for a bf16 row and a paired state. Each 32-bit lane holds two weights, which spares a widening step. */
 INLINE TARGET float NAME(paired_dot)(const float *state, const char *row, const char *next, int64_t size) {
@@ -32,28 +34,43 @@ static TARGET void NAME(pair_states)(Job *job) {
     }
 }
 
-static TARGET float NAME(exact_logit)(const Job *job, int64_t state, int64_t row, int64_t next_row) {
+static TARGET float NAME(exact_product)(const Job *job, int64_t state, int64_t row, int64_t next_row) {
     if (job->row_product) return job->row_product(job->row_product_argument, state, row, next_row);
     int64_t size = job->hidden_size, row_bytes = size * width_of(job->rows_dtype);
     const float *values = job->wide_states + state * size;
     const char *weights = (const char *)job->rows + row * row_bytes;
     const char *next = (const char *)job->rows + next_row * row_bytes;
-    float bias = job->bias ? NAME(load_some)(job->bias, row, 1, job->bias_dtype)[0] : 0;
     /* Each call has a constant dtype, so that the compiler writes a loop for each. */
-    if (job->rows_dtype == BFLOAT16) return NAME(paired_dot)(values, weights, next, size) + bias;
-    if (job->rows_dtype == FLOAT16) return NAME(dot)(values, weights, next, size, FLOAT16) + bias;
-    return NAME(dot)(values, weights, next, size, FLOAT32) + bias;
+    if (job->rows_dtype == BFLOAT16) return NAME(paired_dot)(values, weights, next, size);
+    if (job->rows_dtype == FLOAT16) return NAME(dot)(values, weights, next, size, FLOAT16);
+    return NAME(dot)(values, weights, next, size, FLOAT32);
+}
+
+INLINE TARGET float NAME(bias_of)(const Job *job, int64_t row) {
+    return job->bias ? NAME(load_some)(job->bias, row, 1, job->bias_dtype)[0] : 0;
+}
+
+INLINE TARGET float NAME(exact_logit)(const Job *job, int64_t state, int64_t row, int64_t next_row) {
+    return NAME(exact_product)(job, state, row, next_row) + NAME(bias_of)(job, row);
+}
+
+/* The estimates of a vector of rows, raised by as much as they can be too low. */
+INLINE TARGET Floats NAME(upper_bounds)(const Job *job, int64_t state, int64_t row) {
+    float sigmas = job->sigmas;
+    Floats bounds = NAME(load)(job->values, state * job->padded + row, FLOAT32);
+    bounds += NAME(load)(job->error, row, BFLOAT16) * (sigmas * job->lengths[2 * state]);
+    return bounds + NAME(load)(job->lead_scale, row, BFLOAT16) * (sigmas * job->lengths[2 * state + 1] / 3);
 }
 
 /* Rescore the best groups' best rows. Returns how many there are, and leaves them sorted by their exact logits. */
 static TARGET int64_t NAME(find_seeds)(const Job *job, int64_t state, const uint8_t *roles, Seed *seeds) {
     float *values = job->values + state * job->padded;
-    float best[MOST_GROUPS];
-    int32_t starts[MOST_GROUPS]; /* The first row of the vector in which each group's best was found. */
-    for (int64_t group = 0; group < job->groups; group++) best[group] = -INFINITY, starts[group] = 0;
+    float best[GROUPS];
+    int32_t starts[GROUPS]; /* The first row of the vector in which each group's best was found. */
+    for (int64_t group = 0; group < GROUPS; group++) best[group] = -INFINITY, starts[group] = 0;
     for (int64_t row = job->count; row < job->padded; row++) values[row] = -INFINITY;
     for (int64_t row = 0; row < job->padded; row += LANES) {
-        int64_t group = row & (job->groups - 1);
+        int64_t group = row & (GROUPS - 1);
         Floats value = *(Floats *)(values + row), so_far = *(Floats *)(best + group);
         Ints better = value > so_far;
         if (roles) better &= (NAME(load_bytes)(roles + row) & UNRANKED) == 0;
@@ -61,7 +78,7 @@ static TARGET int64_t NAME(find_seeds)(const Job *job, int64_t state, const uint
         *(Ints *)(starts + group) = NAME(pick_ints)(better, (Ints){0} + (int32_t)row, *(Ints *)(starts + group));
     }
     int64_t found = 0;
-    for (int64_t group = 0; group < job->groups; group++)
+    for (int64_t group = 0; group < GROUPS; group++)
         if (best[group] > (found < job->seeds ? -INFINITY : seeds[found - 1].value))
             found = insert_seed(seeds, found, job->seeds, (Seed){best[group], starts[group] + group % LANES});
     for (int64_t one = 0; one < found; one++) {
@@ -73,81 +90,29 @@ static TARGET int64_t NAME(find_seeds)(const Job *job, int64_t state, const uint
     return found;
 }
 
-/* Write every row's estimate to the logits, and mark the rows that must be exact. If `weighs`, also correct the
- * estimates, replace `values` by each row's harm, and return the tail's mass, as `_weigh_tail` in reference.py does.
- */
-INLINE TARGET float NAME(grade_rows)(const Job *job, int64_t state, const uint8_t *roles, float threshold, float best,
-                                     int weighs) {
-    int64_t padded = job->padded, count = job->count, dtype = job->logits_dtype;
-    float *values = job->values + state * padded;
-    uint64_t *bitmap = job->chosen + state * padded / 64;
-    void *logits = job->logits;
-    const uint16_t *errors = job->error, *lead_scales = job->lead_scale;
-    float rest_length = job->lengths[2 * state], lead_length = job->lengths[2 * state + 1] / 3;
-    float sigmas = job->sigmas, scale = job->logit_scale, cap = job->cap, coldness = 1 / job->requests[state].temperature;
-    float largest = dtype == FLOAT16 ? 65504 : 3e38f;
-    Floats total = {0};
-    for (int64_t row = 0; row < padded; row += LANES) {
-        Floats value = *(Floats *)(values + row);
-        Floats sigma = NAME(load)(errors, row, BFLOAT16) * rest_length;
-        sigma += NAME(load)(lead_scales, row, BFLOAT16) * lead_length;
+/* Write every row's estimate to the logits, and mark the rows that must be exact. */
+static TARGET void NAME(grade_rows)(const Job *shared, int64_t state, const uint8_t *roles, float threshold) {
+    const Job job = *shared; /* The compiler knows that no store changes a copy. */
+    float largest = job.logits_dtype == FLOAT16 ? 65504 : 3e38f;
+    for (int64_t row = 0; row < job.padded; row += LANES) {
+        Floats value = NAME(load)(job.values, state * job.padded + row, FLOAT32);
         Ints role = roles ? NAME(load_bytes)(roles + row) : (Ints){0};
         Ints ranked = (role & UNRANKED) == 0, is_seed = value == -INFINITY;
         /* The negation makes a row exact if a NaN is involved. */
-        Ints chosen = is_seed | ((role & EXACT) != 0) | (ranked & ~(value + sigmas * sigma < threshold));
-        if (weighs) {
-            Floats final = value * scale, slope = NAME(every)(scale);
-            if (cap) {
-                Floats share = NAME(tanh)(final / cap);
-                final = share * cap;
-                slope *= 1 - share * share;
-            }
-            Floats spread = NAME(clamp)(sigma * slope * coldness, 0, sigmas);
-            value -= sigma * spread / 2;
-            Floats mass = NAME(exp)((final - best) * coldness - spread * spread / 2);
-            mass = (Floats)((Ints)mass & ranked & ~is_seed);
-            total += mass;
-            Ints harm = (Ints)(mass * NAME(clamp)(0.4f * spread, 0, 1)) & INT32_MAX;
-            harm = NAME(pick_ints)(ranked, harm, (Ints){0} + NEVER);
-            *(Ints *)(values + row) = NAME(pick_ints)(chosen, (Ints){0} + ALWAYS, harm);
-        } else {
-            NAME(store_bits)(bitmap, row, chosen);
-        }
-        NAME(store_some)(logits, state * job->logits_stride + row, count - row, dtype, NAME(clamp)(value, -largest, largest));
+        Ints may_be_top = ranked & ~(NAME(upper_bounds)(&job, state, row) < threshold);
+        NAME(store_bits)(job.chosen + state * job.padded / 64, row, is_seed | ((role & EXACT) != 0) | may_be_top);
+        value = NAME(clamp)(value, -largest, largest);
+        NAME(store_some)(job.logits, state * job.logits_stride + row, job.count - row, job.logits_dtype, value);
     }
-    return NAME(sum)(total);
-}
-
-/* Mark the rows from the lowest level on at which the harm of all rows below it is still within `allowed`. */
-static TARGET void NAME(choose_harmful)(const Job *job, int64_t state, float allowed) {
-    const int32_t *harms = (const int32_t *)(job->values + state * job->padded);
-    int64_t padded = job->padded;
-    int low = 0, high = LEVELS;
-    while (low < high) {
-        int middle = (low + high + 1) / 2;
-        int32_t limit = lowest_harm_of(middle);
-        Floats sums[4] = {{0}};
-        for (int64_t row = 0; row < padded; row += 4 * LANES)
-#pragma GCC unroll 4
-            for (int part = 0; part < 4; part++) {
-                Ints harm = *(const Ints *)(harms + row + part * LANES);
-                sums[part] += (Floats)(harm & (harm < limit));
-            }
-        if (NAME(sum)((sums[0] + sums[1]) + (sums[2] + sums[3])) <= allowed) low = middle;
-        else high = middle - 1;
-    }
-    uint64_t *bitmap = job->chosen + state * padded / 64;
-    int32_t limit = lowest_harm_of(low);
-    for (int64_t row = 0; row < padded; row += LANES) NAME(store_bits)(bitmap, row, *(const Ints *)(harms + row) >= limit);
 }
 
 /* A state's [N] roles, as `Step.roles` gives them, or null if it has none. */
 static TARGET const uint8_t *NAME(find_roles)(const Job *job, int64_t state) {
-    int64_t probe_row = job->requests[state].probe_row, count = job->count;
-    if (!job->standing && probe_row < 0) return 0;
+    int64_t probe_row = job->samplings[state].probe_row, count = job->count;
+    if (!job->banned && probe_row < 0) return 0;
     uint8_t *restrict roles = job->roles + state * job->padded;
     memset(roles, 0, job->padded);
-    if (job->standing) memcpy(roles, job->standing, count);
+    if (job->banned) memcpy(roles, job->banned, count);
     if (probe_row < 0) return roles;
     const float *restrict probe = job->probe + probe_row * job->probe_stride;
     for (int64_t row = 0; row < count; row++)
@@ -157,19 +122,10 @@ static TARGET const uint8_t *NAME(find_roles)(const Job *job, int64_t state) {
 
 static TARGET void NAME(grade_ordinary_state)(const Job *job, int64_t state) {
     Seed seeds[MOST_SEEDS];
-    const Request *request = job->requests + state;
     const uint8_t *roles = NAME(find_roles)(job, state);
-    int64_t found = NAME(find_seeds)(job, state, roles, seeds), top_k = request->top_k;
+    int64_t found = NAME(find_seeds)(job, state, roles, seeds), top_k = job->samplings[state].top_k;
     float threshold = threshold_below(job, top_k <= found ? seeds[top_k - 1].value : -INFINITY);
-    if (isinf(request->tolerance)) {
-        NAME(grade_rows)(job, state, roles, threshold, 0, 0);
-        return;
-    }
-    float best = final_logit(job, found ? seeds[0].value : -INFINITY);
-    float total = NAME(grade_rows)(job, state, roles, threshold, best, 1);
-    for (int64_t one = 0; one < found && seeds[one].value > -INFINITY; one++)
-        total += expf((final_logit(job, seeds[one].value) - best) / request->temperature);
-    NAME(choose_harmful)(job, state, request->tolerance * total);
+    NAME(grade_rows)(job, state, roles, threshold);
 }
 
 /* For a state that is zero or not finite. See `certify` in reference.py. */

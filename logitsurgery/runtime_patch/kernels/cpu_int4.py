@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.kernels import reference
-from logitsurgery.runtime_patch.kernels.interface import Estimates, Kernel, Step
+from logitsurgery.runtime_patch.kernels.interface import Drawn, Estimates, Kernel, Step
 from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
 
 GROUP = 64  # torch's int4 product takes a scale and a zero for each group of this many columns.
@@ -36,3 +36,9 @@ class TorchInt4Kernel(Kernel):
 
     def certify(self, screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
         return reference.certify(screen, estimates, step)
+
+    def fill_probe(self, step: Step) -> None:
+        reference.fill_probe(step)
+
+    def draw(self, screen: Screen, estimates: Estimates, step: Step) -> Drawn:
+        return reference.draw(screen, estimates, step)

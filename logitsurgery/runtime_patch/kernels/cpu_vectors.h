@@ -7,6 +7,8 @@
 #undef INTRINSIC
 #undef Floats
 #undef Ints
+#undef Words
+#undef Longs
 #undef Raw
 
 #if AVX512
@@ -27,11 +29,31 @@
 #define Raw __m256i
 #endif
 
-/* Both types may lie at any address. A comparison gives Ints that are -1 where it holds, and 0 elsewhere. */
+/* These types may lie at any address. A comparison gives Ints that are -1 where it holds, and 0 elsewhere. */
 #define Floats NAME(Floats)
 #define Ints NAME(Ints)
+#define Words NAME(Words)
+#define Longs NAME(Longs)
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint64_t Longs __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+INLINE TARGET Ints NAME(lane_numbers)(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const Ints *)numbers;
+}
+
+/* Every other lane of two vectors, from lane `first` on. */
+INLINE TARGET Words NAME(every_other)(Words low, Words high, int first) {
+    Ints lanes = 2 * NAME(lane_numbers)() + first;
+#if AVX512
+    return (Words)_mm512_permutex2var_epi32((Raw)low, (Raw)lanes, (Raw)high);
+#else
+    return (Words)_mm256_blend_epi32(_mm256_permutevar8x32_epi32((Raw)low, (Raw)lanes),
+                                     _mm256_permutevar8x32_epi32((Raw)high, (Raw)lanes), 0xF0);
+#endif
+}
 
 INLINE TARGET Floats NAME(every)(float value) { return INTRINSIC(set1_ps)(value); }
 
@@ -118,14 +140,19 @@ INLINE TARGET void NAME(store_some)(void *array, int64_t index, int64_t count, i
     }
 }
 
-/* Store one bit for each lane, in a bitmap of rows. */
-INLINE TARGET void NAME(store_bits)(uint64_t *bitmap, int64_t row, Ints where) {
+/* One bit for each lane in which a comparison holds. */
+INLINE TARGET uint32_t NAME(bits_of)(Ints where) {
 #if AVX512
-    uint16_t bits = _mm512_movepi32_mask((Raw)where);
+    return _mm512_movepi32_mask((Raw)where);
 #else
-    uint8_t bits = _mm256_movemask_ps((__m256)where);
+    return _mm256_movemask_ps((__m256)where);
 #endif
-    memcpy((char *)bitmap + row / 8, &bits, sizeof bits);
+}
+
+/* Store those bits in a bitmap of rows. */
+INLINE TARGET void NAME(store_bits)(uint64_t *bitmap, int64_t row, Ints where) {
+    uint32_t bits = NAME(bits_of)(where);
+    memcpy((char *)bitmap + row / 8, &bits, LANES / 8);
 }
 
 /* Add the products of each lane's 4 unsigned bytes with the 4 signed bytes at `state`. */

@@ -1,7 +1,8 @@
 """The CUDA kernel, for a screen of either width. Triton is imported when it is first used.
 
-A step is five launches, two in `cuda_estimate.py` and three in `cuda_certify.py`. It allocates its results and the
-workspace of `cuda_workspace.py`. Every shape is fixed and no value is read on the host, so a CUDA graph can hold it.
+A step is two launches in `cuda_estimate.py`, and then three in `cuda_draw.py` or two in `cuda_certify.py`. It allocates
+its results and the workspace of `cuda_workspace.py`. Every shape is fixed and no value is read on the host, so
+a CUDA graph can hold it.
 """
 
 import importlib
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitsurgery.runtime_patch.kernels.interface import Estimates, Kernel, Step
+from logitsurgery.runtime_patch.kernels.interface import Drawn, Estimates, Kernel, Step
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Rounded, Screen
 
 _BLOCK_BYTES = 32  # The number of bytes of a row's codes that lie together.
@@ -54,3 +55,11 @@ class TritonKernel(Kernel):
     def certify(self, screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
         with torch.cuda.device_of(step.states):
             return _module("cuda_certify").certify(screen, estimates, step)
+
+    def fill_probe(self, step: Step) -> None:
+        with torch.cuda.device_of(step.states):
+            _module("cuda_draw").fill_probe(step)
+
+    def draw(self, screen: Screen, estimates: Estimates, step: Step) -> Drawn:
+        with torch.cuda.device_of(step.states):
+            return _module("cuda_draw").draw(screen, estimates, step)

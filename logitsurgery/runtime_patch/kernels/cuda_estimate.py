@@ -4,8 +4,16 @@ import triton
 import triton.language as tl
 
 from logitsurgery.runtime_patch.kernels import cuda_workspace as ws
-from logitsurgery.runtime_patch.kernels.cuda_shared import add_products, first_copy, is_ordinary, key_of, roles_of
-from logitsurgery.runtime_patch.kernels.interface import Estimates, Step
+from logitsurgery.runtime_patch.kernels.cuda_shared import (
+    add_products,
+    final_of,
+    first_copy,
+    is_ordinary,
+    key_of,
+    probe_argument,
+    probed,
+)
+from logitsurgery.runtime_patch.kernels.interface import SAMPLING_FIELDS, Estimates, Step
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Screen
 
 STATE_TILES = (8, 16, 32)  # The product takes this many states at a time. Each size is compiled on its own.
@@ -15,28 +23,48 @@ _REGISTERS = {8: 96, 16: 144, 32: 224}
 
 def estimate(screen: Screen, step: Step, bits: int) -> Estimates:
     basis, (codes, lead_codes), (batch, size) = screen.basis, screen.packed, step.states.shape
-    width, count, groups, (tiles, blocks, _, _) = basis.width, step.rows.shape[0], step.groups, codes.shape
+    width, count, (tiles, blocks, _, _) = basis.width, step.rows.shape[0], codes.shape
     record = ws.record_length(width, tiles * ROW_TILE)
-    work = screen.scale.new_empty((batch * (record + 4),))
+    work = screen.scale.new_empty((batch * (record + SAMPLING_FIELDS),))
     if step.is_uniform:
-        top_k, temperature, tolerance = step.needs[0]
+        common = tuple(map(float, step.samplings[0].numbers))
     else:
-        top_k, temperature, tolerance = 0, 0.0, 0.0
-        work[batch * record :].copy_(step.requests(pin_memory=work.is_cuda).view(-1), non_blocking=True)
+        common = (-1.0,) * (SAMPLING_FIELDS - 1)
+        work[batch * record :].copy_(step.sampling_table(pin_memory=work.is_cuda).view(-1), non_blocking=True)
     _move[(batch,)](
         *(step.states, basis.column_scale, basis.lead, basis.lead_balance, basis.signs, basis.left, basis.right, work),
-        *(float(top_k), float(temperature), float(tolerance), len(step.edited)),
-        *(size, width, max(16, 1 << (width // ws.SIDE.value - 1).bit_length()), groups, record, ws.CONSTANTS),
+        *(common, len(step.edited)),
+        *(size, width, max(16, 1 << (width // ws.SIDE.value - 1).bit_length()), record, ws.CONSTANTS),
         num_warps=ws.PARTS.value,
         num_stages=1,
         maxnreg=255,
     )
     tile = next((tile for tile in STATE_TILES if batch <= tile), STATE_TILES[-1])
-    probe, probe_stride = (work, 0) if step.probe is None else (step.probe, step.probe.stride(0))
     # With four warps, Triton turns to wgmma on Hopper, and there Triton 3.6 got a product of unpacked codes wrong.
     _product[-(-batch // tile), tiles](
-        *(codes, lead_codes, screen.scale, screen.lead_scale, step.bias, step.standing, probe, probe_stride, work),
-        *(batch, count, width, groups, record, bits, blocks, tile, ws.CONSTANTS),
+        *(
+            codes,
+            lead_codes,
+            screen.scale,
+            screen.lead_scale,
+            step.bias,
+            step.banned,
+            *probe_argument(step, work),
+            work,
+        ),
+        *(
+            int(step.draws),
+            float(step.scale),
+            float(step.cap),
+            batch,
+            count,
+            width,
+            record,
+            bits,
+            blocks,
+            tile,
+            ws.CONSTANTS,
+        ),
         num_warps=2,
         num_stages=3,
         maxnreg=_REGISTERS[tile],
@@ -53,25 +81,18 @@ def _halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _start_record(
-    work: tl.tensor,
-    top_k: tl.tensor,
-    temperature: tl.tensor,
-    tolerance: tl.tensor,
-    edited: tl.tensor,
-    GROUPS: tl.constexpr,
-    RECORD: tl.constexpr,
-) -> None:
-    """Write a state's request, and clear the fields that later launches add to."""
-    state, field = tl.program_id(0).to(tl.int64), tl.arange(0, 4)
-    record = work + state * RECORD
-    probe_row = tl.where(edited > 0, state, -1).to(tl.float32)
-    common = tl.where(field < 2, tl.where(field == 0, top_k, temperature), tl.where(field == 2, tolerance, probe_row))
-    own = tl.load(work + tl.num_programs(0).to(tl.int64) * RECORD + 4 * state + field)
-    tl.store(record + field, tl.where(top_k == 0, own, common))
-    tl.store(record + ws.HARMS + tl.arange(0, 128), 0.0)
+def _start_record(work: tl.tensor, common: tl.tensor, edited: tl.tensor, RECORD: tl.constexpr) -> None:
+    """Write a state's sampling, and clear the fields that later launches add to."""
+    state, field = tl.program_id(0).to(tl.int64), tl.arange(0, 8)
+    record, is_field = work + state * RECORD, field < ws.SAMPLING_FIELDS
+    sampling = tl.full((8,), 1, tl.float32) * tl.where(edited > 0, state, -1).to(tl.float32)
+    for one in tl.static_range(ws.SAMPLING_FIELDS - 1):
+        sampling = tl.where(field == one, common[one], sampling)
+    own = tl.load(work + tl.num_programs(0).to(tl.int64) * RECORD + ws.SAMPLING_FIELDS * state + field, is_field)
+    tl.store(record + field, tl.where(common[0] < 0, own, sampling), is_field)
+    tl.store(record + ws.LISTED, 0.0)
     keys = (record + ws.KEYS).to(tl.pointer_type(tl.int64))
-    tl.store(keys + tl.arange(0, GROUPS), tl.full((GROUPS,), ws.NO_KEY, tl.int64))
+    tl.store(keys + tl.arange(0, ws.GROUPS), tl.full((ws.GROUPS,), ws.NO_KEY, tl.int64))
 
 
 @triton.jit
@@ -141,19 +162,16 @@ def _move(
     left: tl.tensor,
     right: tl.tensor,
     work: tl.tensor,
-    top_k: tl.tensor,  # Of every state. If it is 0, each state's request is read from the end of the workspace.
-    temperature: tl.tensor,
-    tolerance: tl.tensor,
+    common: tl.tensor,  # The numbers of every state's `Sampling`. If they are -1, each has its own after the records.
     edited: tl.tensor,  # The number of states that have a row of the probe
     H: tl.constexpr,
     D: tl.constexpr,
     HEIGHT: tl.constexpr,  # D / 64, padded to a size that a dot takes
-    GROUPS: tl.constexpr,
     RECORD: tl.constexpr,
     CONSTANTS: tl.constexpr,
 ) -> None:
     """A program moves one state into the screen's basis, rounds it to 8 bits, and starts its record."""
-    _start_record(work, top_k, temperature, tolerance, edited, GROUPS, RECORD)
+    _start_record(work, common, edited, RECORD)
     state, record = states + tl.program_id(0).to(tl.int64) * H, work + tl.program_id(0).to(tl.int64) * RECORD
     at = tl.arange(0, HEIGHT)[:, None] * ws.SIDE + tl.arange(0, ws.SIDE)[None, :]
     direction = tl.arange(0, ws.DIRECTIONS)
@@ -202,15 +220,15 @@ def _field(packed: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _search(
-    standing: tl.tensor,
+    banned: tl.tensor,
     probe: tl.tensor,
     probe_stride: tl.tensor,
     work: tl.tensor,
+    transform: tl.tensor,
     first: tl.tensor,
     batch: tl.tensor,
     V: tl.constexpr,
     D: tl.constexpr,
-    GROUPS: tl.constexpr,
     RECORD: tl.constexpr,
 ) -> None:
     """For 8 states from `first` on, let each of the program's ranked rows compete to be the best of its group."""
@@ -218,28 +236,36 @@ def _search(
     row, present = tl.program_id(1) * ws.ROW_TILE + tl.arange(0, ws.ROW_TILE)[None, :], state < batch
     record = work + state.to(tl.int64) * RECORD
     value = tl.load(record + ws.STATE + 2 * D + row, present, 0.0)
-    role = roles_of(standing, probe, probe_stride, tl.load(record + ws.PROBE_ROW, present, -1.0), row, V)
-    searched = is_ordinary(tl.load(record + ws.LARGEST, present, 0.0))
-    competes = searched & (row < V) & (value > -ws.INFINITY) & ((role & ws.UNRANKED) == 0)
-    keys = (work + ws.KEYS).to(tl.pointer_type(tl.int64)) + state.to(tl.int64) * (RECORD // 2) + row % GROUPS
+    edited = probed(probe, probe_stride, tl.load(record + ws.PROBE_ROW, present, -1.0), row, V)
+    draws, scale, cap = transform
+    if draws != 0:  # A changed token has its final logit in the probe, and competes with that.
+        value = tl.where(edited == ws.PROBE, final_of(value, scale, cap), edited)
+    else:
+        value = tl.where(edited == ws.PROBE, value, -ws.INFINITY)
+    competes = is_ordinary(tl.load(record + ws.LARGEST, present, 0.0)) & (row < V) & (value > -ws.INFINITY)
+    if banned is not None:
+        competes &= tl.load(banned + row) == 0
+    keys = (work + ws.KEYS).to(tl.pointer_type(tl.int64)) + state.to(tl.int64) * (RECORD // 2) + row % ws.GROUPS
     tl.atomic_max(keys, key_of(value, row), competes, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["probe_stride", "batch"], do_not_specialize_on_alignment=["probe"])
+@triton.jit(do_not_specialize=["probe_stride", "draws", "batch"], do_not_specialize_on_alignment=["probe"])
 def _product(
     codes: tl.tensor,  # [N / 128, BLOCKS, 128, 32] uint8, from `TritonKernel.pack`
     lead_codes: tl.tensor,  # [N, 16] int8
     scale: tl.tensor,  # [N] fp32
     lead_scale: tl.tensor,  # [N] bf16
     bias: tl.tensor,  # [V], or None
-    standing: tl.tensor,  # This and the next two are as in `roles_of`.
-    probe: tl.tensor,
+    banned: tl.tensor,  # [N] uint8, or None
+    probe: tl.tensor,  # This and the next are as in `probed`.
     probe_stride: tl.tensor,
     work: tl.tensor,
+    draws: tl.tensor,  # This and the next two are as in `Step`.
+    logit_scale: tl.tensor,
+    cap: tl.tensor,
     batch: tl.tensor,  # M
     V: tl.constexpr,
     D: tl.constexpr,
-    GROUPS: tl.constexpr,
     RECORD: tl.constexpr,
     BITS: tl.constexpr,
     BLOCKS: tl.constexpr,  # The number of blocks of 32 bytes in a row's codes
@@ -274,4 +300,4 @@ def _product(
     # Searching the whole tile at once would take every register, so the program reads its estimates back in parts.
     tl.debug_barrier()
     for first in range(tl.program_id(0) * TILE, tl.minimum(batch, (tl.program_id(0) + 1) * TILE), 8):
-        _search(standing, probe, probe_stride, work, first, batch, V, D, GROUPS, RECORD)
+        _search(banned, probe, probe_stride, work, (draws, logit_scale, cap), first, batch, V, D, RECORD)

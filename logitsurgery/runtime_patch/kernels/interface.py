@@ -1,36 +1,43 @@
-"""What every kernel is given, and what it must do. M is the number of states, and V the head's rows."""
+"""What every kernel is given, and what it must do. M is the number of states, and V the head's rows.
+
+A step estimates every logit, and then ends in one of two ways. `Kernel.draw` gives each state's token.
+`Kernel.certify` gives logits whose top k are exact, for a caller that must run a sampler of its own.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from logitsurgery.runtime_patch.kernels.noise import Noise
+from logitsurgery.runtime_patch.kernels.sampling import LARGEST_TOP_K, Sampling
 from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
 
-# A row is rescored unless its estimate lies this many standard deviations below the k-th best logit. A normal error
-# is that large about once in a billion times.
+# A logit is taken to lie less than this many standard deviations above its estimate. A normal error is that large
+# about once in a billion times.
 SIGMAS = 6.0
-# Seeds are the rows that are rescored first, to find a lower bound on the k-th best logit.
-MOST_SEEDS = 2048
-# The harm that estimates do to the distribution is added up in this many levels, each twice the one before.
-LEVELS = 32
+# Seeds are the rows that are rescored first, to find a lower bound on the k-th best logit. Row i belongs to group
+# `i % GROUPS`, and only the best row of a group can be a seed.
+MOST_SEEDS, GROUPS = 2 * LARGEST_TOP_K, 1024
+_LEAST_SEEDS = 8
 
-# A token's role in one step is a sum of these flags.
+# Masks, biases and penalties are found by letting the engine edit a *probe*, whose logits have this value. Any value
+# would do, but a round number could make a bias and a penalty cancel out.
+PROBE = 1.2837461
+# In `certify`, a token's role is a sum of these flags.
 UNRANKED = 1  # The sampler will ban or change this logit, so it can't stand for one of the top k.
 EXACT = 2  # Rescore it whatever its estimate.
 
-# Roles are found by letting the sampler edit a *probe*, whose logits all have this value. Any value would do, but a
-# round number could make a bias and a penalty cancel out.
-PROBE = 1.2837461
-
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+SAMPLING_FIELDS = 6  # `Sampling.numbers`, and the state's row of the probe.
+NO_TOKEN = -1  # `Kernel.draw` may give this for a state that has a NaN or an infinite logit, or no allowed token.
 
 
 @dataclass(frozen=True)
 class Estimates:
-    values: Tensor  # [M, V padded to whole tiles] fp32. `certify` overwrites them.
+    values: Tensor  # [M, V padded to whole tiles] fp32. `certify` and `draw` overwrite them.
     lengths: Tensor  # [M, 2] fp32. The lengths of each state's rest and of its lead, which scale the rows' errors.
-    workspace: Tensor | None = None  # Whatever else a kernel's `estimate` leaves for its `certify`.
+    workspace: Tensor | None = None  # Whatever else a kernel's `estimate` leaves for the end of the step.
 
 
 @dataclass(frozen=True)
@@ -40,22 +47,25 @@ class Step:
     states: Tensor  # [M, H], contiguous
     rows: Tensor  # [V, H], the head's own weight, contiguous
     bias: Tensor | None  # [V]
-    # The top k, temperature and tolerance of `heads.demand.Need`, for each state or once for all.
-    needs: tuple[tuple[int, float, float], ...]
-    seeds: int  # At least the largest top k, and at most `MOST_SEEDS`.
-    scale: float  # The model goes on to compute `cap * tanh(scale * logit / cap)`.
+    samplings: tuple[Sampling, ...]  # One for each state, or one for them all.
+    scale: float  # The *final* logit, which the sampler is given, is `cap * tanh(scale * logit / cap)`.
     cap: float  # 0 if there is no cap.
     dtype: torch.dtype  # Of the logits.
     padding: int = 0  # The logits end with this many columns of zeros, for the rows that an engine pads its head with.
-    standing: Tensor | None = None  # [V] uint8. The roles that tokens have for every state.
-    edited: tuple[int, ...] = ()  # The states that have a mask or a penalty, in ascending order.
-    probe: Tensor | None = None  # [len(edited), V] fp32, as the sampler left it. Each row is contiguous.
-    rounds_to: torch.dtype | None = None  # A coarser dtype that the logits pass through on their way to the sampler.
+    banned: Tensor | None = None  # [V padded to whole tiles] uint8: 1 for each token that the model itself bans.
+    edited: tuple[int, ...] = ()  # The states that have a mask, a bias or a penalty, in ascending order.
+    # [len(edited), V] fp32, as the engine's edits left it. Each row is contiguous. A banned token has -inf, and an
+    # untouched one PROBE. `certify` rescores the tokens with any other value. `draw` takes that for the final logit.
+    probe: Tensor | None = None
+    rounds_to: torch.dtype | None = None  # The model rounds its product to this dtype, and then adds the bias in it.
+    finals: Tensor | None = None  # [65536] fp32: the final logit for each 16-bit logit, as the model rounds it.
+    draws: bool = False  # Whether the step ends in `Kernel.draw`.
+    noise: Noise | None = None  # For `draw`, unless every state is greedy.
 
     @property
-    def groups(self) -> int:
-        """Row i belongs to group `i % groups`, and only the best row of a group can be a seed."""
-        return max(1024, 1 << (2 * self.seeds - 1).bit_length())
+    def seeds(self) -> int:
+        top_k = max(sampling.top_k for sampling in self.samplings)
+        return min(top_k + _LEAST_SEEDS if self.draws else max(_LEAST_SEEDS, 2 * top_k), MOST_SEEDS)
 
     @property
     def rounding(self) -> float:
@@ -63,18 +73,20 @@ class Step:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether one need serves every state, and either all of them or none are edited."""
-        return len(self.needs) == 1 and len(self.edited) in (0, self.states.shape[0])
+        """Whether one sampling serves every state, and either all of them or none are edited."""
+        return len(self.samplings) == 1 and len(self.edited) in (0, self.states.shape[0])
 
-    def requests(self, pin_memory: bool = False) -> Tensor:
-        """[M, 4] fp32 on the host: each state's top k, temperature and tolerance, and its row of the probe or -1."""
-        needs = self.needs * (self.states.shape[0] // len(self.needs))
-        values = [-1.0] * (4 * len(needs))
-        values[0::4], values[1::4], values[2::4] = zip(*needs, strict=True)
-        for row, state in enumerate(self.edited):
-            values[4 * state + 3] = row
-        table = torch.empty((len(needs), 4), dtype=torch.float32, device="cpu", pin_memory=pin_memory)
-        table.numpy().reshape(-1)[:] = values  # Several times as fast as `torch.tensor`.
+    def sampling_of(self, state: int) -> Sampling:
+        return self.samplings[state % len(self.samplings)]
+
+    def sampling_table(self, pin_memory: bool = False) -> Tensor:
+        """[M, SAMPLING_FIELDS] fp32 on the host. A state with no row of the probe has -1 there."""
+        shape = (self.states.shape[0], SAMPLING_FIELDS)
+        table = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pin_memory)
+        values = table.numpy()  # Filling this is several times as fast as `torch.tensor`.
+        values[:] = [(*sampling.numbers, -1) for sampling in self.samplings]
+        if self.edited:
+            values[self.edited, -1] = range(len(self.edited))
         return table
 
     def roles(self) -> Tensor:
@@ -82,7 +94,16 @@ class Step:
         roles = self.states.new_zeros((len(self.states), len(self.rows)), dtype=torch.uint8)
         if self.probe is not None:
             roles[list(self.edited)] = roles_in(self.probe)
-        return roles if self.standing is None else roles.bitwise_or_(self.standing)
+        return roles if self.banned is None else roles.bitwise_or_(self.banned[: len(self.rows)] * UNRANKED)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """What `Kernel.draw` returns. Each is [M]."""
+
+    tokens: Tensor  # int64
+    logits: Tensor  # fp32: each token's final logit, after any edit.
+    rescored: Tensor  # int32: the number of rows that were rescored.
 
 
 def roles_in(probe: Tensor) -> Tensor:
@@ -96,11 +117,16 @@ def rounding_of(dtype: torch.dtype) -> float:
     return max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
-def new_results(step: Step) -> tuple[Tensor, Tensor]:
+def new_logits(step: Step) -> tuple[Tensor, Tensor]:
     """Empty tensors for what `Kernel.certify` returns."""
     states, width = step.states, step.rows.shape[0] + step.padding
     batch = states.shape[0]
     return states.new_empty((batch, width), dtype=step.dtype), states.new_empty((batch,), dtype=torch.int32)
+
+
+def new_drawn(step: Step) -> Drawn:
+    shape = step.states.shape[:1]
+    return Drawn(*(step.states.new_empty(shape, dtype=dtype) for dtype in (torch.int64, torch.float32, torch.int32)))
 
 
 class Kernel:
@@ -116,6 +142,12 @@ class Kernel:
         """Why this kernel can't run on this machine, if it can't."""
         return None
 
+    def cannot_draw(self, sampling: Sampling) -> str | None:
+        """What a request does that `draw` can't serve, if it does any such thing."""
+        if sampling.has_top_p_of_all:
+            return f"the {self.name} kernel needs a top_k that comes before top_p"
+        return f"it has a top_k above {LARGEST_TOP_K}" if sampling.top_k > LARGEST_TOP_K else None
+
     def pack(self, rounded: Rounded) -> tuple[Tensor, ...]:
         """Lay out whole tiles of rows. `Screen.packed` joins the results of successive calls along dimension 0."""
         raise NotImplementedError
@@ -125,4 +157,11 @@ class Kernel:
 
     def certify(self, screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
         """Returns the [M, V + padding] logits, and for each state the number of rows that were rescored."""
+        raise NotImplementedError
+
+    def fill_probe(self, step: Step) -> None:
+        """Replace each NaN in `step.probe` by that token's final logit, before the engine edits the probe."""
+        raise NotImplementedError
+
+    def draw(self, screen: Screen, estimates: Estimates, step: Step) -> Drawn:
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """The arithmetic of one step, in plain torch. It is the definition: every kernel is held to it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitsurgery.runtime_patch.kernels.basis import LEAD, Basis, rotate, round_up
-from logitsurgery.runtime_patch.kernels.interface import EXACT, LEVELS, SIGMAS, UNRANKED, Estimates, Step
+from logitsurgery.runtime_patch.kernels.interface import (
+    EXACT,
+    GROUPS,
+    NO_TOKEN,
+    PROBE,
+    SIGMAS,
+    UNRANKED,
+    Drawn,
+    Estimates,
+    Step,
+    new_drawn,
+)
+from logitsurgery.runtime_patch.kernels.sampling import Sampling, is_right_token, plain_draw, scores_of
 from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
 
 _RESCORED_VALUES = 1 << 20  # Rows are gathered for rescoring this many weights at a time.
@@ -60,7 +73,7 @@ def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, T
     Engines pad their batches with states that are zero or hold garbage, and those need no search. The estimates of a
     zero state are exact, but for the rows that are not finite. A state that is not finite gets NaN for every logit.
     """
-    count, needs = len(step.rows), step.requests().to(step.states.device)
+    count, top_k = len(step.rows), step.sampling_table()[:, 1:2].to(step.states.device)
     values, roles = estimates.values[:, :count], step.roles()
     sigma = sigma_of(screen.error[:count], screen.lead_scale[:count], estimates.lengths)
     is_zero, is_finite = (step.states == 0).all(1, keepdim=True), step.states.isfinite().all(1, keepdim=True)
@@ -68,17 +81,13 @@ def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, T
     ranked = (roles & UNRANKED == 0) & is_ordinary
 
     is_seed, seed_logits = _seeds(values.masked_fill(~ranked, -torch.inf), step)
-    threshold = _threshold(seed_logits, needs[:, :1], step)
+    threshold = _threshold(seed_logits, top_k, step)
     # Written with a negation, so that a NaN anywhere makes the row exact.
     may_be_top = ~(values + SIGMAS * sigma < threshold)
     chosen = is_seed | values.isneginf() | (roles & EXACT != 0) | (ranked & may_be_top)
-    corrected = values
-    if any(tolerance < torch.inf for _, _, tolerance in step.needs):
-        corrected, harmful = _weigh_tail(values, sigma, ranked & ~is_seed, chosen, seed_logits, needs, step)
-        chosen |= harmful
 
     largest = torch.finfo(step.dtype).max
-    logits = corrected.clamp(-largest, largest)
+    logits = values.clamp(-largest, largest)
     if not is_ordinary.all():
         logits = torch.where(is_ordinary, logits, values.masked_fill(~is_finite, torch.nan))
         chosen = torch.where(is_ordinary, chosen, is_zero & screen.error[:count].isinf())
@@ -90,13 +99,13 @@ def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, T
 def _seeds(ranked_values: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     """Rescore the best groups' best rows. Returns a [M, V] mask of them, and their [M, seeds] logits, best first."""
     batch, count = ranked_values.shape
-    padded = F.pad(ranked_values, (0, round_up(count, step.groups) - count), value=-torch.inf)
-    group_best, turn = padded.masked_fill(padded.isnan(), -torch.inf).view(batch, -1, step.groups).max(1)
+    padded = F.pad(ranked_values, (0, round_up(count, GROUPS) - count), value=-torch.inf)
+    group_best, turn = padded.masked_fill(padded.isnan(), -torch.inf).view(batch, -1, GROUPS).max(1)
     # A tie goes to the lower row within a group, and to the lower group between groups.
     best, groups = (part[:, : step.seeds] for part in group_best.sort(descending=True, stable=True))
     found = best > -torch.inf
     states = found.nonzero()[:, 0]
-    rows = (turn.gather(1, groups) * step.groups + groups)[found]
+    rows = (turn.gather(1, groups) * GROUPS + groups)[found]
     logits = torch.full_like(best, -torch.inf)
     exact = _rescore(step, states, rows)
     logits[found] = exact.masked_fill(~exact.isfinite(), -torch.inf)
@@ -106,7 +115,7 @@ def _seeds(ranked_values: Tensor, step: Step) -> tuple[Tensor, Tensor]:
 
 
 def _final(logits: Tensor, step: Step) -> Tensor:
-    """Logits as the sampler will see them."""
+    """Final logits, but for their rounding."""
     scaled = logits * step.scale
     return torch.tanh(scaled / step.cap) * step.cap if step.cap else scaled
 
@@ -120,30 +129,94 @@ def _threshold(seed_logits: Tensor, top_k: Tensor, step: Step) -> Tensor:
     return lowered / step.scale
 
 
-def _weigh_tail(
-    values: Tensor, sigma: Tensor, in_tail: Tensor, chosen: Tensor, seed_logits: Tensor, needs: Tensor, step: Step
-) -> tuple[Tensor, Tensor]:
-    """Returns corrected estimates, and a mask of the rows that would move the distribution too much."""
-    temperature, tolerance = needs[:, 1:2], needs[:, 2:3]
-    final, best = _final(values, step), _final(seed_logits[:, :1], step)
-    slope = step.scale * (1 - (final / step.cap).square()) if step.cap else step.scale
-    spread = (sigma * slope / temperature).clamp(max=SIGMAS)
-    # The mean of exp(error) is exp(spread^2 / 2). Taking that out keeps the tail's total probability right.
-    corrected = torch.where(tolerance.isinf(), values, values - sigma * spread / 2)
-    mass = ((final - best) / temperature - spread.square() / 2).clamp(-80, 0).exp().masked_fill(~in_tail, 0)
-    seed_mass = ((_final(seed_logits, step) - best) / temperature).exp().masked_fill(seed_logits.isneginf(), 0)
-    total = mass.sum(1, keepdim=True) + seed_mass.sum(1, keepdim=True)
-
-    # A row's expected part in the total variation is about 0.4 of its spread times its probability.
-    harm = (mass * (0.4 * spread).clamp(max=1)).masked_fill(chosen, 0)
-    # A row's level is the exponent of its harm, which is read from the float's bits.
-    level = ((harm.view(torch.int32) >> 23) - (128 - LEVELS)).clamp(0, LEVELS - 1).long()
-    harm_up_to = harm.new_zeros((len(harm), LEVELS)).scatter_add_(1, level, harm).cumsum(1)
-    tolerated_levels = (harm_up_to <= tolerance * total).sum(1, keepdim=True)
-    return corrected, in_tail & (level >= tolerated_levels) & ~tolerance.isinf()
+def final_logits(step: Step, logits: Tensor) -> Tensor:
+    """fp32 final logits, from logits as the head gives them."""
+    logits = logits.to(step.rounds_to or step.dtype)
+    if step.finals is None:
+        return _final(logits.float(), step)
+    return step.finals[logits.view(torch.int16).int() & 0xFFFF]
 
 
-def _rescore(step: Step, states: Tensor, rows: Tensor) -> Tensor:
+def after_edits(step: Step, finals: Tensor) -> Tensor:
+    """[M, V] the logits that `draw` samples from, if these are the final ones. It overwrites `finals`."""
+    if step.probe is not None:
+        finals[list(step.edited)] = torch.where(step.probe == PROBE, finals[list(step.edited)], step.probe)
+    return finals if step.banned is None else finals.masked_fill_(step.banned[: len(step.rows)].bool(), -torch.inf)
+
+
+def fill_probe(step: Step) -> None:
+    """See `Kernel.fill_probe`."""
+    assert step.probe is not None
+    places, rows = step.probe.isnan().nonzero().T
+    step.probe[places, rows] = _exact_finals(step, rows.new_tensor(step.edited)[places], rows)
+
+
+def draw(screen: Screen, estimates: Estimates, step: Step) -> Drawn:
+    """The plain sampler's token, from the rows whose upper bounds let them matter. See `Kernel.draw`.
+
+    Only the token is defined here. A kernel may find it by rescoring other rows, and fewer.
+    """
+    count, drawn = len(step.rows), new_drawn(step)
+    sigma = sigma_of(screen.error[:count], screen.lead_scale[:count], estimates.lengths)
+    bounds = _final(estimates.values[:, :count] + SIGMAS * sigma, step)
+    bounds = (bounds * (1 + step.rounding * bounds.sign())).nan_to_num(math.inf, math.inf, -math.inf)
+    all_exact = step.roles() != 0
+    for state, (logits, is_exact) in enumerate(zip(after_edits(step, bounds), all_exact, strict=True)):
+        sampling, rescored, wanted = step.sampling_of(state), 0, 32
+        noise = step.noise.exponentials(state, count).to(logits.device) if step.noise else torch.ones_like(logits)
+        while (may_matter := _may_matter(logits, noise, sampling) & ~is_exact).any():
+            rows = scores_of(logits, noise, sampling) if _has_no_cut_off(sampling) else logits
+            rows = rows.masked_fill(is_exact, -math.inf).topk(min(wanted, count)).indices
+            rows = torch.cat([rows[~is_exact[rows]], may_matter.nonzero()[:1, 0]]).unique()
+            logits[rows], is_exact[rows] = _exact_finals(step, torch.full_like(rows, state), rows), True
+            rescored, wanted = rescored + len(rows), 2 * wanted
+        token = plain_draw(logits, noise, sampling) if logits.max().isfinite() else NO_TOKEN
+        drawn.tokens[state], drawn.logits[state], drawn.rescored[state] = token, logits[token], rescored
+    return drawn
+
+
+def dense_logits(step: Step) -> Tensor:
+    """[M, V] fp32: every logit, as rescoring would give it."""
+    chunks = step.rows.split(max(1, _RESCORED_VALUES // step.rows.shape[1]))
+    products = torch.cat([step.states.float() @ chunk.float().T for chunk in chunks], 1)
+    products = products.to(step.rounds_to or products.dtype).float()
+    return products if step.bias is None else products + step.bias
+
+
+def wrong_tokens(step: Step, tokens: Tensor, dense: Tensor) -> Tensor:
+    """[M] bool: the tokens that the plain sampler can't draw from the head's `dense` logits, even by their rounding."""
+    count, wrong = len(step.rows), []
+    finals = final_logits(step, dense[:, :count])
+    # A logit near zero is a sum of large terms, so its last bits are those of the largest logit, masked or not.
+    summing = 2e-5 * finals.nan_to_num(0, 0, 0).abs().amax(1)
+    rounding = step.rounding * finals.gather(1, tokens.clamp(0, count - 1)[:, None])[:, 0].abs()
+    slacks = (summing + rounding).nan_to_num(0, 0, 0).tolist()
+    for state, (token, logits) in enumerate(zip(tokens.tolist(), after_edits(step, finals).cpu(), strict=True)):
+        noise, best = step.noise.exponentials(state, count) if step.noise else None, float(logits.max())
+        slack = max(slacks[state], step.rounding * abs(best))
+        wrong.append(math.isfinite(best) and not is_right_token(token, logits, noise, step.sampling_of(state), slack))
+    return torch.tensor(wrong, device=tokens.device)
+
+
+def _has_no_cut_off(sampling: Sampling) -> bool:
+    return not (sampling.top_k or sampling.min_p)
+
+
+def _may_matter(bounds: Tensor, noise: Tensor, sampling: Sampling) -> Tensor:
+    """[V] bool. Once the bounds of these tokens are exact logits, no other token can change the draw."""
+    if _has_no_cut_off(sampling):
+        scores = scores_of(bounds, noise, sampling)
+        return scores == scores.max()
+    if sampling.top_k:
+        return bounds >= bounds.topk(min(sampling.top_k, len(bounds))).values[-1]
+    return bounds >= bounds.max() + sampling.temperature * math.log(sampling.min_p)
+
+
+def _exact_finals(step: Step, states: Tensor, rows: Tensor) -> Tensor:
+    return final_logits(step, _rescore(step, states, rows, step.rounds_to))
+
+
+def _rescore(step: Step, states: Tensor, rows: Tensor, rounds_to: torch.dtype | None = None) -> Tensor:
     """The exact fp32 logit of each pair of a state and a row. The pairs are sorted by state."""
     exact = torch.empty(len(rows), dtype=torch.float32, device=rows.device)
     done, chunk = 0, max(1, _RESCORED_VALUES // step.rows.shape[1])
@@ -152,4 +225,5 @@ def _rescore(step: Step, states: Tensor, rows: Tensor) -> Tensor:
         for some in its_rows.split(chunk):
             exact[done : done + len(some)] = step.rows.index_select(0, some).float() @ state
             done += len(some)
+    exact = exact.to(rounds_to or exact.dtype).float()
     return exact if step.bias is None else exact + step.bias[rows]

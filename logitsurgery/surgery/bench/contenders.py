@@ -1,5 +1,6 @@
 """Each kind of head for one weight, from the runtime's own arithmetic, and states to time them on."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -7,29 +8,59 @@ import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.format.marker import Marker
-from logitsurgery.runtime_patch.heads.demand import Demand, Need
 from logitsurgery.runtime_patch.heads.dense import DenseHead
 from logitsurgery.runtime_patch.heads.lifecycle import Rescue
+from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.pruned import Scatter
+from logitsurgery.runtime_patch.heads.reasons import Dense
 from logitsurgery.runtime_patch.heads.rescued import RescuedHead
-from logitsurgery.runtime_patch.heads.settings import settings_of
+from logitsurgery.runtime_patch.heads.settings import environment_settings
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels.cost import typical_rescored
+from logitsurgery.runtime_patch.kernels.noise import Noise, random_noise
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
 from logitsurgery.surgery.bench.products import FastestDense, Product, index_product, int4_product
 
 GREEDY = "rescue, greedy"
 REUSED_BUFFER = "pruned, reused buffer"
-# About the median share of its rows that granite-4.0-350m rescores with a 2-bit screen, over several kinds of text.
-_LIKE_REAL_SHARE = 0.022
+# What each of the two timed rescued heads draws.
+SAMPLINGS = {"rescue": Sampling(), GREEDY: Sampling(0.0, top_k=1)}
 
 
 @dataclass(frozen=True)
 class Contenders:
-    heads: dict[str, Product]  # [M, H] -> [M, V]. A head's bias is left out, as it costs nothing.
+    # [M, H] -> [M, V], but a screened step gives its [M] tokens. A head's bias is left out, as it costs nothing.
+    heads: dict[str, Product]
     dense: FastestDense
     rescue: Rescue
     weight: Tensor
     kept: int
+
+    def top_logits(self, kind: str, states: Tensor, top_k: int) -> Tensor:
+        """[M, V] from any kind of head, for comparing their best tokens."""
+        head, plan = self.rescue.head, Plan((Sampling(top_k=top_k),))
+        if kind not in SAMPLINGS:
+            return self.heads[kind](states)
+        return head.certify(head.options[0], states, plan)[1] if head else self.dense(states)
+
+
+def drawing_plan(sampling: Sampling, batch: int, device: torch.device) -> Plan:
+    noise = _noise(batch, device)
+    return Plan((sampling,), noise=lambda: noise)
+
+
+@functools.cache
+def _noise(batch: int, device: torch.device) -> Noise:
+    return random_noise(batch, device, torch.Generator(device).manual_seed(0))
+
+
+def screened_tokens(head: RescuedHead | None, sampling: Sampling, states: Tensor) -> Tensor | None:
+    """None if the head would take the dense product."""
+    if head is None:
+        return None
+    plan, head.rescored = drawing_plan(sampling, len(states), states.device), None
+    option = head.option_for(len(states), plan)
+    return None if isinstance(option, Dense) else head.draw(option, states, plan)[1].tokens
 
 
 def spaced_ids(vocab: int, kept: int) -> tuple[int, ...]:
@@ -48,7 +79,7 @@ def build_contenders(
     )
     short_int4, buffers = int4_product(kept_rows), {}
     rescue = Rescue(
-        "the timed head", lambda: DenseHead(weight, None, dense, transform, range(vocab)), settings_of(None)
+        "the timed head", lambda: DenseHead(weight, None, dense, transform, range(vocab)), environment_settings()
     )
 
     def into_reused_buffer(states: Tensor) -> Tensor:
@@ -57,17 +88,13 @@ def build_contenders(
             buffers[len(states)] = states.new_full((len(states), vocab), -math.inf)
         return buffers[len(states)].scatter_(1, scatter.keep_ids.expand(len(states), -1), short(states))
 
-    def rescued(demand: Demand) -> Product:
-        def head(states: Tensor) -> Tensor:
-            logits = rescue(states, demand)
-            return dense(states) if logits is None else logits
-
-        return head
+    def rescued(sampling: Sampling, states: Tensor) -> Tensor:
+        tokens = screened_tokens(rescue.head, sampling, states)
+        return dense(states) if tokens is None else tokens
 
     heads: dict[str, Product] = {
         "full": dense,
-        "rescue": rescued(rescue.head.contract if rescue.head else Demand(())),
-        GREEDY: rescued(Demand((Need(1),))),
+        **{kind: functools.partial(rescued, sampling) for kind, sampling in SAMPLINGS.items()},
         "pruned": lambda states: scatter(short(states)),
         REUSED_BUFFER: into_reused_buffer,
         "int4": int4_product(weight),
@@ -99,16 +126,12 @@ def made_up_states(weight: Tensor, head: RescuedHead | None, count: int) -> Tens
         # The logits get a standard deviation of 3, as real ones have.
         return (mixed * (3 / weight[:256].float().std() / mixed.norm(dim=1, keepdim=True))).to(weight.dtype)
 
-    option = head.option_for(1, head.contract.needs) if head else None
-    if head is None or option is None:
+    if head is None:
         return states(0.5)
-    share = _LIKE_REAL_SHARE * typical_rescored(len(weight), option.kernel.bits) / typical_rescored(len(weight), 2)
+    wanted = typical_rescored(len(weight), head.options[0].kernel.bits)
     low, high = 0.0, 1.0
     for _ in range(7):
-        middle, counts = (low + high) / 2, []
-        for state in states(middle)[:8]:
-            head(state[None], head.contract)
-            counts.append(0 if head.rescored is None else int(head.rescored[0]))
-        too_many = sum(counts) / len(counts) > share * len(weight)
+        middle, plan = (low + high) / 2, drawing_plan(SAMPLINGS["rescue"], min(count, 8), weight.device)
+        too_many = head.draw(head.options[0], states(middle)[:8], plan)[1].rescored.float().mean() > wanted
         low, high = (low, middle) if too_many else (middle, high)
     return states((low + high) / 2)

@@ -38,7 +38,7 @@ def time_decoding(
 ) -> list[DecodeTiming]:
     """One sequence, greedy."""
     heads = {kind: contenders.heads[kind] for kind in ("full", "pruned", "int4", "pruned int4")}
-    heads["rescue"] = contenders.heads[GREEDY]
+    heads["rescue"] = partial(contenders.top_logits, GREEDY, top_k=1)
     swappable = _Swappable(contenders.weight)
     runner.model.set_output_embeddings(swappable)
 

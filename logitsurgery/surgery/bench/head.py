@@ -10,13 +10,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.heads.demand import Need
+from logitsurgery.runtime_patch.heads.reasons import Dense
 from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels.cpu_int4 import GROUP
 from logitsurgery.surgery.bench.contenders import (
-    GREEDY,
+    SAMPLINGS,
     Contenders,
     build_contenders,
+    drawing_plan,
     made_up_states,
     random_weight,
     spaced_ids,
@@ -74,8 +75,8 @@ def _rescored_share(contenders: Contenders, kind: str, states: Tensor, batch: in
 def _bytes_read(contenders: Contenders, kind: str, batch: int, rescored_share: float | None) -> float:
     weight, head = contenders.weight, contenders.rescue.head
     if head is not None and rescored_share is not None:
-        option = head.option_for(batch, (Need(1),) if kind == GREEDY else head.contract.needs)
-        return option.screen.nbytes + rescored_share * weight.nbytes if option else weight.nbytes
+        option = head.option_for(batch, drawing_plan(SAMPLINGS[kind], batch, weight.device))
+        return weight.nbytes if isinstance(option, Dense) else option.screen.nbytes + rescored_share * weight.nbytes
     if kind == "index":
         return weight.numel() * 2 / 7
     rows = contenders.kept if kind.startswith("pruned") else len(weight)
@@ -125,7 +126,7 @@ def measure_agreement(contenders: Contenders, kinds: Sequence[str], states: Tens
         best = full.topk(top).values
         best -= torch.finfo(states.dtype).eps * best.abs()
         for kind in kinds:
-            chosen = full.gather(1, contenders.heads[kind](some).topk(top).indices)
+            chosen = full.gather(1, contenders.top_logits(kind, some, top).topk(top).indices)
             hits[kind].append(torch.stack([chosen[:, 0] >= best[:, 0], (chosen >= best[:, -1:]).all(1)], 1))
     return [Agreement(kind, *torch.cat(found).float().mean(0).tolist()) for kind, found in hits.items()]
 

@@ -26,10 +26,9 @@ class GpuCost:
     def head(self, nbytes: float, is_pruned: bool = False) -> float:
         return self.microseconds(nbytes, _PRUNED_LAUNCHES if is_pruned else 1)
 
-    def screened_head(self, rows: int, hidden_size: int, row_bytes: float, batch: int, kept: int) -> float:
-        """With the better of the two screens. Each state rescores at least `kept` rows."""
+    def screened_head(self, rows: int, hidden_size: int, row_bytes: float, batch: int) -> float:
+        """With the better of the two screens."""
         traffic = min(
-            step_traffic(rows, hidden_size, row_bytes, bits, batch, max(kept, typical_rescored(rows, bits)))
-            for bits in (2, 4)
+            step_traffic(rows, hidden_size, row_bytes, bits, batch, typical_rescored(rows, bits)) for bits in (2, 4)
         )
         return self.microseconds(traffic, CUDA_LAUNCHES)

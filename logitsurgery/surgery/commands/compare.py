@@ -164,7 +164,7 @@ def _carry_out(plan: _Comparison) -> CompareResult:
 
 def _run_body(plan: _Comparison) -> tuple[quality.Scored, list[TrimmedQuality], list[str]]:
     """Only the head outlives this call. The warning says why it is not rescued, if it is not."""
-    runner = Runner(plan.checkpoint, plan.placement, rescue_settings(plan.checkpoint, True, None))
+    runner = Runner(plan.checkpoint, plan.placement, rescue_settings(plan.checkpoint, True))
     text, vocabulary = plan.workload.text, plan.vocabulary
     logits = FullLogits(run_body(runner, text.windows, "Running the model"), runner.head, runner.device)
     scored = quality.score(logits, text, find_copied_values(text, vocabulary), vocabulary.size)

@@ -56,7 +56,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
     harness = part_of(options, HarnessOptions, placement=Placement.choose(options.device, options.dtype))
     checkpoint = open_model(options.candidate, options.trust_remote_code).with_weights()
     refuse_encoder_decoder(checkpoint)
-    settings = rescue_settings(checkpoint, options.rescue, options.exact_top)
+    settings = rescue_settings(checkpoint, options.rescue)
     original = _original(checkpoint, options.reference, options.rescue)
     check_output(options.cache, names, original.folder)
     loaded = load_tasks(names)

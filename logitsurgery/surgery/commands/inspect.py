@@ -3,7 +3,7 @@
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -95,15 +95,15 @@ class _HeadSize:
     def row_bytes(self) -> float:
         return self.nbytes / self.rows
 
-    def rescued_bytes(self, kept: int) -> float:
+    def rescued_bytes(self) -> float:
         """What a step reads of a rescued head. Where the screen would lose, it takes the dense product."""
-        rescored = max(kept, self.batch * min(typical_rescored(self.rows, 2), self.rows // 16))
+        rescored = self.batch * min(typical_rescored(self.rows, 2), self.rows // 16)
         screened = screen_bytes(self.rows, self.hidden_size) + rescored * self.row_bytes
         return min(screened, self.nbytes) if self.batch <= max(BATCHES) else self.nbytes
 
-    def rescued_us(self, kept: int, cost: GpuCost) -> float:
+    def rescued_us(self, cost: GpuCost) -> float:
         """The same as a time on a GPU."""
-        screened = cost.screened_head(self.rows, self.hidden_size, self.row_bytes, self.batch, kept)
+        screened = cost.screened_head(self.rows, self.hidden_size, self.row_bytes, self.batch)
         return min(screened, cost.head(self.nbytes)) if self.batch <= max(BATCHES) else cost.head(self.nbytes)
 
     @property
@@ -137,8 +137,8 @@ def inspect(options: InspectOptions) -> InspectResult:
     head_bytes, head_us = stored.nbytes, cost.head(stored.nbytes, rows < checkpoint.vocab_size)
     if marker and marker.rescue:
         whole = _HeadSize(marker.full_vocab, stored.hidden_size, round(marker.full_vocab * stored.row_bytes), batch)
-        head_bytes, head_us = round(whole.rescued_bytes(marker.kept)), whole.rescued_us(marker.kept, cost)
-    if _can_rescue(checkpoint, stored) and batch > 1 and stored.rescued_bytes(0) == stored.nbytes:
+        head_bytes, head_us = round(whole.rescued_bytes()), whole.rescued_us(cost)
+    if _can_rescue(checkpoint, stored) and batch > 1 and stored.rescued_bytes() == stored.nbytes:
         warnings.append(f"At {batch} sequences a screen would lose, so rescue takes the dense product.")
     share = head_bytes / (head_bytes + step.body)
     body_us = cost.body(step.body, checkpoint.setting("decoder_layers", "num_hidden_layers", "n_layer") or 1)
@@ -184,7 +184,7 @@ def _inspect_gguf(path: Path, batch: int) -> InspectResult:
     head, kind = _HeadSize(*shape_of(model.head), model.head.content.nbytes, batch), model.head.kind.name
     body = model.body_bytes(batch)
     share, warnings = head.nbytes / (body + head.nbytes), []
-    verdict, rescued = _worth(share), head.rescued_bytes(0) if batch <= _LLAMA_CPP_STATES else head.nbytes
+    verdict, rescued = _worth(share), head.rescued_bytes() if batch <= _LLAMA_CPP_STATES else head.nbytes
     if kind not in RESCUED_TYPES:
         verdict, rescued = f"No gain: rescue takes a head in {', '.join(RESCUED_TYPES)}.", head.nbytes
     if kind == "Q4_K":
@@ -235,11 +235,11 @@ def _options(
         return kept, name, kept * row_bytes[name], cost.head(kept * row_bytes[name], kept < checkpoint.vocab_size)
 
     if checkpoint.is_encoder_decoder:
-        return [(0, "rescue", head.rescued_bytes(0), head.rescued_us(0, cost))] if _can_rescue(checkpoint, head) else []
+        return [(0, "rescue", head.rescued_bytes(), head.rescued_us(cost))] if _can_rescue(checkpoint, head) else []
     options = [product(size, name) for size in head.smaller_sizes for name in row_bytes]
     if _can_rescue(checkpoint, head) and not only_dense:
         sizes = (0, *head.smaller_sizes)
-        options += [(size, "rescue", head.rescued_bytes(size), head.rescued_us(size, cost)) for size in sizes]
+        options += [(size, "rescue", head.rescued_bytes(), head.rescued_us(cost)) for size in sizes]
     return options + [product(head.rows, name) for name, width in row_bytes.items() if width < 0.9 * head.row_bytes]
 
 
@@ -252,12 +252,13 @@ def _speculation(step: StepBytes, head: _HeadSize, can_rescue: bool) -> Speculat
         Estimate(size, "dense", now / total(head.nbytes, size * head.row_bytes)) for size in head.smaller_sizes
     ]
     if can_rescue:
-        estimates.append(Estimate(0, "rescue", now / total(head.rescued_bytes(0), head.rescued_bytes(0))))
+        estimates.append(Estimate(0, "rescue", now / total(head.rescued_bytes(), head.rescued_bytes())))
     return Speculation(_DRAFT_TOKENS, (1 + _DRAFT_TOKENS) * head.nbytes / now, estimates)
 
 
 def _surgery(checkpoint: Checkpoint, marker: Marker, layout: Layout) -> dict[str, Any]:
     block = {key: value for key, value in marker.to_block().items() if key != "keep_bitmap"}
+    block["rescue"] = asdict(marker.rescue) if marker.rescue else None
     block["source"] = {**marker.source, "model": original_name(checkpoint)}
     return {**block, "rescue_bytes": screen_bytes(marker.full_vocab, layout.hidden_size) if marker.rescue else 0}
 

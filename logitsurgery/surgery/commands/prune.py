@@ -7,7 +7,6 @@ from pathlib import Path
 
 from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.runtime_patch.format.marker import FILLS
-from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K
 from logitsurgery.surgery.checkpoint import trim_map
 from logitsurgery.surgery.checkpoint.card import CARD
 from logitsurgery.surgery.checkpoint.drafter import find_drafter
@@ -88,7 +87,6 @@ def _check(options: PruneOptions) -> None:
         options.trim,
         options.fill,
     )
-    candidates, exact_top = options.candidates, options.exact_top
     has_scheme_options = options.calibration or options.group_size is not None or not options.symmetric
     refuse_any(
         (keep_all and options.keepset is not None, "--keep-all and --keepset exclude each other."),
@@ -97,11 +95,10 @@ def _check(options: PruneOptions) -> None:
         (options.calibration_tokens < 1, f"--calibration-tokens {options.calibration_tokens} must be 1 or more."),
         (fill not in FILLS, f"--fill {fill} is unknown. Use {' or '.join(FILLS)}."),
         (rescue and quantize, "--rescue excludes --quantize, because it rescores from the original rows."),
-        (rescue and fill != "-inf", "--fill does not apply to --rescue, whose logits are all finite."),
-        (candidates is not None and (not rescue or candidates < 1), "--candidates takes 1 or more, with --rescue."),
+        (rescue and fill != "-inf", "--fill does not apply to --rescue, which drops no token."),
         (
-            exact_top is not None and not (rescue and 1 <= exact_top <= LARGEST_TOP_K),
-            f"--exact-top takes 1 to {LARGEST_TOP_K}, with --rescue.",
+            rescue and not trim and options.keepset is not None,
+            "--rescue needs no keepset: it gives the model's own tokens without one. Omit --keepset.",
         ),
         (trim and (keep_all or fill != "-inf"), "--trim excludes --keep-all and --fill."),
         (

@@ -52,7 +52,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
             serving = replace(serving, decode_steps=options.decode_steps or options.rescue)
             result = _verify_served(job, Server(name, options.served_model), serving)
         else:
-            result = _verify_local(job, name, options.rescue, options.exact_top)
+            result = _verify_local(job, name, options.rescue)
     except CannotRun as error:
         raise SurgeryError(f"{error}\n{_through_servers(name, options.corpus)}") from error
     if card:
@@ -69,8 +69,8 @@ def _card_of(name: str, options: VerifyOptions) -> Path:
             "--update-card is for a checkpoint's folder. A URL or a GGUF file has no card.",
         ),
         (
-            options.rescue or options.exact_top,
-            "--update-card records the checkpoint as it is. Omit --rescue and --exact-top.",
+            options.rescue,
+            "--update-card records the checkpoint as it is. Omit --rescue.",
         ),
     )
     card = card_to_update(open_model(name, options.trust_remote_code))
@@ -111,10 +111,10 @@ def _refuse_served_reference(job: VerifyJob) -> None:
         )
 
 
-def _verify_local(job: VerifyJob, name: str, rescue: bool, exact_top: int | None) -> VerifyResult:
+def _verify_local(job: VerifyJob, name: str, rescue: bool) -> VerifyResult:
     checkpoint = open_model(name, job.trust_remote_code).with_weights()
     if compares_with_untrimmed(job, checkpoint, rescue):
-        refuse_any((rescue or exact_top is not None, "Verify trimming and rescue apart: give --rescue no --reference."))
+        refuse_any((rescue, "Verify trimming and rescue apart: give --rescue no --reference."))
         return verify_trimmed(job, checkpoint, None)
     _refuse_served_reference(job)
     if isinstance(checkpoint, GgufCheckpoint):
@@ -130,8 +130,8 @@ def _verify_local(job: VerifyJob, name: str, rescue: bool, exact_top: int | None
         )
     drafter = find_drafter(checkpoint)
     if drafter is None:
-        return verify_checkpoint(job, checkpoint, rescue, exact_top)
-    if rescue or exact_top is not None:
+        return verify_checkpoint(job, checkpoint, rescue)
+    if rescue:
         raise SurgeryError(f"{checkpoint.name} is a drafter ({drafter.kind}). Give --rescue its target instead.")
     return verify_drafter(job, checkpoint, drafter)
 

@@ -11,8 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.heads.audit import inexact_states
-from logitsurgery.runtime_patch.kernels.interface import rounding_of
 from logitsurgery.surgery.checkpoint.schemes import Scheme
 from logitsurgery.surgery.io.blocks import RowBuffer
 from logitsurgery.surgery.io.progress import progress
@@ -56,19 +54,12 @@ def score(logits: FullLogits, text: Text, values: Sequence[CopiedValue], vocab: 
     with progress("Scoring the full and the rescued head", "positions", count) as advance:
         for rows in chunks(count, vocab):
             states = logits.hidden[rows].to(device)
-            dense = head.dense(states)
+            dense = head(states)
             listed = TopLogprobs.of_logits(dense, targets[rows], TOP, DRAWS, random)
             lists.add(len(states), listed.tensors())
             mass += gated[rows] @ dense.softmax(1)
-            if head.rescued:
-                found = head(states)
-                top_k = torch.full((len(states),), head.rescued.settings.exact_top, device=device)
-                columns = {
-                    "best": found.argmax(1),
-                    "logits": found.gather(1, listed.all_ids.to(device)),
-                    "inexact": inexact_states(found, dense, top_k, rounding_of(head.rescued.dtype)),
-                }
-                of_rescue.add(len(states), {name: column.cpu() for name, column in columns.items()})
+            if columns := logits.screen_figures(rows):
+                of_rescue.add(len(states), {"inexact": columns["inexact"].cpu()})
             advance(len(states))
     token_mass = (mass / gated.sum()).cpu().numpy()
     return Scored(text, values, logits, TopLogprobs(**lists.tensors), token_mass, of_rescue.tensors)
@@ -79,9 +70,9 @@ def of_full(scored: Scored) -> Quality:
 
 
 def of_rescue(scored: Scored) -> Quality:
-    columns = scored.of_rescue
-    at = _positions(scored.listed, columns["best"], columns["logits"])
-    return _quality(scored, replace(at, inexact=columns["inexact"].double().numpy()))
+    """A rescued head's logprobs are the dense product's, so only its draws can differ."""
+    figures = replace(_exact_rows(1.0, 0.0), inexact_positions=int(scored.of_rescue["inexact"].sum()))
+    return Quality(figures, miss_rate(0, scored.values))
 
 
 def size_curves(scored: Scored, ranking: np.ndarray) -> SizeCurves:

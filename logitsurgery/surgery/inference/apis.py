@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
 
 DROPPED = -9999.0  # JSON has no -inf, so vLLM sends this for a dropped token.
 
@@ -19,6 +20,12 @@ class Call:
     read: Callable[[Any], Any]  # Turns the reply's JSON into the result.
 
 
+def _settings(sampling: Sampling) -> dict[str, float]:
+    """Each is named, because a server takes its defaults from the checkpoint's generation config."""
+    top_k = sampling.top_k or -1
+    return {"temperature": sampling.temperature, "top_k": top_k, "top_p": sampling.top_p, "min_p": sampling.min_p}
+
+
 class VllmApi:
     """OpenAI's completions, with vLLM's extensions."""
 
@@ -31,24 +38,21 @@ class VllmApi:
 
         return self._call({"prompt": list(ids), "max_tokens": 1, "prompt_logprobs": top}, read)
 
-    def next_logprobs(self, prompts: Prompts, top: int) -> Call:
-        def read(reply: Any) -> list[Logprobs]:
-            steps = [choice["logprobs"]["top_logprobs"][0] for choice in self._in_order(reply)]
-            return [{int(name.removeprefix("token_id:")): float(v) for name, v in step.items()} for step in steps]
-
-        body = {"prompt": prompts, "max_tokens": 1, "logprobs": top, "return_tokens_as_token_ids": True}
-        return self._call(body, read)
+    def sample(self, prompts: Prompts, limit: int, sampling: Sampling, seed: int, with_logprobs: bool) -> Call:
+        body = {"prompt": prompts, "max_tokens": limit, "seed": seed, "ignore_eos": True, "return_token_ids": True}
+        body |= {"logprobs": 0, "return_tokens_as_token_ids": True} if with_logprobs else {}
+        return self._call(body | _settings(sampling), self._token_ids)
 
     def greedy(self, prompts: Prompts, limit: int, stop_ids: Sequence[int]) -> Call:
         body = {"prompt": prompts, "max_tokens": limit, "stop_token_ids": list(stop_ids), "return_token_ids": True}
-        return self._call(body, lambda reply: [list(choice["token_ids"]) for choice in self._in_order(reply)])
+        return self._call(body, self._token_ids)
 
     def _call(self, body: dict[str, Any], read: Callable[[Any], Any]) -> Call:
         # The penalty is named, because a server takes its defaults from the checkpoint's generation config.
-        return Call("/v1/completions", {**body, "temperature": 0, "repetition_penalty": 1.0}, read)
+        return Call("/v1/completions", {"temperature": 0, "repetition_penalty": 1.0, **body}, read)
 
-    def _in_order(self, reply: Any) -> list[Any]:
-        return sorted(reply["choices"], key=lambda choice: choice["index"])
+    def _token_ids(self, reply: Any) -> list[list[int]]:
+        return [list(choice["token_ids"]) for choice in sorted(reply["choices"], key=lambda choice: choice["index"])]
 
 
 @dataclass(frozen=True)
@@ -67,20 +71,21 @@ class SglangApi:
         logprobs = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": top}
         return self._call([list(ids)], {"max_new_tokens": 1}, logprobs, read)
 
-    def next_logprobs(self, prompts: Prompts, top: int) -> Call:
-        def read(replies: Any) -> list[Logprobs]:
-            return [self._by_id(reply["meta_info"]["output_top_logprobs"][0]) for reply in replies]
-
-        return self._call(prompts, {"max_new_tokens": 1}, {"return_logprob": True, "top_logprobs_num": top}, read)
+    def sample(self, prompts: Prompts, limit: int, sampling: Sampling, seed: int, with_logprobs: bool) -> Call:
+        settings = {"max_new_tokens": limit, "sampling_seed": seed, "ignore_eos": True, **_settings(sampling)}
+        return self._call(prompts, settings, {"return_logprob": with_logprobs}, self._token_ids)
 
     def greedy(self, prompts: Prompts, limit: int, stop_ids: Sequence[int]) -> Call:
         sampling = {"max_new_tokens": limit, "stop_token_ids": list(stop_ids)}
-        return self._call(prompts, sampling, {}, lambda replies: [list(reply["output_ids"]) for reply in replies])
+        return self._call(prompts, sampling, {}, self._token_ids)
+
+    def _token_ids(self, replies: Any) -> list[list[int]]:
+        return [list(reply["output_ids"]) for reply in replies]
 
     def _call(
         self, prompts: Prompts, sampling: dict[str, Any], logprobs: dict[str, Any], read: Callable[[Any], Any]
     ) -> Call:
-        body = {"input_ids": prompts, "sampling_params": {**sampling, "temperature": 0, "repetition_penalty": 1.0}}
+        body = {"input_ids": prompts, "sampling_params": {"temperature": 0, "repetition_penalty": 1.0, **sampling}}
         return Call("/generate", {**body, **logprobs, "lora_path": self.adapter}, read)
 
     def _by_id(self, entries: list[Any]) -> Logprobs:

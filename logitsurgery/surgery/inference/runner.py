@@ -23,6 +23,7 @@ from logitsurgery.runtime_patch.transformers_adapter import load_model
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint
 from logitsurgery.surgery.inference.gguf_loading import load_gguf
+from logitsurgery.surgery.inference.rescue import check_draws
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -62,19 +63,18 @@ class Head:
 
     @torch.inference_mode()
     def __call__(self, hidden: Tensor) -> Tensor:
-        """[N, H] -> [N, V] fp32, with dropped tokens at -inf whatever the checkpoint's fill."""
-        if self.rescued is None or self.screened is None:
-            return self.dense(hidden)
-        self.rescued.borrow(self.screened)  # `generate` gives the weight back after each step.
-        logits = self.rescued(hidden, self.rescued.contract)
-        return self.dense(hidden) if logits is None else self._finish(logits)
-
-    @torch.inference_mode()
-    def dense(self, hidden: Tensor) -> Tensor:
-        """The same, but never through a screen."""
+        """[N, H] -> [N, V] fp32, with dropped tokens at -inf whatever the checkpoint's fill. No screen is used."""
         if self.screened:
             return self._finish(self.screened.product(hidden))
         return self._finish(self.module(hidden) if self.bias is None else self.module(hidden).float() + self.bias)
+
+    @torch.inference_mode()
+    def check_draws(self, hidden: Tensor, first: int) -> dict[str, Tensor]:
+        """See `rescue.check_draws`. It is empty for a head that is not rescued."""
+        if self.rescued is None or self.screened is None:
+            return {}
+        self.rescued.borrow(self.screened)  # `generate` gives the weight back after each step.
+        return check_draws(self.rescued, hidden, first)
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = self.transform(logits.float())
@@ -104,7 +104,7 @@ class _HeadReached(Exception):
 
 
 class Runner:
-    """With `rescue`, every call of the head goes through a screen, however many states it has. Else none does."""
+    """With `rescue`, the screen serves `greedy` and `Head.check_draws`, however many states they have."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, rescue: RescueSettings | None = None) -> None:
         self.name, self.device = checkpoint.name, placement.device

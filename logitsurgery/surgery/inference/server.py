@@ -15,6 +15,7 @@ import httpx
 import tenacity
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
 from logitsurgery.surgery.inference.apis import DROPPED, Call, LlamaApi, Logprobs, api_for
 from logitsurgery.surgery.inference.served_head import ServedHead
 
@@ -96,15 +97,18 @@ class Server:
         steps = []
         for position in positions:
             for top in _LIST_LENGTHS:
-                (step,) = self.next_logprobs([ids[: position + 1]], top)
+                (step,) = self._checked_logprobs(self._ask(self._api.next_logprobs([ids[: position + 1]], top), 1))
                 if ids[position + 1] in step:
                     break
             steps.append(step)
         return steps
 
-    def next_logprobs(self, prompts: Sequence[Sequence[int]], top: int) -> list[Logprobs]:
-        """The `top` likeliest tokens after each prompt, from a decode step."""
-        return self._checked_logprobs(self._ask(self._api.next_logprobs(prompts, top), len(prompts)))
+    def sample(
+        self, prompts: Sequence[Sequence[int]], limit: int, sampling: Sampling, seed: int, with_logprobs: bool
+    ) -> list[list[int]]:
+        """`limit` seeded tokens for each prompt, from vLLM or SGLang. The logprobs are asked for, and not returned."""
+        assert not isinstance(self._api, LlamaApi)
+        return self._ask(self._api.sample(prompts, limit, sampling, seed, with_logprobs), len(prompts))
 
     def greedy(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: Sequence[int]) -> list[list[int]]:
         return self._ask(self._api.greedy(prompts, limit, stop_ids), len(prompts)) if prompts else []

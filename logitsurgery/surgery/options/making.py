@@ -11,7 +11,6 @@ from logitsurgery.surgery.options.shared import (
     OUTPUT,
     NamingServedModel,
     ReadingText,
-    Rescuing,
     Running,
     Trusting,
 )
@@ -52,14 +51,13 @@ class BuildKeepsetOptions(Running, NamingServedModel, ReadingText):
 
 
 @dataclass(frozen=True)
-class PruneOptions(Running, ReadingText, Rescuing):
+class PruneOptions(Running, ReadingText):
     model: PathLike = option(help=MODEL_OR_GGUF, metavar="MODEL")
     _: KW_ONLY
     keepset: PathLike | None = option(None, metavar="FILE", shown="keepset.json")
     output: PathLike | None = option(None, metavar="PATH", names=OUTPUT, shown="MODEL-pruned")
     trim: bool = option(False, "Cut the tokenizer and the embedding too, so that no plugin is needed.")
     rescue: bool = option(False, "Keep the model's own answers. It needs no keepset.", names=("--rescue/--no-rescue",))
-    candidates: int | None = option(None, "The least rows that rescue rescores.", shown="32")
     quantize: str | None = option(None, "w8a8, w8a16, w4a16, fp8 or nvfp4.", "SCHEME")
     keep_all: bool = option(False, "Use no keepset: only quantize.")
     size: int | None = option(None, "Keep the first K of the keepset's ranking.", "K")

@@ -14,7 +14,6 @@ from logitsurgery.surgery.options.shared import (
     Prompting,
     ReadingFiles,
     Reporting,
-    Rescuing,
     Running,
     Scoring,
     ScoringServer,
@@ -49,7 +48,7 @@ class RecordOptions(Running, ScoringServer, Prompting, Scoring):
 
 
 @dataclass(frozen=True)
-class VerifyOptions(Running, Reporting, ScoringServer, Prompting, Gates, Scoring, Rescuing):
+class VerifyOptions(Running, Reporting, ScoringServer, Prompting, Gates, Scoring):
     candidate: PathLike = option(help="The checkpoint, a trimmed GGUF file, or its server.", metavar="MODEL|URL")
     _: KW_ONLY
     reference: PathLike | None = option(None, "What to compare with.", "MODEL|FILE", shown="its source model")
@@ -57,13 +56,13 @@ class VerifyOptions(Running, Reporting, ScoringServer, Prompting, Gates, Scoring
     listed_only: bool = option(False, "Where there are only bounds, gate on the better.")
     keepset: PathLike | None = option(None, "The checkpoint, file or keepset that URL serves.", "DIR|FILE")
     top: int = option(20, "Logprobs to ask the server for at each position.")  # vLLM gives no more by default.
-    decode_steps: bool = option(False, "Ask a step at a time, as rescue needs.")
+    decode_steps: bool = option(False, "Test the server's draws as --rescue does, with no proof from /metrics.")
     save_missed: PathLike | None = option(None, "Save missed tokens for --keep.", "FILE")
     update_card: bool = option(False, "Record the result in the checkpoint's model card.")
 
 
 @dataclass(frozen=True)
-class EvaluateOptions(Running, Rescuing):
+class EvaluateOptions(Running):
     candidate: PathLike = option(help="A checkpoint, or any model with --rescue.", metavar="MODEL")
     _: KW_ONLY
     tasks: Specs = option(help="lm-evaluation-harness tasks, or YAML task files.", metavar="NAME,FILE")

@@ -63,11 +63,6 @@ class ScoringServer(NamingServedModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rescuing:
-    exact_top: int | None = option(None, "Best tokens that rescue keeps exact.", "k", shown="20")
-
-
-@dataclass(frozen=True, kw_only=True)
 class Gates:
     min_agreement: float = option(0.99, "Gate: the share of top tokens that are the same.")
     max_lost_mass: float = option(0.01, "Gate: the mean probability of dropped tokens.")

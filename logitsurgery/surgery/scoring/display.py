@@ -23,7 +23,7 @@ TRIMMED_COLUMNS = {
 }
 GATES = {
     **COLUMNS,
-    "inexact_positions": "positions with an inexact top k",
+    "inexact_positions": "positions with a wrong token",
     "copy_miss_rate": "copied values missed",
     "added_bits": "bits added to a byte",
     "token_growth": "growth in tokens",

@@ -27,7 +27,7 @@ class Figures:
     kl_kept: float | None = None
     max_logit_error: float | None = None
     # The next two are known for a rescued head that is run here.
-    inexact_positions: int | None = None  # Positions whose top k tokens or logits were not the dense head's.
+    inexact_positions: int | None = None  # Positions at which a greedy or a sampled token was not the dense head's.
     rows_rescored: float | None = None  # The mean for a position.
     bounds: dict[str, Range] = field(default_factory=dict)  # The stored or served lists leave this open.
     intervals: dict[str, Range] = field(default_factory=dict)  # 95% confidence intervals.

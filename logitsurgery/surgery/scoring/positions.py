@@ -30,7 +30,7 @@ class Positions:
     kl_high: np.ndarray
     kl_variance: np.ndarray
     logit_error: np.ndarray
-    inexact: np.ndarray  # 1 where a rescued head's top k were not the dense head's.
+    inexact: np.ndarray  # 1 where a rescued head drew another token than the dense head.
     rescored: np.ndarray  # The number of rows that a rescued head rescored.
 
     def __getitem__(self, which: np.ndarray) -> "Positions":
@@ -56,7 +56,7 @@ def compare_positions(
             found, mass = _read_reference(ours, targets[rows], gated[rows].float(), kept, vocab)
             token_mass += mass
             if isinstance(candidate, FullLogits) and isinstance(theirs, Tensor):
-                found |= candidate.screen_figures(rows, theirs)
+                found |= candidate.screen_figures(rows)
             found |= _compare_chunk(ours, theirs, targets[rows], kept, found, vocab)
             for name, values in found.items():
                 arrays[name][rows] = values.double().cpu().numpy()

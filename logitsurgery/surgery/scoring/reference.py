@@ -75,7 +75,7 @@ def from_model(
 def from_server(
     server: Server, checkpoint: Checkpoint, fingerprint: str, text: Text, stop_ids: list[int], top: int
 ) -> Reference:
-    scores = ask_server(server, text.windows, top, decode_steps=False)
+    scores = ask_server(server, text.windows, top)
     answers = server.greedy(text.prompts, text.new_tokens, stop_ids)
     return Reference(checkpoint.name, checkpoint.vocab_size, fingerprint, text, scores, answers)
 

@@ -51,7 +51,7 @@ def local_scorer(runner: Runner, stop_ids: Sequence[int], vocab: int, dropped: S
         )
         logprobs, best = np.zeros(len(targets)), np.zeros(len(targets), np.int64)
         for rows in chunks(len(targets), vocab):
-            logits = runner.head.dense(hidden[rows]).masked_fill_(banned, -torch.inf)
+            logits = runner.head(hidden[rows]).masked_fill_(banned, -torch.inf)
             logprobs[rows] = logits.log_softmax(1).gather(1, targets[rows, None])[:, 0].cpu().numpy()
             best[rows] = logits.argmax(1).cpu().numpy()
         return Predictions(logprobs, best)

@@ -7,8 +7,6 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from logitsurgery.runtime_patch.heads.audit import inexact_states
-from logitsurgery.runtime_patch.kernels.interface import rounding_of
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.inference.apis import DROPPED, Logprobs
 from logitsurgery.surgery.inference.runner import Head, Runner
@@ -16,7 +14,6 @@ from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import progress
 
 TOP, DRAWS = 64, 32  # The likeliest tokens that a stored position lists, and its draws from the others.
-_DECODE_BATCH = 8  # A rescued head would take the dense product for a larger batch.
 
 
 @dataclass(frozen=True)
@@ -92,14 +89,9 @@ class FullLogits:
     def __getitem__(self, rows: slice) -> Tensor:
         return self.head(self.hidden[rows].to(self.device))
 
-    def screen_figures(self, rows: slice, logits: Tensor) -> dict[str, Tensor]:
-        """For the logits that were just made: whether a rescued head's top k were inexact, and the rows rescored."""
-        rescued = self.head.rescued
-        if rescued is None or rescued.rescored is None:
-            return {}
-        rescored, dense = rescued.rescored, self.head.dense(self.hidden[rows].to(self.device))
-        top_k = torch.full((len(dense),), rescued.settings.exact_top, device=self.device)
-        return {"inexact": inexact_states(logits, dense, top_k, rounding_of(rescued.dtype)), "rescored": rescored}
+    def screen_figures(self, rows: slice) -> dict[str, Tensor]:
+        """For a rescued head: whether it drew a wrong token at each position, and the rows that it rescored."""
+        return self.head.check_draws(self.hidden[rows].to(self.device), rows.start)
 
 
 Scores = TopLogprobs | FullLogits
@@ -120,19 +112,12 @@ def run_body(runner: Runner, windows: Sequence[Document], label: str) -> Tensor:
     return torch.cat(states)
 
 
-def ask_server(server: Server, windows: Sequence[Document], top: int, decode_steps: bool) -> TopLogprobs:
+def ask_server(server: Server, windows: Sequence[Document], top: int) -> TopLogprobs:
     parts = []
     with progress("Asking the server", "positions", sum(len(window.positions) for window in windows)) as advance:
         for window in windows:
-            replies: list[Logprobs] = []
-            if decode_steps:
-                for start in range(0, len(window.positions), _DECODE_BATCH):
-                    prompts = [window.ids[: at + 1] for at in window.positions[start : start + _DECODE_BATCH]]
-                    replies += server.next_logprobs(prompts, top)
-                    advance(len(prompts))
-            else:
-                every = server.prompt_logprobs(window.ids, top)
-                replies = [every[position] for position in window.positions]
-                advance(len(replies))
+            every = server.prompt_logprobs(window.ids, top)
+            replies = [every[position] for position in window.positions]
+            advance(len(replies))
             parts.append(TopLogprobs.of_replies(replies, window.targets, top))
     return TopLogprobs.join(parts)

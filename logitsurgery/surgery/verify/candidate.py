@@ -19,7 +19,7 @@ from logitsurgery.surgery.scoring.reference import Reference, sample_ids
 from logitsurgery.surgery.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
 from logitsurgery.surgery.verify.checks import structure
 from logitsurgery.surgery.verify.checks.findings import Findings
-from logitsurgery.surgery.verify.checks.served import TokenProbe, check_greedy, probe_tokens
+from logitsurgery.surgery.verify.checks.served import TokenProbe, probe_tokens
 
 Reachable = tuple[int, ...] | range | None
 
@@ -39,7 +39,7 @@ class ServerQuery:
     """How to ask a server."""
 
     top: int  # The number of tokens that the server lists at each position.
-    decode_steps: bool  # Each position is asked as a decode step of its own.
+    is_rescued: bool
 
 
 def from_checkpoint(
@@ -84,7 +84,7 @@ def _gives_those_logits(runner: Runner, ids: list[int], hidden: torch.Tensor) ->
     tolerance = 4 * max(torch.finfo(hidden.dtype).eps, 1e-4)
     return all(
         torch.allclose(whole.clamp(min=DROPPED), head.clamp(min=DROPPED), rtol=tolerance, atol=tolerance)
-        for whole, head in zip(runner.logits(ids), runner.head.dense(hidden), strict=True)
+        for whole, head in zip(runner.logits(ids), runner.head(hidden), strict=True)
     )
 
 
@@ -97,8 +97,8 @@ def from_server(
     query: ServerQuery,
 ) -> Candidate:
     probe = probe_tokens(server, vocabulary, keepset, stop_ids)
-    reachable, findings = _read_probe(probe, keepset, vocabulary.size, query.decode_steps)
-    scores = ask_server(server, reference.text.windows, query.top, query.decode_steps)
+    reachable, findings = _read_probe(probe, keepset, vocabulary.size, query.is_rescued)
+    scores = ask_server(server, reference.text.windows, query.top)
     if isinstance(reachable, tuple) and not findings.problems:
         findings += _check_scores(scores, torch.tensor(reference.text.targets), set(reachable))
     if int(scores.top_ids.max()) >= vocabulary.size:
@@ -106,27 +106,21 @@ def from_server(
     stop_problems = structure.check_stop_tokens([token for token in stop_ids if token in probe.dropped], vocabulary)
     greedy = partial(server.greedy, stop_ids=stop_ids)
     answers = greedy(reference.text.prompts, reference.text.new_tokens)
-    if query.decode_steps:  # Greedy steps take a path of their own through the screen, which the scores do not.
-        findings += check_greedy(server, reference.text.prompts, answers)
     return Candidate(scores, greedy, answers, reachable, "server", Findings(stop_problems) + findings)
 
 
-def _read_probe(
-    probe: TokenProbe, keepset: Keepset | None, vocab: int, decode_steps: bool
-) -> tuple[Reachable, Findings]:
+def _read_probe(probe: TokenProbe, keepset: Keepset | None, vocab: int, is_rescued: bool) -> tuple[Reachable, Findings]:
     """The tokens that the server can emit, and whether those are the keepset's."""
     if keepset is None:
         if probe.dropped:
             return None, Findings()
-        if decode_steps:
+        if is_rescued:
             return range(vocab), Findings()
         return None, Findings(warnings=["The server drops no token. If its head is rescued, pass --decode-steps."])
     kept = set(keepset.keep_ids)
     if probe.dropped or probe.scored <= kept:
         return keepset.keep_ids, _other_keepset((probe.scored - kept) | (probe.dropped & kept))
-    # A rescued head scores every token too. It must be asked a step at a time, since it scores a prompt with its dense
-    # product, which is perfect by construction.
-    if decode_steps:
+    if is_rescued:  # A rescued head scores every token too.
         return range(vocab), Findings()
     message = (
         "The server scores tokens that the keepset drops. Is it still serving the original model? If its head "

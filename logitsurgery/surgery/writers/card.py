@@ -47,9 +47,8 @@ def _describe(summary: Summary, calibration_tokens: int) -> tuple[str, str, str]
     if summary.kind == "rescue":
         return (
             "No weight differs. Its config asks for a rescued head, which estimates every logit from a small copy of "
-            "the head and computes the likeliest tokens exactly.",
-            f"That copy takes {summary.rescue_bytes / 1e6:,.1f} MB of memory, or twice that in 4 bits. The logprobs of "
-            "unlikely tokens are estimates.",
+            "the head, and computes exactly those that decide the token.",
+            f"That copy takes {summary.rescue_bytes / 1e6:,.1f} MB of memory, or twice that in 4 bits.",
             f"Without logitsurgery it runs as the original does. {_PLUGIN}\n\n{_SERVE}",
         )
     if summary.kind == "trimmed":

@@ -37,8 +37,6 @@ class PruneJob:
     keep_all: bool
     size: int | None
     quantizing: Quantizing | None
-    candidates: int | None
-    exact_top: int | None
     fill: str
     source_keepset: PathLike | None
     target: PathLike | None

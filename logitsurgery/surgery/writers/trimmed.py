@@ -113,7 +113,7 @@ def plan_trimmed(job: PruneJob, rescue: bool) -> TrimmedPlan:
 
 def _plan_head(job: PruneJob, rescue: bool, cut: _Cut) -> PrunedPlan | RescuedPlan | None:
     if rescue:
-        return plan_rescued(replace(job, keepset=None))
+        return plan_rescued(job)
     if job.quantizing:
         return plan_pruned(job, (Keepset(tuple(cut.ids.kept), cut.ids.vocab), cut.vocabulary))
     return None

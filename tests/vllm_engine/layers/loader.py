@@ -12,7 +12,8 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 
 from logitsurgery.runtime_patch.engines.common.hooks import setting
-from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
+from logitsurgery.runtime_patch.engines.common.rescue import PLAN
+from tests.screens import top_plan
 from tests.vllm_engine import oracle
 from tests.vllm_engine.engine import SETTINGS, class_for
 from tests.vllm_engine.worker import rescue_of
@@ -69,7 +70,7 @@ def check_head(model, source, kind, **options):
 
 
 def screened(model, hidden):
-    with setting(DEMAND, screen_of(model).contract):
+    with setting(PLAN, top_plan()):
         logits = model.compute_logits(hidden)
     assert screen_of(model).rescored is not None
     return logits

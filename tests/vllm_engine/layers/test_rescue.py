@@ -38,8 +38,8 @@ def test_a_pruned_head_says_so_too(zoo, lines):
 
 def test_the_override_is_for_one_model_and_carries_settings(zoo, lines, monkeypatch):
     assert not rescue_of(load(zoo.source())) and not lines()
-    model = load(zoo.source("gemma4_multimodal"), hf_overrides={"logitsurgery_rescue": {"exact_top": 50}})
-    assert screen_of(model).settings.exact_top == 50
+    model = load(zoo.source("gemma4_multimodal"), hf_overrides={"logitsurgery_rescue": {"max_states": 50}})
+    assert screen_of(model).settings.max_states == 50
     assert not rescue_of(load(zoo.get("rescued"), hf_overrides={"logitsurgery_rescue": False}))
     with pytest.raises(SurgeryError, match="no setting 'topk'"):
         load(zoo.source(), hf_overrides={"logitsurgery_rescue": {"topk": 5}})
@@ -73,8 +73,6 @@ def test_another_load_format(zoo, switch, tmp_path):
 def test_format_1(zoo, tmp_path):
     model = load(tiny.rescued_format_1(zoo.source("phi"), tmp_path / "old", KEPT))
     check_head(model, zoo.source("phi"), "rescued")
-    screened(model, torch.ones(1, tiny.HIDDEN))
-    assert screen_of(model).rescored.min() >= len(KEPT)
 
 
 def test_where_rescue_cannot_help_one_line_says_why(zoo, switch, lines, monkeypatch):
@@ -128,12 +126,12 @@ def test_an_error_while_the_screen_is_built(zoo, switch, lines, monkeypatch):
     assert "serves on its own head, because OutOfMemoryError was raised (out of memory)" in lines()[-1]
 
 
-@pytest.mark.parametrize("version", ["0.36.0", "0.35.1rc1.dev7"])
-def test_an_unknown_release_is_not_rescued_and_still_serves_a_pruned_head(zoo, switch, lines, monkeypatch, version):
+@pytest.mark.parametrize("version", ["0.37.0", "0.36.1rc1.dev7"])
+def test_an_unknown_release_is_on_probation_and_still_serves_a_pruned_head(zoo, switch, lines, monkeypatch, version):
     if IS_OLD:
-        pytest.skip("a later release would have to keep 0.35's terms")
+        pytest.skip("a later release would have to keep 0.36's terms")
     monkeypatch.setattr(vllm, "__version__", version)
-    assert not rescue_of(load(zoo.source())) and f"vLLM {version} may read its logits in new ways" in lines()[-1]
+    assert rescue_of(load(zoo.source())) and f"on probation for vLLM {version}" in lines()[-1]
     check_head(load(zoo.get("pruned")), zoo.source(), "pruned")
 
 

@@ -70,9 +70,7 @@ Terms = tuple[Function | Attributes, ...]
 class Engine:
     name: str
     package: str
-    oldest: Release
-    newest: Release
-    tested: str  # The releases that the tests run, in words.
+    tested: tuple[Release, ...]  # The releases that the tests run.
     libraries: tuple[str, ...] = ()  # Packages whose functions the engine's own sampler calls.
 
     @cached_property
@@ -99,19 +97,15 @@ class Engine:
         if not found:
             return None
         changes = "; ".join(dict.fromkeys(found))
+        tested = " and ".join(".".join(map(str, release)) for release in self.tested)
         return (
             f"{self.name} {self.version} has changed what logitsurgery relies on ({changes}). "
-            f"This logitsurgery is tested with {self.name} {self.tested}"
+            f"This logitsurgery is tested with {self.name} {tested}"
         )
 
-    def unknown_release(self) -> str | None:
-        """A release can add a reader of the logits and change no signature. So estimates go only to known ones."""
-        if self.oldest <= self.release <= self.newest and "dev" not in self.version:
-            return None
-        return (
-            f"{self.name} {self.version} may read its logits in new ways. "
-            f"This logitsurgery is tested with {self.name} {self.tested}"
-        )
+    def untested(self) -> str | None:
+        """The installed release's name, unless the tests run it. It may sample otherwise, and change no signature."""
+        return None if self.release in self.tested and "dev" not in self.version else f"{self.name} {self.version}"
 
 
 def refusal(model: str, breach: str) -> SurgeryError:

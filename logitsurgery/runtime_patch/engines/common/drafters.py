@@ -1,4 +1,4 @@
-"""What both engines keep about a drafter. Its logits only decide what is proposed, so it may use a cheaper head.
+"""What both engines keep about a drafter. Its logits only decide what is proposed, so it may use a short head.
 
 A drafter often multiplies by its target's head, which it is handed only after it has loaded. So the short copy of the
 head is made at the first call, which is the engine's warm-up.
@@ -13,34 +13,41 @@ from torch import Tensor
 
 from logitsurgery.runtime_patch.engines.common import updates
 from logitsurgery.runtime_patch.engines.common.metrics import report_short_head
-from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, Demand, Need
 from logitsurgery.runtime_patch.heads.dense import describe_cause
 from logitsurgery.runtime_patch.heads.draft import VARIABLE, DraftRows, DraftSource
+from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+from logitsurgery.runtime_patch.kernels.sampling import GREEDY, Sampling
 
 LOG = logging.getLogger("logitsurgery")
+_READS_CHANCES = Dense(Reason.REQUEST, "its drafts depend on the whole distribution")
 
 
 class Drafter:
     def __init__(
-        self, name: str, need: Need, keep_ids: tuple[int, ...] | None, describe: Callable[[Any], DraftSource]
+        self, name: str, is_greedy: bool, keep_ids: tuple[int, ...] | None, describe: Callable[[Any], DraftSource]
     ) -> None:
-        """`need` is what a draft needs of a screen. `describe` reads an engine's head, or raises NoGain."""
-        self.name, self.need, self.keep_ids, self.describe = name, need, keep_ids, describe
+        """`describe` reads an engine's head, or raises NoGain."""
+        self.name, self.keep_ids, self.describe = name, keep_ids, describe
+        self.sampling = GREEDY if is_greedy else None  # None if a draft depends on every logit.
         self.short_heads: dict[Any, DraftRows | None] = {}  # By the engine's head.
 
-    def demand(self) -> Demand | Dense:
-        """The rejection sampler is given the very logits that a draft came from, so estimates can't bias an answer."""
-        return Demand((self.need,)) if self.need.top_k <= LARGEST_TOP_K else Dense(Reason.REQUEST)
+    @property
+    def could_use_screen(self) -> bool:
+        return self.keep_ids is None and self.sampling is not None
+
+    def plan(self) -> Plan | Dense:
+        """A screen must give stock's drafts, since a sampled request's tokens for a seed depend on them."""
+        return Plan((self.sampling,)) if self.sampling else _READS_CHANCES
 
     @contextmanager
-    def taking_top(self, top_k: int) -> Iterator[None]:
-        """Inside this block the drafter reads its best `top_k` tokens and their probabilities."""
-        usual, self.need = self.need, Need(top_k, 1.0, TOLERANCE)
+    def taking_top(self, top_k: int, reads_chances: bool) -> Iterator[None]:
+        """Inside this block the drafter reads its best `top_k` logits, or their probabilities."""
+        usual, self.sampling = self.sampling, None if reads_chances else Sampling(top_k=top_k)
         try:
             yield
         finally:
-            self.need = usual
+            self.sampling = usual
 
     def short_logits(self, head: Any, states: Tensor, bias: Tensor | None) -> Tensor | None:
         """None if there is no draft keepset, or if this head can't be shortened."""

@@ -33,7 +33,7 @@ _HELP = {
     "steps_total": "Calls of the head, by whether they used the screen or the dense product, and why.",
     "rows_rescored_total": "Rows whose logits were computed exactly in screened steps.",
     "audit_checks_total": "Screened steps that were compared with the dense product.",
-    "audit_mismatches_total": "States in those steps whose best tokens were not the dense product's.",
+    "audit_mismatches_total": "States in those steps whose token, or whose best logits, were not stock's.",
     "rebuilds_total": "Times that the screen was rebuilt for new weights.",
     "screen_bytes": "The memory that the screen takes.",
     "info": "1 while this changed head is in use.",
@@ -128,7 +128,7 @@ class Reporter:
     def __init__(self, rescue: Rescue, is_drafter: bool) -> None:
         assert rescue.head is not None
         head, self._counts, self._series = rescue.head, rescue.counts, Series(is_drafter)
-        self._audit = head.audit
+        self._audit = rescue.audit
         self._info = _info("rescue", head.kernel_names, *map(str, head.largest_batches))
         self._reasons = {reason: (("path", "dense"), ("reason", reason.name.lower())) for reason in Reason}
         self._series.set("info", 1, *self._info)
@@ -137,7 +137,7 @@ class Reporter:
             self.dense_step(reason)
         self.screened_step()
         self.rebuilt()
-        self._report_audit()
+        self.audited()
 
     def dense_step(self, reason: Reason) -> None:
         self._series.set("steps_total", self._counts.dense[reason], *self._reasons[reason])
@@ -145,8 +145,6 @@ class Reporter:
     def screened_step(self) -> None:
         self._series.set("steps_total", self._counts.screened, ("path", "screen"), ("reason", "none"))
         self._series.set("rows_rescored_total", self._counts.rescored.total)
-        if self._audit:
-            self._report_audit()
 
     def rebuilt(self) -> None:
         self._series.set("rebuilds_total", self._counts.rebuilds)
@@ -155,7 +153,7 @@ class Reporter:
         self._series.set("info", 0, *self._info)
         self._series.set("screen_bytes", 0)
 
-    def _report_audit(self) -> None:
+    def audited(self) -> None:
         self._series.set("audit_checks_total", self._audit.steps if self._audit else 0)
         self._series.set("audit_mismatches_total", self._audit.mismatches if self._audit else 0)
 

@@ -13,14 +13,14 @@ from logitsurgery.runtime_patch.engines.common.contract import Engine, Function,
 from logitsurgery.runtime_patch.engines.common.hooks import Original, install
 from logitsurgery.runtime_patch.engines.common.state import HeadState
 from logitsurgery.runtime_patch.heads.choose import LOG, HeadChoice, decline
-from logitsurgery.runtime_patch.heads.demand import Demand
 from logitsurgery.runtime_patch.heads.dense import NoGain
 from logitsurgery.runtime_patch.heads.lifecycle import Rescue
+from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 UNKNOWN_CALLER = Dense(Reason.CALLER)
 # What the logits that are being computed will be used for. Only a step that the engine samples from sets this.
-DEMAND: ContextVar[Demand | Dense] = ContextVar("logitsurgery_demand", default=UNKNOWN_CALLER)
+PLAN: ContextVar[Plan | Dense] = ContextVar("logitsurgery_plan", default=UNKNOWN_CALLER)
 _OTHER_WEIGHT = Dense(Reason.STALE, "the model was given another weight or bias")
 
 
@@ -35,10 +35,21 @@ def fast_logits(
     logits = drafter.short_logits(head, states, bias) if drafter else None
     if logits is not None or rescue is None or rescue.head is None:
         return logits
-    demand = drafter.demand() if drafter else DEMAND.get()
-    if isinstance(demand, Demand) and not is_screen_of(rescue, head, bias):
-        demand = _OTHER_WEIGHT
-    return rescue(states, demand)
+    plan = drafter.plan() if drafter else PLAN.get()
+    if isinstance(plan, Plan) and not is_screen_of(rescue, head, bias):
+        plan = _OTHER_WEIGHT
+    return rescue(states, plan)
+
+
+def drawn_tokens(plan: Plan | Dense) -> Tensor | None:
+    """[M] if the head has drawn this step's tokens."""
+    return None if isinstance(plan, Dense) else plan.tokens
+
+
+def audit_tokens(plan: Plan | Dense, tokens: Tensor) -> None:
+    """Call this with the tokens that the engine's own sampler has drawn."""
+    if isinstance(plan, Plan) and plan.audit:
+        plan.audit(tokens)
 
 
 def is_screen_of(rescue: Rescue, head: Any, bias: Tensor | None) -> bool:
@@ -49,8 +60,8 @@ def is_screen_of(rescue: Rescue, head: Any, bias: Tensor | None) -> bool:
 
 
 def require(engine: Engine, terms: Terms) -> None:
-    """Raises NoGain unless this is a known release, and it keeps these terms."""
-    if cause := engine.unknown_release() or engine.breach(terms):
+    """Raises NoGain unless the installed release keeps these terms."""
+    if cause := engine.breach(terms):
         raise NoGain(cause)
 
 

@@ -5,10 +5,10 @@
 #include <string.h>
 #include <time.h>
 
-/* These repeat kernels/interface.py and heads/rescued.py. */
+/* These repeat kernels/interface.py. */
 #define SIGMAS 6.0
 #define ROUNDING 1e-5
-enum { LEAST_SEEDS = 8, GROUPS = 1024 };
+enum { LEAST_SEEDS = 8 };
 enum { Q8_0_BLOCK = 32, Q8_K_BLOCK = 256, CACHE_LINE = 64 };
 
 /* The kernel's parallel-for takes no argument of ours. */
@@ -177,10 +177,9 @@ static Reason rescore(Postponed *postponed, const Step *step, int state, int top
     job.logits_stride = job.count;
     job.row_product = ggml_product;
     job.row_product_argument = &(Factors){step->head, postponed->rounded + state * 4 * postponed->width};
-    job.requests = &(Request){.top_k = top_k, .temperature = 1, .tolerance = INFINITY, .probe_row = probe ? 0 : -1};
+    job.samplings = &(Sampling){.top_k = top_k, .probe_row = probe ? 0 : -1};
     job.probe = probe;
     job.seeds = 2 * top_k > LEAST_SEEDS ? 2 * top_k : LEAST_SEEDS;
-    job.groups = GROUPS;
     job.sigmas = SIGMAS;
     job.rounding = ROUNDING;
     job.logit_scale = step->nodes.scale;

@@ -22,8 +22,8 @@ static size_t top_k_of(void *sampler, Candidates all) {
     return all.size;
 }
 
-bool read_sampling(void *sampler, const Candidates *all, Sampling *sampling) {
-    *sampling = (Sampling){.chain = sampler};
+bool read_sampling(void *sampler, const Candidates *all, SamplerChain *sampling) {
+    *sampling = (SamplerChain){.chain = sampler};
     if (!is_named(sampler, "chain")) return false;
     for (; sampling->cut_off < api.llama_sampler_chain_n(sampler); sampling->cut_off++) {
         void *stage = api.llama_sampler_chain_get(sampler, sampling->cut_off);
@@ -39,7 +39,7 @@ bool read_sampling(void *sampler, const Candidates *all, Sampling *sampling) {
 }
 
 /* The logits of some candidates as the cut-off will see them, in `postponed->probe`. */
-static float *after_edits(Postponed *postponed, const Sampling *sampling, Candidates some) {
+static float *after_edits(Postponed *postponed, const SamplerChain *sampling, Candidates some) {
     if (sampling->has_edits) {
         some.data = memcpy(postponed->candidates + postponed->vocab, some.data, some.size * sizeof(Candidate));
         for (int stage = 0; stage < sampling->cut_off; stage++)
@@ -50,7 +50,7 @@ static float *after_edits(Postponed *postponed, const Sampling *sampling, Candid
 }
 
 /* The kernel's probe: PROBE for a token that the masks and edits leave alone, -inf for one that they ban. */
-static const float *probe_of(Postponed *postponed, const Sampling *sampling, const Candidates *all) {
+static const float *probe_of(Postponed *postponed, const SamplerChain *sampling, const Candidates *all) {
     float *probe = after_edits(postponed, sampling, *all), blank = postponed->blank_row[0];
     for (size_t token = 0; token < all->size; token++)
         probe[token] = probe[token] == blank ? PROBE : probe[token] == -INFINITY ? -INFINITY : 0;
@@ -77,7 +77,7 @@ static int64_t count_possible(const float *logits, int64_t count) {
     return possible;
 }
 
-Reason give_shortlist(Postponed *postponed, int state, const Sampling *sampling, bool is_masked, Candidates *all) {
+Reason give_shortlist(Postponed *postponed, int state, const SamplerChain *sampling, bool is_masked, Candidates *all) {
     const float *probe = is_masked || sampling->has_edits ? probe_of(postponed, sampling, all) : NULL;
     Reason reason = certify(postponed, state, sampling->top_k, probe);
     if (reason) return reason;

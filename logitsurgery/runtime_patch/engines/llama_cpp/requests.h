@@ -8,16 +8,16 @@ typedef struct {
     int cut_off; /* The position of the sampler that cuts the rest off. */
     int top_k;
     bool has_edits, has_bias;
-} Sampling;
+} SamplerChain;
 
 /* Whether a sampler only bans tokens, whatever their logits are. */
 bool is_mask(void *sampler);
 
 /* Returns false for a sampler that may read any logit. `all` are the V candidates that it is about to be given. */
-bool read_sampling(void *sampler, const Candidates *all, Sampling *sampling);
+bool read_sampling(void *sampler, const Candidates *all, SamplerChain *sampling);
 
 /* Both take V candidates that were made from the blank row, and that masks may have been applied to since. The first
  * leaves them as they were if it returns a reason.
  */
-Reason give_shortlist(Postponed *postponed, int state, const Sampling *sampling, bool is_masked, Candidates *all);
+Reason give_shortlist(Postponed *postponed, int state, const SamplerChain *sampling, bool is_masked, Candidates *all);
 void give_all(const float *logits, Candidates *all);

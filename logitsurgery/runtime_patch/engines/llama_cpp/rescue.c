@@ -232,7 +232,7 @@ static int32_t common_sampler_sample(void *sampler, void *handle, int index, boo
 
 static void meet_chain(void *chain, Candidates *all) {
     Context *context = sampling.context;
-    Sampling request;
+    SamplerChain request;
     Reason reason = read_sampling(chain, all, &request) ? SCREENED : REQUEST;
     context->has_met_sampler = true;
     note_reader(context, reason);

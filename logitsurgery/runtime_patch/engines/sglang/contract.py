@@ -5,9 +5,7 @@ from logitsurgery.runtime_patch.engines.common.contract import Attributes, Engin
 SGLANG = Engine(
     "SGLang",
     "sglang",
-    (1, 0),
-    (1, 0),
-    "1.0.1",
+    tested=((1, 0),),
     libraries=("sgl_kernel", "sgl_kernel_npu", "torch_npu", "flashinfer", "aiter", "xgrammar", "msgspec"),
 )
 
@@ -108,11 +106,16 @@ GENERATE = Function(
     "pp_loras, return_iteration_ids, input_ids_from_graph",
 )
 SAMPLE = Function(_RUNNER, "sample", "self, logits_output, forward_batch, *, uncommitted_output_ids")
+APPLY_EDITS = Function(_PIPELINE, "_adjust_before_watermark", "logits, sampling_info, *, observer, rows, grammar_mask")
+DRAW = Function(
+    "sglang.srt.layers.sampler:Sampler",
+    "forward",
+    "self, logits_output, sampling_info, return_logprob, top_logprobs_nums, token_ids_logprobs, positions, *, "
+    "logprob_logits",
+)
 RESCUE: Terms = (
-    *(GENERATE, SAMPLE, *UPDATES, *_RISKY_SETTINGS),
-    Function(_PIPELINE, "_adjust_before_watermark", "logits, sampling_info, *, observer, rows, grammar_mask"),
+    *(GENERATE, SAMPLE, APPLY_EDITS, DRAW, *UPDATES, *_RISKY_SETTINGS),
     Attributes(f"{_CONTEXT}:get_exec().deterministic", "enable_deterministic_inference rl_on_policy_target"),
-    Attributes(f"{_CONTEXT}:get_schedule()", "disable_overlap_schedule"),
     Attributes(f"{_CONTEXT}:get_spec()", "speculative_token_map"),
     Attributes(f"{_CONTEXT}:get_parallel().tp_group", "world_size cpu_group"),
     Attributes(_WORKER, "model_runner"),
@@ -126,17 +129,19 @@ RESCUE: Terms = (
         f"{_BATCHES}:ForwardBatch",
         "forward_mode return_logprob is_prefill_only token_indices_to_pool multi_item_delimiter_indices sampling_info",
     ),
+    Attributes(f"{_BATCHES}:ForwardBatch", "positions"),
     Attributes("sglang.srt.managers.schedule_batch:ScheduleBatch", "reqs"),
     Attributes(
         "sglang.srt.managers.req:Req",
-        "sampling_params custom_logit_processor return_sampling_mask beam_group return_logprob logprob grammar",
+        "sampling_params custom_logit_processor return_sampling_mask beam_group return_logprob grammar",
     ),
-    Attributes("sglang.srt.managers.req:ReqLogprob", "token_ids_logprob top_logprobs_num"),
-    Attributes("sglang.srt.sampling.sampling_params:SamplingParams", "temperature top_k top_p"),
+    Attributes("sglang.srt.sampling.sampling_params:SamplingParams", "temperature top_k top_p min_p"),
     Attributes(f"{_PIPELINE}:SamplingPipeline", "sampler watermark"),
     Attributes("sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo", "vocab_size penalties grammars logit_bias"),
+    Attributes("sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo", "sampling_seeds facts"),
+    Attributes("sglang.srt.sampling.sampling_batch_info:SamplingFacts", "truncates"),
     Attributes("sglang.srt.sampling.penalties:PenaltyRows", "logit_penalties _logit_penalties"),
-    Attributes("sglang.srt.sampling.logit_bias:LogitBiasRows", "rows"),
+    Attributes("sglang.srt.sampling.logit_bias:LogitBiasRows", "rows token_ids"),
     Attributes("sglang.srt.lora.layers:ParallelLMHeadWithLoRA", "apply_lora"),
 )
 

@@ -15,7 +15,6 @@ from logitsurgery.runtime_patch.engines.common.state import HeadState, scatter_o
 from logitsurgery.runtime_patch.engines.sglang import contract, updates
 from logitsurgery.runtime_patch.engines.sglang.limits import algorithm
 from logitsurgery.runtime_patch.engines.sglang.rescue import logits_for
-from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, Need
 from logitsurgery.runtime_patch.heads.dense import NoGain
 from logitsurgery.runtime_patch.heads.draft import DraftSource, Product, draft_keepset_path, read_draft_keepset
 
@@ -39,7 +38,9 @@ def attach(state: HeadState, model: Any, model_config: Any, target: HeadState, t
         return
     keep_ids = _read_keepset(path, target_config, model_config) if path else None
     describe = functools.partial(_describe, model, model_config.vocab_size)
-    state.drafter = Drafter(state.choice.name, _need(), keep_ids, describe)
+    state.drafter = Drafter(state.choice.name, _is_greedy(), keep_ids, describe)
+    if target.rescue and not _is_greedy():
+        target.rescue.release("its drafts depend on the whole distribution, and SGLang verifies with the dense product")
     if algorithm() != "STANDALONE":  # Any other drafter is handed its target's weight.
         state.rescue = target.rescue
     state.bind(model, *(module for module in model.modules() if isinstance(module, LogitsProcessor)))
@@ -60,15 +61,14 @@ def has_draft_head() -> bool:
 
 def needs_own_screen(state: HeadState) -> bool:
     """Of the drafters only a separate model keeps the head that it loads."""
-    return state.drafter is not None and state.drafter.keep_ids is None and algorithm() == "STANDALONE"
+    return state.drafter is not None and state.drafter.could_use_screen and algorithm() == "STANDALONE"
 
 
-def _need() -> Need:
+def _is_greedy() -> bool:
     """A tree of drafts is chosen by the probabilities of its branches. A greedy chain needs only the best token."""
     from sglang.srt.runtime_context import get_spec
 
-    branches = min(get_spec().speculative_eagle_topk or 1, LARGEST_TOP_K)
-    return Need(branches, 1.0, TOLERANCE) if branches > 1 or get_spec().speculative_use_rejection_sampling else Need(1)
+    return (get_spec().speculative_eagle_topk or 1) == 1 and not get_spec().speculative_use_rejection_sampling
 
 
 def _read_keepset(path: str, target: Any, draft: Any) -> tuple[int, ...]:

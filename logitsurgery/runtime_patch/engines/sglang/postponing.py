@@ -13,10 +13,10 @@ from torch import Tensor
 
 from logitsurgery.runtime_patch.engines.common.foreign_code import FOREIGN_CALLER, is_called_by
 from logitsurgery.runtime_patch.engines.common.hooks import Original, setting
-from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
+from logitsurgery.runtime_patch.engines.common.rescue import PLAN
 from logitsurgery.runtime_patch.engines.common.steps import StepPlanner, or_dense
 from logitsurgery.runtime_patch.engines.sglang.contract import SGLANG
-from logitsurgery.runtime_patch.heads.demand import Demand
+from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense
 
 _RUNNERS = ("sglang.srt.model_executor",)
@@ -58,14 +58,14 @@ def get_logits(
     **kwargs: Any,
 ) -> Tensor:
     """Batches that are too large for the screen stay in the graph, with SGLang's own logits buffer."""
-    demand = DEMAND.get()
+    plan = PLAN.get()
     if len(hidden_states) <= planner.largest_batch:
         if not is_called_by(_RUNNERS, SGLANG.packages):
-            demand = FOREIGN_CALLER
+            plan = FOREIGN_CALLER
         elif embedding_bias is None and _can_postpone(planner, processor, hidden_states, lm_head, logits_metadata):
             planner.postponed_call = HeadCall(original, processor, lm_head)
             return hidden_states.clone()
-    with setting(DEMAND, demand):
+    with setting(PLAN, plan):
         return original(processor, hidden_states, lm_head, logits_metadata, embedding_bias, *args, **kwargs)
 
 
@@ -87,12 +87,12 @@ def is_unfinished(output: Any) -> bool:
     return isinstance(getattr(output, "next_token_logits", None), PostponedLogits)
 
 
-def finish(output: Any, demand: Demand | Dense) -> None:
-    """Run the postponed head, and put the logits where they belong."""
+def finish(output: Any, plan: Plan | Dense) -> None:
+    """Run the postponed head, and put the logits where they belong. There are none if it draws the tokens."""
     from sglang.srt.layers.logits_processor import LogitsMetadata
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
     call, states = output.next_token_logits.call, output.next_token_logits.states
     metadata = LogitsMetadata(ForwardMode.DECODE)
-    with torch.no_grad(), setting(DEMAND, demand):
+    with torch.no_grad(), setting(PLAN, plan):
         output.next_token_logits = call.original(call.processor, states, call.lm_head, metadata)

@@ -3,15 +3,16 @@
 from typing import Any
 
 from logitsurgery.runtime_patch.engines.common.requests import changed_fields
-from logitsurgery.runtime_patch.heads.demand import Sampling
+from logitsurgery.runtime_patch.engines.common.steps import LOGPROBS
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
 
 _EDITS = ("frequency_penalty", "presence_penalty", "repetition_penalty", "min_new_tokens", "logit_bias")
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag", "ebnf_full_assistant")
-_READ = ("temperature", "top_k", "top_p")
-# Settings that do not bear on which logits must be exact.
+_READ = ("temperature", "top_k", "top_p", "min_p")
+# Settings that do not bear on the token, or that reach it through the noise.
 _HARMLESS = """
-    max_new_tokens stop stop_token_ids stop_regex min_p n ignore_eos skip_special_tokens spaces_between_special_tokens
+    max_new_tokens stop stop_token_ids stop_regex n ignore_eos skip_special_tokens spaces_between_special_tokens
     no_stop_trim stream_interval sampling_seed custom_params stop_strs stop_regex_strs stop_str_max_len
     stop_regex_max_len is_normalized
 """
@@ -28,15 +29,14 @@ def sampling_of(vocab: int, request: Any) -> Sampling | Dense:
         "custom_logit_processor": request.custom_logit_processor,
         "return_sampling_mask": request.return_sampling_mask,
         "beam_width": request.beam_group is not None,  # A beam's own sampling parameters are neutral.
-        "token_ids_logprob": request.return_logprob and request.logprob.token_ids_logprob,
     }
     for name, is_set in readers.items():
         if is_set:
             return Dense(Reason.REQUEST, f"it sets {name}")
-    return Sampling(
-        temperature=params.temperature,
-        top_k=params.top_k if 0 < params.top_k < vocab else None,
-        top_p_of_all=params.top_p < 1,
-        logprobs=request.logprob.top_logprobs_num if request.return_logprob else None,
-        edits=request.grammar is not None or not changed.isdisjoint((*_EDITS, *_GRAMMARS)),
-    )
+    if request.return_logprob:
+        return LOGPROBS
+    has_grammar = request.grammar is not None or not changed.isdisjoint(_GRAMMARS)
+    edits = (*sorted(changed.intersection(_EDITS)), *(["grammar"] if has_grammar else []))
+    # SGLang writes a greedy request as a top_k of 1. Its top-p is a share of the whole distribution.
+    temperature = 0.0 if params.top_k == 1 else params.temperature
+    return Sampling(temperature, params.top_k, params.top_p, params.min_p, top_p_order=0, edits=edits).simplified(vocab)

@@ -26,7 +26,7 @@ _ADAPTER = Dense(Reason.ADAPTER)
 
 def attach(state: HeadState, model: Any, model_config: Any, is_drafter: bool) -> None:
     """Raises NoGain for a release, a setting or a class whose logits can't be followed."""
-    from sglang.srt.runtime_context import get_parallel, get_schedule, get_spec
+    from sglang.srt.runtime_context import get_parallel, get_spec
 
     assert state.choice.rescue is not None
     require(SGLANG, contract.RESCUE)
@@ -43,7 +43,8 @@ def attach(state: HeadState, model: Any, model_config: Any, is_drafter: bool) ->
         state.choice.name,
         functools.partial(_dense_head, model, processors[0], head, transform),
         state.choice.rescue,
-        hides_host_time=speculates or not get_schedule().disable_overlap_schedule,
+        runs_in_graph=speculates,  # A target's head is taken out of the decode graph.
+        untested=None if speculates else SGLANG.untested(),
         note=_FOR_DRAFTER if speculates and not is_drafter else "",
     )
     follow(state.rescue)
@@ -95,7 +96,11 @@ def _dense_head(model: Any, processor: Any, head: Any, transform: Transform) -> 
     def product(states: Tensor) -> Tensor:
         return ORIGINALS[contract.COMPUTE_LM_HEAD](processor, states, head)
 
-    return DenseHead(head.weight, None, product, transform, tokens_of(head, processor.vocab_size))
+    def finish(logits: Tensor) -> Tensor:
+        """SGLang scales its logits in their own dtype, and caps them in fp32."""
+        return Transform(cap=transform.cap)(logits.mul_(transform.scale).float())
+
+    return DenseHead(head.weight, None, product, transform, tokens_of(head, processor.vocab_size), finish=finish)
 
 
 def logits_for(state: HeadState, lm_head: Any, states: Tensor, bias: Tensor | None) -> Tensor | None:

@@ -1,8 +1,9 @@
 """Tells the rescued head what each of SGLang's steps will do with its logits.
 
 SGLang runs the head inside its decode graph, before the step's masks exist, and a graph can't change with the requests.
-So in a decode step the head is postponed (see `postponing.py`), and runs just before the sampler. In a prefill it runs
-in place, and uses the screen only if no request has a mask. With speculation the target's steps are all dense.
+So in a decode step the head is postponed (see `postponing.py`), and runs just before the sampler. If it draws the
+tokens, SGLang's edits and sampler are skipped. In a prefill the head runs in place, and uses the screen only if each
+request has no edit and reads only its top k. With speculation the target's steps are all dense.
 """
 
 import copy
@@ -15,19 +16,23 @@ from torch import Tensor
 
 from logitsurgery.runtime_patch.engines.common.foreign_code import CodePath, Stage
 from logitsurgery.runtime_patch.engines.common.hooks import Original, install, setting
-from logitsurgery.runtime_patch.engines.common.rescue import DEMAND, UNKNOWN_CALLER
+from logitsurgery.runtime_patch.engines.common.rescue import PLAN, UNKNOWN_CALLER, audit_tokens, drawn_tokens
 from logitsurgery.runtime_patch.engines.common.state import HeadState, planner_of
-from logitsurgery.runtime_patch.engines.common.steps import TOO_MANY_STATES, ScreenedRequest, or_dense, to_device
+from logitsurgery.runtime_patch.engines.common.steps import or_dense
 from logitsurgery.runtime_patch.engines.sglang import contract
 from logitsurgery.runtime_patch.engines.sglang.contract import SGLANG
 from logitsurgery.runtime_patch.engines.sglang.postponing import Planner, finish, hide_states, is_unfinished
 from logitsurgery.runtime_patch.engines.sglang.requests import sampling_of
 from logitsurgery.runtime_patch.engines.sglang.rescue import head_stages
-from logitsurgery.runtime_patch.heads.demand import Demand, Roles, probe_roles
+from logitsurgery.runtime_patch.heads.plan import Edits, Plan, to_device
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+from logitsurgery.runtime_patch.heads.rescued import TOO_MANY_STATES
+from logitsurgery.runtime_patch.kernels.noise import Noise, NoiseKind, random_noise
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
+from logitsurgery.runtime_patch.kernels.torch_generator import default_generator
 
 # The requests of the step that is running, or the reason why that step is dense.
-_REQUESTS: ContextVar[list[ScreenedRequest] | Dense] = ContextVar("logitsurgery_requests", default=UNKNOWN_CALLER)
+_REQUESTS: ContextVar[list[Sampling] | Dense] = ContextVar("logitsurgery_requests", default=UNKNOWN_CALLER)
 _MASK_IN_PREFILL = Dense(Reason.REQUEST, "its mask or penalty does not exist yet when a prefill runs the head")
 
 
@@ -47,11 +52,14 @@ def attach(state: HeadState, runner: Any) -> None:
         rescue.release("another rank has no screen, and every rank must run its head at the same point of a step")
         return
     read = functools.partial(sampling_of, runner.model_config.vocab_size)
-    planner = state.planner = Planner(rescue, CodePath(SGLANG.packages, _stages), read)
+    planner = state.planner = Planner(
+        rescue, CodePath(SGLANG.packages, _stages), read, is_one_rank=group.world_size == 1
+    )
     planner.largest_batch = int(largest)
     above_head = CodePath(SGLANG.packages, _stages_above_head)
     planner.foreign_code_above_head = functools.partial(above_head.foreign_code, runner)
     install({contract.GENERATE: _generate, contract.FORWARD: _forward, contract.SAMPLE: _sample})
+    install({contract.APPLY_EDITS: _apply_edits_once, contract.DRAW: _draw})
 
 
 def _stages_above_head(runner: Any) -> list[Stage]:
@@ -73,7 +81,7 @@ def _generate(original: Original, worker: Any, batch: Any, *args: Any, **kwargs:
         return original(worker, batch, *args, **kwargs)
 
 
-def read_batch(planner: Planner, worker: Any, batch: Any) -> list[ScreenedRequest] | Dense:
+def read_batch(planner: Planner, worker: Any, batch: Any) -> list[Sampling] | Dense:
     runner = worker.model_runner
     pipeline = runner.sampling_pipeline
     if pipeline.watermark is not None or runner.sampling_observer is not None or runner.forward_observer is not None:
@@ -88,7 +96,7 @@ def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **
     if not isinstance(planner, Planner):
         return original(runner, forward_batch, *args, **kwargs)
     requests = UNKNOWN_CALLER if forward_batch.is_prefill_only else _REQUESTS.get()
-    with setting(DEMAND, or_dense(_demand_in_place, planner, requests, forward_batch)):
+    with setting(PLAN, or_dense(_plan_in_place, planner, requests, forward_batch)):
         output = original(runner, forward_batch, *args, **kwargs)
     hide_states(planner, output.logits_output)
     if is_unfinished(output.logits_output):
@@ -99,46 +107,79 @@ def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **
     return output
 
 
-def _demand_in_place(planner: Planner, requests: list[ScreenedRequest] | Dense, forward_batch: Any) -> Demand | Dense:
+def _plan_in_place(planner: Planner, requests: list[Sampling] | Dense, forward_batch: Any) -> Plan | Dense:
     """For a head that runs inside the forward pass, as for a prefill's last token."""
     if isinstance(requests, Dense):
         return requests
     if forward_batch.forward_mode.is_decode() or forward_batch.forward_mode.is_target_verify():
-        return UNKNOWN_CALLER  # A decode step's head is postponed, and is then told its demand.
+        return UNKNOWN_CALLER  # A decode step's head is postponed, and is then given its plan.
     scores_prompt = forward_batch.token_indices_to_pool, forward_batch.multi_item_delimiter_indices
     if forward_batch.return_logprob or any(indices is not None for indices in scores_prompt):
         return UNKNOWN_CALLER
-    if any(request.sampling.edits for request in requests):
+    if any(sampling.edits for sampling in requests):
         return _MASK_IN_PREFILL
-    return Demand(tuple(request.need for request in requests))
+    return Plan(tuple(requests))
 
 
 def _sample(original: Original, runner: Any, logits_output: Any, forward_batch: Any, **kwargs: Any) -> Any:
-    if is_unfinished(logits_output):
-        finish(logits_output, or_dense(demand_of, planner_of(runner.model), logits_output, forward_batch))
-    return original(runner, logits_output, forward_batch, **kwargs)
+    if not is_unfinished(logits_output):
+        return original(runner, logits_output, forward_batch, **kwargs)
+    plan = or_dense(plan_of, planner_of(runner.model), forward_batch)
+    finish(logits_output, plan)
+    with setting(PLAN, plan):
+        return original(runner, logits_output, forward_batch, **kwargs)
 
 
-def demand_of(planner: Planner, logits_output: Any, forward_batch: Any) -> Demand | Dense:
-    requests, states = _REQUESTS.get(), logits_output.next_token_logits.states
-    if isinstance(requests, Dense):
-        return requests
-    edited = [at for at, request in enumerate(requests) if request.sampling.edits]
-    probe = functools.partial(_probe, forward_batch.sampling_info, len(requests), states.device)
-    return planner.demand(requests, [1] * len(requests), edited, probe)
+def _apply_edits_once(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs) if drawn_tokens(PLAN.get()) is None else None
 
 
-def _probe(info: Any, batch: int, device: torch.device, states: list[int]) -> Roles:
-    """Run the sampler's penalties, grammar masks and biases on these states alone."""
+def _draw(original: Original, *args: Any, **kwargs: Any) -> Tensor:
+    if (tokens := drawn_tokens(PLAN.get())) is not None:
+        return tokens
+    tokens = original(*args, **kwargs)
+    audit_tokens(PLAN.get(), tokens)
+    return tokens
+
+
+def plan_of(planner: Planner, forward_batch: Any) -> Plan | Dense:
+    samplings, info, positions = _REQUESTS.get(), forward_batch.sampling_info, forward_batch.positions
+    if isinstance(samplings, Dense):
+        return samplings
+    plan, device = Plan(tuple(samplings)), positions.device
+    if edited := [at for at, sampling in enumerate(samplings) if sampling.edits]:
+        some = info if len(edited) == len(samplings) else _only(info, edited, device)
+        apply, mark = functools.partial(_apply_edits, some), functools.partial(_mark, some)
+        has_changes = info.penalties is not None or info.logit_bias is not None
+        plan.edits = Edits(tuple(edited), info.vocab_size, apply, mark if has_changes else None)
+    if not planner.is_one_rank:
+        return plan
+    if info.sampling_seeds is None:
+        plan.noise, plan.is_engines_noise = functools.partial(random_noise, len(samplings), device), False
+        plan.generators = [default_generator(device)]
+    elif not info.facts.truncates:
+        # If any request has a cut-off, SGLang sorts the tokens, and keys a seed's noise by rank. It then draws itself.
+        seeds = info.sampling_seeds.contiguous()
+        plan.noise = functools.partial(Noise, NoiseKind.SGLANG_MURMUR, seeds, positions.long().contiguous())
+    return plan
+
+
+def _mark(info: Any, probe: Tensor) -> None:
+    """See `Edits.mark`. An additive penalty of -inf only bans its token."""
+    additive, scaling = (None, None) if info.penalties is None else info.penalties.logit_penalties()
+    if additive is not None:
+        probe.masked_fill_((additive != 0) & (additive > -torch.inf), torch.nan)
+    if scaling is not None:
+        probe.masked_fill_(scaling != 1, torch.nan)
+    if info.logit_bias is not None:
+        probe.view(-1).index_fill_(0, info.logit_bias.rows * probe.shape[1] + info.logit_bias.token_ids, torch.nan)
+
+
+def _apply_edits(info: Any, probe: Tensor) -> Tensor:
     from sglang.srt.sampling.sampling_pipeline import _adjust_before_watermark
 
-    if len(states) < batch:
-        info = _only(info, states, device)
-
-    def edit(logits: Tensor) -> None:
-        _adjust_before_watermark(logits, info)
-
-    return probe_roles(edit, states, info.vocab_size, device)
+    _adjust_before_watermark(probe, info)
+    return probe
 
 
 def _only(info: Any, states: list[int], device: torch.device) -> Any:

@@ -2,7 +2,7 @@
 
 from logitsurgery.runtime_patch.engines.common.contract import Attributes, Engine, Function, Terms
 
-TRANSFORMERS = Engine("transformers", "transformers", (5, 16), (5, 27), "5.19 and 5.27")
+TRANSFORMERS = Engine("transformers", "transformers", tested=((5, 19), (5, 27)))
 
 _MODEL = "transformers:PreTrainedModel"
 _ANY_MODEL: Terms = (
@@ -28,24 +28,26 @@ RESCUE: Terms = (
     *_ANY_MODEL,
     Attributes("transformers:PreTrainedConfig", "is_encoder_decoder"),
     Attributes("transformers.modeling_outputs", "BaseModelOutput"),
-    Attributes("torch.nn:Module", "_call_impl"),
 )
 
-# `callers.py` reads the parameters of `_sample` from its frame. `input_ids` grows by a token at each step.
 _MIXIN = "transformers:GenerationMixin"
+GENERATE_CALL = Function(_MIXIN, "generate", "")  # Every argument is passed on unread.
+SAMPLE = Function(
+    _MIXIN,
+    "_sample",
+    "self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **model_kwargs",
+)
 GENERATE: Terms = (
-    Function(
-        _MIXIN,
-        "_sample",
-        "self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, "
-        "**model_kwargs",
-    ),
-    Attributes(_MIXIN, "generate _prefill _update_model_kwargs_for_generation"),
+    SAMPLE,
+    Attributes(_MIXIN, "generate _update_model_kwargs_for_generation"),
+    Attributes("transformers", "LogitsProcessorList StoppingCriteriaList"),
     Attributes("transformers:GenerationConfig", "output_scores output_logits do_sample is_assistant"),
     Attributes("transformers:TemperatureLogitsWarper", "temperature"),
     Attributes("transformers:TopKLogitsWarper", "top_k filter_value"),
-    Attributes("transformers:TopPLogitsWarper", "filter_value"),
-    Attributes("transformers:MinPLogitsWarper", "filter_value"),
+    Attributes("transformers:TopPLogitsWarper", "top_p filter_value min_tokens_to_keep"),
+    Attributes("transformers:MinPLogitsWarper", "min_p filter_value min_tokens_to_keep"),
+    Attributes("transformers:SequenceBiasLogitsProcessor", "sequence_bias"),
+    Attributes("transformers:EncoderRepetitionPenaltyLogitsProcessor", "encoder_input_ids"),
     Attributes("transformers:SuppressTokensLogitsProcessor", "suppress_tokens"),
     Attributes("transformers:SuppressTokensAtBeginLogitsProcessor", "begin_index"),
     Attributes("transformers:WhisperTimeStampLogitsProcessor", "timestamp_begin _detect_timestamp_from_logprob"),

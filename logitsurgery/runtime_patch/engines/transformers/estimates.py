@@ -1,7 +1,6 @@
-"""`allow_estimates`, by which a caller with a decode loop of its own accepts a rescued head's contract."""
+"""`allow_estimates`, by which a caller with a decode loop of its own accepts estimates outside a top k."""
 
 import inspect
-import math
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,14 +11,17 @@ from types import FrameType
 
 from logitsurgery.errors import refuse_any
 from logitsurgery.runtime_patch.engines.common.hooks import setting
-from logitsurgery.runtime_patch.engines.transformers.callers import frames_from, module_of
-from logitsurgery.runtime_patch.heads.demand import LARGEST_TOP_K, TOLERANCE, Demand, Need
+from logitsurgery.runtime_patch.engines.transformers.frames import frames_from, module_of
+from logitsurgery.runtime_patch.heads.plan import Plan
+from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+from logitsurgery.runtime_patch.kernels.sampling import LARGEST_TOP_K, Sampling
+
+_NO_TOP_K = Dense(Reason.REQUEST, "allow_estimates was given no top_k", warns=True)
 
 
 @dataclass(eq=False)
 class Allowance:
     top_k: int | None
-    temperature: float
     generator: FrameType | None  # The generator or coroutine that opened the block, if one did. It can be suspended.
     thread: int = field(default_factory=threading.get_ident)
     is_open: bool = True  # An asyncio task that starts inside the block keeps its context after the block.
@@ -29,9 +31,8 @@ class Allowance:
         is_running = self.generator is None or self.generator in frames_from(sys._getframe())
         return self.is_open and self.thread == threading.get_ident() and is_running
 
-    def demand(self, exact_top: int) -> Demand:
-        top_k = self.top_k or exact_top
-        return Demand((Need(top_k, self.temperature, TOLERANCE) if self.temperature else Need(top_k),))
+    def plan(self) -> Plan | Dense:
+        return Plan((Sampling(top_k=self.top_k),)) if self.top_k else _NO_TOP_K
 
 
 _ALLOWANCE: ContextVar[Allowance | None] = ContextVar("logitsurgery_allowance", default=None)
@@ -59,11 +60,11 @@ def _can_suspend(frame: FrameType) -> bool:
 
 
 @contextmanager
-def allow_estimates(top_k: int | None = None, temperature: float = 1.0) -> Iterator[None]:
-    """In this block and this thread, a rescued model's decode steps and calls of its head use the screen.
+def allow_estimates(top_k: int | None = None) -> Iterator[None]:
+    """In this block and this thread, a rescued model uses the screen for each call that has one position a sequence.
 
-    The best `top_k` logits are exact, by default the model's `exact_top`. The others are estimates that barely move the
-    distribution at `temperature`, so they must not be masked or biased. With 0, only the best `top_k` matter.
+    The best `top_k` logits are exact. The others are estimates, so they must not be sampled, summed, masked or biased.
+    With no `top_k`, every call takes the dense product.
     Each block checks the whole head once, so put it round the loop and not inside.
     """
     refuse_any(
@@ -71,12 +72,8 @@ def allow_estimates(top_k: int | None = None, temperature: float = 1.0) -> Itera
             top_k is not None and (type(top_k) is not int or not 1 <= top_k <= LARGEST_TOP_K),
             f"top_k is {top_k!r:.60}. Use a whole number from 1 to {LARGEST_TOP_K}.",
         ),
-        (
-            not isinstance(temperature, int | float) or not 0 <= temperature < math.inf,
-            f"temperature is {temperature!r:.60}. Use a number of 0 or more.",
-        ),
     )
-    allowance = Allowance(top_k, temperature, _opening_generator())
+    allowance = Allowance(top_k, _opening_generator())
     try:
         with setting(_ALLOWANCE, allowance):
             yield

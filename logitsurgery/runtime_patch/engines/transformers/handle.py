@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -10,8 +9,7 @@ from torch import nn
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.transformers.rescue import ModelRescue, rescue_of
-from logitsurgery.runtime_patch.format.marker import read_marker
-from logitsurgery.runtime_patch.heads.settings import RescueSettings, settings_of
+from logitsurgery.runtime_patch.heads.settings import RescueSettings, environment_settings
 from logitsurgery.runtime_patch.heads.switch import switched_off
 
 
@@ -50,7 +48,7 @@ class RescueHandle:
         return f"RescueHandle({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
-def rescue(model: Any, *, exact_top: int | None = None) -> RescueHandle:
+def rescue(model: Any) -> RescueHandle:
     """Rescue a loaded transformers model in place. A pipeline, a PEFT model or a trainer may stand for its model.
 
     `generate` then uses the screen wherever it gives the same tokens, and so does a block of `allow_estimates`. A model
@@ -59,12 +57,12 @@ def rescue(model: Any, *, exact_top: int | None = None) -> RescueHandle:
     found = _language_model(model)
     state = rescue_of(found)
     name = found.name_or_path or type(found).__name__
-    settings = state.settings if state else settings_of(read_marker(found.config.to_dict(), name))
+    settings = state.settings if state else environment_settings()
     if state is None and (cause := switched_off()):
         state = ModelRescue(name, settings)
         state.decline(cause)
         return RescueHandle(found, state)
-    return rescue_with(found, name, settings if exact_top is None else replace(settings, exact_top=exact_top))
+    return rescue_with(found, name, settings)
 
 
 def rescue_with(model: Any, name: str, settings: RescueSettings) -> RescueHandle:

@@ -1,6 +1,8 @@
 """Finds a transformers model's head, and what the model does to the head's output."""
 
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 
 from logitsurgery.runtime_patch.engines.common.foreign_code import package_of
 from logitsurgery.runtime_patch.engines.common.rescue import decline_any
-from logitsurgery.runtime_patch.heads.dense import DenseHead
+from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
 from logitsurgery.runtime_patch.heads.transform import PROBES, Transform, fit_transform, probe_values
 
 _MAY_CHANGE_LOGITS = re.compile(r"logit|softcap|vocab_size|width|multiplier|scale")
@@ -33,26 +35,45 @@ def decoder_inputs(model: Any, ids: Tensor) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def measure_transform(model: Any) -> Transform | None:
-    """What the model does to its head's output, or None if that is more than `logits_bias`, a scale and a soft cap."""
-    head, bias, calls = model.get_output_embeddings(), logits_bias(model), []
-    device = model.get_input_embeddings().weight.device
-    ids = torch.zeros((1, PROBES), dtype=torch.int64, device="cpu" if device.type == "meta" else device)
+def logits_after_head(model: Any, head_output: Callable[[Tensor], Tensor], shape: tuple[int, int]) -> Tensor | None:
+    """The model's logits for tokens of this shape, if its head's output is replaced. None unless it calls it once."""
+    head, calls, device = model.get_output_embeddings(), [], model.get_input_embeddings().weight.device
+    ids = torch.zeros(shape, dtype=torch.int64, device="cpu" if device.type == "meta" else device)
 
     def replace_output(_head: Any, _inputs: Any, logits: Tensor) -> Tensor:
-        calls.append(logits.shape[-1])
+        calls.append(logits.shape)
+        return head_output(logits)
+
+    # Dropout in a model that is being trained would draw from the user's random numbers.
+    with head.register_forward_hook(replace_output), torch.random.fork_rng([ids.device] if ids.is_cuda else []):
+        logits = model.forward(**decoder_inputs(model, ids), use_cache=False, return_dict=True).logits
+    return logits if len(calls) == 1 else None
+
+
+def measure_transform(model: Any) -> Transform | None:
+    """What the model does to its head's output, or None if that is more than `logits_bias`, a scale and a soft cap."""
+    head, bias, widths = model.get_output_embeddings(), logits_bias(model), []
+
+    def known_values(logits: Tensor) -> Tensor:
+        widths.append(logits.shape[-1])
         values = probe_values(torch.arange(logits.shape[-1], device=logits.device))[None]
         if bias is not None:
             return values.double() - bias.to(values.device)
         return head.scatter.remask(values) if hasattr(head, "scatter") else values
 
-    # Dropout in a model that is being trained would draw from the user's random numbers.
-    with head.register_forward_hook(replace_output), torch.random.fork_rng([ids.device] if ids.is_cuda else []):
-        logits = model.forward(**decoder_inputs(model, ids), use_cache=False, return_dict=True).logits
-    if len(calls) != 1 or logits.shape[:2] != (1, PROBES):
+    logits = logits_after_head(model, known_values, (1, PROBES))
+    if logits is None or logits.shape[:2] != (1, PROBES):
         return None
     # A model that cuts off its head's last rows has banned them.
-    return fit_transform(F.pad(logits[0], (0, max(0, calls[0] - logits.shape[-1])), value=-torch.inf))
+    return fit_transform(F.pad(logits[0], (0, max(0, widths[0] - logits.shape[-1])), value=-torch.inf))
+
+
+def measure_vocab(model: Any) -> int:
+    """The width of the model's logits. Raises unless it passes on the empty output of a head that has drawn a token."""
+    logits = logits_after_head(model, lambda output: output[:0], (1, 1))
+    if logits is None or logits.shape[:2] != (0, 1):
+        raise NoGain("it does more to its logits than to pass them on")
+    return logits.shape[2]
 
 
 @dataclass(frozen=True)
@@ -103,14 +124,27 @@ def check_plain(head: Any) -> None:
     )
 
 
-def dense_head(head: Any, transform: Transform, later_bias: Tensor | None) -> DenseHead:
-    """With a `later_bias`, the logits include it, and are in fp32 so that it can be taken out again without loss."""
-    weight, bias, tokens = head.weight, head.bias, range(len(head.weight))
+def dense_head(model: Any, head: Any, transform: Transform, vocab: int) -> DenseHead:
+    """With a `logits_bias`, the logits include it, and are in fp32 so that it can be taken out again without loss."""
+    weight, bias, tokens, later_bias = head.weight, head.bias, range(min(vocab, len(head.weight))), logits_bias(model)
+
+    def finish(values: Tensor) -> Tensor:
+        logits = logits_after_head(model, lambda _: values[:, None], (len(values), 1))
+        assert logits is not None
+        return logits[:, 0].to(values.device)
+
     if later_bias is None:
-        return DenseHead(weight, bias, lambda states: F.linear(states, weight, bias), transform, tokens, True)
+        linear = functools.partial(F.linear, weight=weight, bias=bias)
+        return DenseHead(weight, bias, linear, transform, tokens, True, finish=finish)
     decline_any((bias is not None, "it has a bias both in its head and after it"))
 
     def product(states: Tensor) -> Tensor:
         return F.linear(states, weight).float() + later_bias
 
     return DenseHead(weight, later_bias, product, transform, tokens, True, rounds_to=weight.dtype)
+
+
+def body_of(model: Any) -> nn.Module | None:
+    """The module that runs the decoder's layers, if one does so without the head."""
+    head = model.get_output_embeddings()
+    return next((part for part in (model.get_decoder(), model.base_model) if head not in set(part.modules())), None)

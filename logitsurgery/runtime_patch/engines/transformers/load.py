@@ -2,7 +2,6 @@
 
 import copy
 import os
-from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -15,21 +14,17 @@ from logitsurgery.runtime_patch.engines.transformers.handle import rescue_with
 from logitsurgery.runtime_patch.engines.transformers.pruned import attach_short_head, with_short_head
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import NO_STOCK_LOAD
-from logitsurgery.runtime_patch.heads.choose import HeadChoice, choose_head
-from logitsurgery.runtime_patch.heads.settings import RescueSettings
+from logitsurgery.runtime_patch.heads.choose import choose_head
 
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "subfolder")
 _TASKS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM")
 
 
-def load_model(
-    path: str | os.PathLike[str], *, rescue: bool | None = None, exact_top: int | None = None, **kwargs: Any
-) -> Any:
+def load_model(path: str | os.PathLike[str], *, rescue: bool | None = None, **kwargs: Any) -> Any:
     """Load a checkpoint, changed or not, as a transformers model whose `lm_head` and `logits` are V wide.
 
     `path` is a folder or a Hub id. `rescue` turns the rescued head on or off, whatever the checkpoint says,
-    unless LOGITSURGERY_RESCUE is 0. `exact_top` is the number of best tokens that it keeps exact. `kwargs` (`dtype`,
-    `device_map`, ...) go to `from_pretrained`.
+    unless LOGITSURGERY_RESCUE is 0. `kwargs` (`dtype`, `device_map`, ...) go to `from_pretrained`.
     """
     if not isinstance(path, str | os.PathLike):
         raise SurgeryError("load_model takes a folder or a Hub id. For a loaded model, use logitsurgery.rescue(model).")
@@ -40,7 +35,7 @@ def load_model(
     config = transformers.AutoConfig.from_pretrained(files.model, **access)
     choice = choose_head(config, files, rescue)
     choice.explain()
-    settings, short = _rescue_settings(choice, exact_top), choice.stored
+    settings, short = choice.rescue, choice.stored
     if short and (breach := contract.TRANSFORMERS.breach(contract.PRUNED)):
         raise refusal(files.model, breach)
     if short and (kwargs.get("ignore_mismatched_sizes") or kwargs.get("tie_word_embeddings")):
@@ -57,17 +52,6 @@ def load_model(
     if settings:
         rescue_with(model, files.model, settings)
     return (model, info) if wants_info else model
-
-
-def _rescue_settings(choice: HeadChoice, exact_top: int | None) -> RescueSettings | None:
-    settings = choice.rescue
-    if exact_top is None:
-        return settings
-    if settings is None and choice.declined and not choice.pruned:  # The switch is off.
-        return None
-    if settings is None:
-        raise SurgeryError("exact_top is a setting of a rescued head. Pass rescue=True with an unpruned model.")
-    return replace(settings, exact_top=exact_top)
 
 
 def _lift_stock_guard(config: Any, kwargs: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.engines.transformers.callers import frames_from, module_of
+from logitsurgery.runtime_patch.engines.transformers.frames import frames_from, module_of
 
 LOG = logging.getLogger("logitsurgery")
 WAY_OUT = "For a smaller model that every tool can use, run `logitsurgery prune --trim` on the source model."

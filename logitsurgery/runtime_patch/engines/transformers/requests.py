@@ -1,9 +1,8 @@
 """Works out what transformers' `generate` will do with the next step's logits."""
 
 import copy
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -11,18 +10,16 @@ import torch
 import transformers
 from torch import Tensor
 
-from logitsurgery.runtime_patch.engines.transformers.callers import foreign_package
-from logitsurgery.runtime_patch.heads.demand import Demand, Need, Roles, Sampling, need_of, probe_roles, why_dense
+from logitsurgery.runtime_patch.engines.transformers.foreign_code import foreign_package
+from logitsurgery.runtime_patch.heads.plan import Edits, Plan, mark_tokens
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+from logitsurgery.runtime_patch.kernels.sampling import Sampling
+from logitsurgery.runtime_patch.kernels.torch_generator import default_generator, multinomial_noise
 
-Edit = Callable[[Tensor, Tensor], Tensor]  # From the tokens so far and the logits, to the logits.
-
-# Processors that treat each logit on its own and keep no state, so they can be probed. A subclass may do anything.
-_EDITS = (
-    "SequenceBiasLogitsProcessor",
+# Processors that treat each logit on its own and keep no state, so they can run on a probe. A subclass may do anything.
+# These ban tokens, or set a logit whatever it was.
+_MASKS = (
     "NoBadWordsLogitsProcessor",
-    "RepetitionPenaltyLogitsProcessor",
-    "EncoderRepetitionPenaltyLogitsProcessor",
     "NoRepeatNGramLogitsProcessor",
     "EncoderNoRepeatNGramLogitsProcessor",
     "MinLengthLogitsProcessor",
@@ -32,98 +29,134 @@ _EDITS = (
     "SuppressTokensLogitsProcessor",
     "SuppressTokensAtBeginLogitsProcessor",
 )
-_FIXED_SETTINGS = ("temperature", "top_k", "filter_value", "suppress_tokens", "begin_index")
-_CUT_OFFS = ("TopPLogitsWarper", "MinPLogitsWarper")
+_TIMESTAMPS = "WhisperTimeStampLogitsProcessor"
+# These read some tokens' logits, which `_mark` names.
+_READERS = (
+    "SequenceBiasLogitsProcessor",
+    "RepetitionPenaltyLogitsProcessor",
+    "EncoderRepetitionPenaltyLogitsProcessor",
+)
+_CUT_OFFS = {"TopKLogitsWarper": "top_k", "TopPLogitsWarper": "top_p", "MinPLogitsWarper": "min_p"}
+# Edits come first. These may follow, once each and in this order.
+_LAST = (_TIMESTAMPS, "TemperatureLogitsWarper", *_CUT_OFFS)
 
 
-@dataclass
-class DecodingPlan:
-    need: Need
-    vocab: int
-    constant_edits: list[Edit]  # The leading edits that do the same at every decode step, and so are probed once.
-    edits: list[Edit]
-    _constant_roles: Roles | None = field(default=None, init=False)
+class Request:
+    """One call of `generate`. A stopping criterion or a streamer can change its processors, so each step reads them."""
 
-    def demand(self, tokens: Tensor) -> Demand:
+    def __init__(self, processors: Any, config: Any) -> None:
+        self.processors, self.config = processors, config
+        self._constant_settings: object = None
+        self._constant_probe: Tensor | None = None
+
+    def obstacle(self) -> Dense | None:
+        """Why every step of this call is dense, if that is so."""
+        if self.config.is_assistant:
+            return Dense(Reason.SETTING, "assisted generation reads all of a drafter's logits")
+        if self.config.output_scores or self.config.output_logits:
+            return Dense(Reason.REQUEST, "output_scores or output_logits is set")
+        return None
+
+    def plan(self, tokens: Tensor, vocab: int) -> Plan | Dense:
         """`tokens` are the sequences so far."""
-        if not self.constant_edits and not self.edits:
-            return Demand((self.need,))
-        if self._constant_roles is None:
-            edit = partial(_apply, self.constant_edits, tokens)
-            self._constant_roles = probe_roles(edit, range(len(tokens)), self.vocab, tokens.device)
-        roles = self._constant_roles
-        if self.edits:
-            roles = Roles(roles.states, _apply(self.edits, tokens, roles.probe.clone()).contiguous())
-        return Demand((self.need,), roles)
+        sampling = self._sampling()
+        if isinstance(sampling, Dense):
+            return sampling
+        batch, edits = tokens.shape[0], self.processors[: len(sampling.edits)]
+        plan = Plan(
+            (sampling.simplified(vocab),), noise=functools.partial(multinomial_noise, batch, vocab, tokens.device)
+        )
+        if self.config.do_sample:
+            plan.generators = [default_generator(tokens.device)]
+        if edits:
+            plan.edits = self._edits(edits, tokens, vocab)
+        return plan
+
+    def _sampling(self) -> Sampling | Dense:
+        settings: dict[str, Any] = {"edits": ()}
+        may_follow = _LAST
+        for processor in self.processors:
+            kind: Any = type(processor)
+            name = kind.__name__
+            if _is_foreign(kind, kind.__call__):
+                return Dense(Reason.FOREIGN_CODE, f"the logits processor {name}")
+            is_plain = name not in _CUT_OFFS or (
+                processor.filter_value == -torch.inf and getattr(processor, "min_tokens_to_keep", 1) == 1
+            )
+            if name in may_follow and is_plain:
+                may_follow = _LAST[_LAST.index(name) + 1 :]
+            elif name not in (*_MASKS, *_READERS) or may_follow is not _LAST:
+                return Dense(Reason.SETTING, f"the logits processor {name}")
+            if name in (*_MASKS, *_READERS, _TIMESTAMPS):
+                settings["edits"] += (name,)
+            else:
+                setting = _CUT_OFFS.get(name, "temperature")
+                settings[setting] = getattr(processor, setting)
+        return Sampling(**settings) if self.config.do_sample else Sampling(0.0, edits=settings["edits"])
+
+    def _edits(self, processors: list[Any], tokens: Tensor, vocab: int) -> Edits:
+        states = tuple(range(tokens.shape[0]))
+        readers = [one for one in processors if type(one).__name__ not in _MASKS]
+        if not readers:
+            return Edits(states, vocab, functools.partial(self._apply_masks, processors, tokens))
+        mark, mask_by_best = functools.partial(_mark, readers, tokens), None
+        if type(last := processors[-1]).__name__ == _TIMESTAMPS:
+            masks = copy.copy(last)
+            masks._detect_timestamp_from_logprob = False
+            processors = [*processors[:-1], masks]
+            if last._detect_timestamp_from_logprob:
+                mask_by_best = functools.partial(_prefer_timestamps, last.timestamp_begin)
+        return Edits(states, vocab, functools.partial(_apply, processors, tokens), mark, mask_by_best)
+
+    def _apply_masks(self, masks: list[Any], tokens: Tensor, probe: Tensor) -> Tensor:
+        """The leading masks that do the same at every step are worked out once for the call."""
+        constant = list(takewhile(functools.partial(_is_constant, length=tokens.shape[1]), masks))
+        settings = [_tokens_suppressed_by(one) for one in constant]
+        if self._constant_probe is None or settings != self._constant_settings:
+            self._constant_probe, self._constant_settings = _apply(constant, tokens, probe.clone()), settings
+        return _apply(masks[len(constant) :], tokens, probe.copy_(self._constant_probe))
 
 
-def _apply(edits: list[Edit], tokens: Tensor, logits: Tensor) -> Tensor:
-    for edit in edits:
-        logits = edit(tokens, logits)
+@functools.lru_cache(maxsize=64)
+def _is_foreign(kind: type, call: Any) -> bool:
+    return kind is not getattr(transformers, kind.__name__, None) or foreign_package(call) is not None
+
+
+def _apply(processors: list[Any], tokens: Tensor, logits: Tensor) -> Tensor:
+    for processor in processors:
+        logits = processor(tokens, logits)
     return logits
 
 
-def decoding_plan(loop: dict[str, Any], exact_top: int, vocab: int) -> DecodingPlan | Dense:
-    """`loop` holds the variables of `GenerationMixin._sample` at its first decode step."""
-    processors, config = loop["logits_processor"], loop["generation_config"]
-    if config.is_assistant:
-        return Dense(Reason.SETTING, "assisted generation reads all of a drafter's logits")
-    if config.output_scores or config.output_logits:
-        return Dense(Reason.REQUEST, "output_scores or output_logits is set")
-    for reader in (type(processors).__call__, loop["self"]._update_model_kwargs_for_generation):
-        if package := foreign_package(reader):
-            return Dense(Reason.FOREIGN_CODE, f"it is in {package}")
-    edits: list[Any] = []
-    temperature, top_k = 1.0, None
-    is_warped = is_cut = False  # No edit may follow once the first is set, and no temperature or top-k the second.
-    for processor in processors:
+def _is_constant(mask: Any, length: int) -> bool:
+    """Whether a mask does the same to every step from this length on."""
+    if type(mask) is transformers.SuppressTokensAtBeginLogitsProcessor:
+        return mask.begin_index < length
+    return type(mask) is transformers.SuppressTokensLogitsProcessor
+
+
+def _tokens_suppressed_by(mask: Any) -> list[int]:
+    return mask.suppress_tokens.tolist() if type(mask) is transformers.SuppressTokensLogitsProcessor else []
+
+
+def _mark(readers: list[Any], tokens: Tensor, probe: Tensor) -> None:
+    """See `Edits.mark`."""
+    last = probe.shape[1] - 1
+    for processor in readers:
         name = type(processor).__name__
-        if type(processor) is not getattr(transformers, name, None) or foreign_package(type(processor).__call__):
-            return Dense(Reason.FOREIGN_CODE, f"the logits processor {name}")
-        if name in _EDITS and not is_warped:
-            edits.append(processor)
-        elif name == "WhisperTimeStampLogitsProcessor" and not is_warped:
-            edits.append(partial(_probe_timestamps, processor))
-            is_warped = True
-        elif name == "TemperatureLogitsWarper" and not is_cut:
-            temperature, is_warped = temperature * processor.temperature, True
-        elif name == "TopKLogitsWarper" and not is_cut and processor.filter_value == -torch.inf:
-            top_k, is_warped, is_cut = processor.top_k, True, True
-        elif name in _CUT_OFFS and processor.filter_value == -torch.inf:
-            is_warped = is_cut = True
+        if name == _TIMESTAMPS:
+            probe[:, processor.timestamp_begin :] = torch.nan
+        elif name == "SequenceBiasLogitsProcessor":
+            biased = [sequence[-1] for sequence in processor.sequence_bias]
+            mark_tokens(probe, [(row, biased) for row in range(len(probe))])
         else:
-            return Dense(Reason.SETTING, f"the logits processor {name}")
-    sampling = Sampling(temperature if config.do_sample else 0.0, top_k if top_k and top_k < vocab else None)
-    need = need_of(sampling, exact_top)
-    if need is None:
-        return Dense(Reason.REQUEST, why_dense(sampling) or "")
-    constant = list(takewhile(partial(_is_constant, length=loop["input_ids"].shape[1]), edits))
-    return DecodingPlan(need, vocab, constant, edits[len(constant) :])
+            seen = tokens if name == "RepetitionPenaltyLogitsProcessor" else processor.encoder_input_ids
+            probe.scatter_(1, seen.repeat_interleave(len(probe) // len(seen), 0).clamp_(max=last), torch.nan)
 
 
-def settings_of_processors(processors: Any) -> list[object]:
-    """What a plan takes as fixed. A stopping criterion or a streamer can change any of it between two steps."""
-    found: list[object] = []
-    for processor in processors:
-        values = [getattr(processor, name, None) for name in _FIXED_SETTINGS]
-        found += [id(processor), *(one.cpu().numpy().tobytes() if isinstance(one, Tensor) else one for one in values)]
-    return found
-
-
-def _is_constant(edit: Any, length: int) -> bool:
-    """Whether an edit does the same to every step from this length on."""
-    if type(edit) is transformers.SuppressTokensAtBeginLogitsProcessor:
-        return edit.begin_index < length
-    return type(edit) is transformers.SuppressTokensLogitsProcessor
-
-
-def _probe_timestamps(processor: Any, tokens: Tensor, probe: Tensor) -> Tensor:
-    """Whisper masks some tokens, and then all text if the timestamps together outweigh the best text token.
-
-    That choice is right if every timestamp is exact. So only the masks are probed, and timestamps count as changed.
-    """
-    masks = copy.copy(processor)
-    masks._detect_timestamp_from_logprob = False
-    probe = masks(tokens, probe)
-    probe[:, processor.timestamp_begin :] *= 2
-    return probe
+def _prefer_timestamps(first: int, probe: Tensor, best_logits: Callable[[Tensor], Tensor]) -> None:
+    """Whisper masks all text if the timestamps together outweigh the best text token. They have their exact logits."""
+    text_only = probe.clone()
+    text_only[:, first:] = -torch.inf
+    outweigh = probe[:, first:].logsumexp(1) > best_logits(text_only)
+    probe[:, :first].masked_fill_(outweigh[:, None], -torch.inf)

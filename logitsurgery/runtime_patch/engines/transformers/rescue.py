@@ -1,47 +1,40 @@
-"""Rescue in transformers. The model keeps its classes and its parameters, and gains three forward hooks.
+"""Rescue in transformers. The model keeps its classes and its parameters, and gains a few forward hooks.
 
-The hook before the head computes the logits from the screen if their reader is known, and gives the head no states to
-multiply. The hook after the head returns those logits. The hook before the model notices a new head.
+The hook before the head runs the screen if the logits' reader is known, and gives the head no states to multiply. The
+hook after the head returns the screen's result. The hook before the model notices a new head. Two hooks on the body
+tell the model's own call of its head from one that a hook on a layer makes. `generate.py` follows `generate`.
 """
 
 import threading
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.engines.common.foreign_code import package_of
-from logitsurgery.runtime_patch.engines.transformers import contract
-from logitsurgery.runtime_patch.engines.transformers.callers import Callers
+from logitsurgery.runtime_patch.engines.common.steps import or_dense
+from logitsurgery.runtime_patch.engines.transformers import contract, generate
 from logitsurgery.runtime_patch.engines.transformers.estimates import Allowance, current_allowance
-from logitsurgery.runtime_patch.engines.transformers.head import Form, has_own_forward
-from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan, decoding_plan, settings_of_processors
+from logitsurgery.runtime_patch.engines.transformers.foreign_code import foreign_code_above, is_hooked
+from logitsurgery.runtime_patch.engines.transformers.generate import GENERATING, SamplingLoop
+from logitsurgery.runtime_patch.engines.transformers.head import Form, body_of
 from logitsurgery.runtime_patch.engines.transformers.screened_head import ScreenedHead
 from logitsurgery.runtime_patch.heads.choose import decline
 from logitsurgery.runtime_patch.heads.counts import StepCounts
-from logitsurgery.runtime_patch.heads.demand import Demand
+from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 
 _SCORING = Dense(Reason.CALLER, "it scored a text")
 _TRAINING = Dense(Reason.CALLER, "the model is being trained")
-_OWN_LOOP = Dense(Reason.CALLER, "a decode loop of your own needs logitsurgery.allow_estimates()", warns=True)
+_OWN_LOOP = Dense(Reason.CALLER, "a decode loop of your own needs logitsurgery.allow_estimates(top_k=k)", warns=True)
 _TRACED = Dense(Reason.SETTING, "autocast, a tracer, a function transform or a CUDA graph")
 _HOOKED = Dense(Reason.FOREIGN_CODE, "a hook on the head, or a patch of its forward method")
-_NOT_ALLOWED, _BATCH = Dense(Reason.CALLER), Dense(Reason.BATCH)
-
-
-@dataclass
-class _Generate:
-    """One call of `generate`."""
-
-    criteria: weakref.ref  # transformers makes a new list of stopping criteria for each call.
-    settings: object = None  # The plan was made for these settings of the logits processors.
-    plan: DecodingPlan | Dense = _NOT_ALLOWED
+_PROMPT = Dense(Reason.CALLER, "it read a prompt, or was called between two steps of generate")
+_OTHER_DEVICE = Dense(Reason.SETTING, "generate samples on the device of its inputs, and the head is on another")
+_NOT_ALLOWED = Dense(Reason.CALLER)
 
 
 class ModelRescue:
@@ -54,13 +47,13 @@ class ModelRescue:
         self._form: Form | None = None
         self._lock, self._thread = threading.RLock(), threading.local()
         self._checked: weakref.WeakSet[Allowance] = weakref.WeakSet()
-        engine = contract.TRANSFORMERS
-        cause = engine.unknown_release() or engine.breach(contract.GENERATE)
-        self._unknown_generate = Dense(Reason.SETTING, cause) if cause else None
+        breach = contract.TRANSFORMERS.breach(contract.GENERATE)
+        self._unknown_generate = Dense(Reason.SETTING, breach) if breach else None
+        self._body: Callable[[], nn.Module | None] = lambda: None  # A weak reference.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model builds a screen of its own, when it is first called."""
-        return ModelRescue, (self.name, self.settings)
+        return _for_a_copy, (self.name, self.settings)
 
     @property
     def reason(self) -> str | None:
@@ -76,8 +69,13 @@ class ModelRescue:
             self.decline(breach)
             return
         self._follow(model)
+        self.watch_generate()
         if rescue_of(model) is None:
-            model.register_forward_pre_hook(self._before_model)
+            model.register_forward_pre_hook(self._before_model, with_kwargs=True)
+
+    def watch_generate(self) -> None:
+        if self._unknown_generate is None:
+            generate.attach()
 
     def detach(self, model: Any) -> None:
         with self._lock:
@@ -87,8 +85,9 @@ class ModelRescue:
             self._reason = "rescue was undone"
 
     def _drop_screen(self) -> None:
-        if self.screened and (old_head := self.screened.module()) is not None:
-            _remove_hooks(old_head, self)
+        for module in (self.screened.module() if self.screened else None, self._body()):
+            if module is not None:
+                _remove_hooks(module, self)
         self.screened = None
 
     def _follow(self, model: Any) -> None:
@@ -111,11 +110,29 @@ class ModelRescue:
             _remove_hooks(head)  # A copy of a rescued head has brought its own.
             head.register_forward_pre_hook(self._before_head)
             head.register_forward_hook(self._after_head)
+            if (body := body_of(model)) is not None:
+                _remove_hooks(body)
+                body.register_forward_pre_hook(self._before_body, prepend=True)
+                body.register_forward_hook(self._after_body)
+                self._body = weakref.ref(body)
 
-    def _before_model(self, model: Any, _args: Any) -> None:
-        if torch.compiler.is_compiling() or _is_traced() or (torch.is_grad_enabled() and not current_allowance()):
+    def _before_model(self, model: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling() or _is_traced():
             return
-        self._follow(model)
+        self._thread.given = {name for name, value in kwargs.items() if value is not None}
+        if not torch.is_grad_enabled() or current_allowance():
+            self._follow(model)
+        if (body := self._body()) is not None and len(body._forward_hooks) > 1:
+            for hooks, key, _ in _own_hooks(body):  # A user's hooks on the body count as part of it.
+                hooks.move_to_end(key, last=hooks is body._forward_hooks)
+
+    def _before_body(self, _body: Any, _args: Any) -> None:
+        if not torch.compiler.is_compiling() and isinstance(loop := GENERATING.get(), SamplingLoop):
+            loop.body_depth += 1
+
+    def _after_body(self, _body: Any, _args: Any, _output: Any) -> None:
+        if not torch.compiler.is_compiling() and isinstance(loop := GENERATING.get(), SamplingLoop):
+            loop.body_depth -= 1
 
     def _before_head(self, head: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
         # A compiled graph can't tell what its logits are for, or that the weights have changed, so it stays dense.
@@ -125,7 +142,7 @@ class ModelRescue:
             screened = self.screened
             if screened is None or screened.rescue.head is None or screened.module() is not head:
                 return None
-            logits = screened(args[0], self._demand(screened, head, args[0]))
+            logits = screened(args[0], self._plan(screened, head, args[0]))
         if logits is None:
             return None
         no_states = args[0].new_empty((0, args[0].shape[-1]))
@@ -136,52 +153,64 @@ class ModelRescue:
         logits = getattr(args[0], "screened_logits", None) if args else None
         return None if logits is None else logits.to(output.device)
 
-    def _demand(self, screened: ScreenedHead, head: Any, states: Any) -> Demand | Dense:
+    def _plan(self, screened: ScreenedHead, head: Any, states: Any) -> Plan | Dense:
+        given = vars(self._thread).pop("given", None)  # The names of the model's arguments, if the model is the caller.
         if _is_traced() or type(states) is not Tensor or torch.is_autocast_enabled(states.device.type):
             return _TRACED
         if head.training and torch.is_grad_enabled():
             return _TRAINING
-        callers, allowance = Callers.of_hook(), current_allowance()
-        is_one_step = states.ndim == 3 and states.shape[1] == 1 and not callers.has_labels
-        is_direct_call = len(callers.modules) == 1 and not callers.is_in_model
-        if callers.generation is not None:
-            demand = self._demand_of_generate(screened, callers, is_one_step)
-        elif not is_one_step and not is_direct_call:
+        generating, allowance = GENERATING.get(), current_allowance()
+        is_one_position = states.ndim == 3 and states.shape[1] == 1 and "labels" not in (given or ())
+        if self._unknown_generate:  # No call can be told from one of `generate`.
+            return self._unknown_generate
+        if isinstance(generating, Dense):
+            return generating
+        if generating is not None and (generating.tokens is None or generating.body_depth):
+            return _PROMPT
+        if not is_one_position and (generating or given is not None or states.ndim > 2):
             return _SCORING
-        elif allowance is None:
-            return _OWN_LOOP if callers.has_cache else _NOT_ALLOWED
-        else:
-            if allowance not in self._checked:
-                self._checked.add(allowance)
-                screened.rescue.may_have_changed = True
-            demand = allowance.demand(self.settings.exact_top)
-        return _HOOKED if isinstance(demand, Demand) and _is_hooked(head) else demand
+        if generating is None and allowance is None:
+            has_cache = given and not given.isdisjoint(("cache", "past_key_values"))
+            return _OWN_LOOP if has_cache else _NOT_ALLOWED
+        if is_hooked(head):
+            return _HOOKED
+        if generating is not None:
+            return or_dense(_plan_decode_step, screened, generating, states)
+        assert allowance is not None
+        if allowance not in self._checked:
+            self._checked.add(allowance)
+            screened.rescue.may_have_changed = True
+        return allowance.plan()
 
-    def _demand_of_generate(self, screened: ScreenedHead, callers: Callers, is_one_step: bool) -> Demand | Dense:
-        if callers.is_prefill:
-            self._thread.generate = None
-        loop = self._unknown_generate or callers.decode_step(screened.model())
-        if isinstance(loop, Dense) or not is_one_step:
-            return loop if isinstance(loop, Dense) else _SCORING
-        try:
-            call = getattr(self._thread, "generate", None)
-            if call is None or call.criteria() is not loop["stopping_criteria"]:
-                call = self._thread.generate = _Generate(weakref.ref(loop["stopping_criteria"]))
-                screened.rescue.may_have_changed = True
-            if (settings := settings_of_processors(loop["logits_processor"])) != call.settings:
-                call.plan, call.settings = decoding_plan(loop, self.settings.exact_top, screened.vocab), settings
-            if isinstance(call.plan, Dense):
-                return call.plan
-            return call.plan.demand(loop["input_ids"]) if screened.gains(len(loop["input_ids"]), call.plan) else _BATCH
-        except Exception as error:  # If a processor is at fault, it raises again on the real logits.
-            return Dense(Reason.ERROR, type(error).__name__)
+
+def _for_a_copy(name: str, settings: RescueSettings) -> ModelRescue:
+    state = ModelRescue(name, settings)
+    state.watch_generate()
+    return state
+
+
+def _plan_decode_step(screened: ScreenedHead, loop: SamplingLoop, states: Tensor) -> Plan | Dense:
+    model, tokens, rescue = loop.model, loop.tokens, screened.rescue
+    assert tokens is not None
+    if screened.model() is not model or len(states) != len(tokens):
+        return Dense(Reason.FOREIGN_CODE, f"the model is run by a {type(model).__name__}")
+    if dense := foreign_code_above(loop.model, screened.module_name):
+        return dense
+    if tokens.device != screened.device:
+        return _OTHER_DEVICE
+    if not loop.has_started:
+        loop.has_started = rescue.may_have_changed = True
+        loop.on_other_reader = lambda name: rescue.release(f"this release's generate calls {name} on its scores")
+    plan = loop.request.plan(tokens, screened.vocab)
+    loop.plan = plan if isinstance(plan, Plan) else None
+    return plan
 
 
 def rescue_of(model: nn.Module) -> ModelRescue | None:
     return next((owner for _, _, owner in _own_hooks(model)), None)
 
 
-def _own_hooks(module: nn.Module) -> Iterator[tuple[dict[int, Any], int, ModelRescue]]:
+def _own_hooks(module: nn.Module) -> Iterator[tuple[Any, int, ModelRescue]]:
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
             if isinstance(owner := getattr(hook, "__self__", None), ModelRescue):
@@ -193,13 +222,7 @@ def _remove_hooks(module: nn.Module, owner: ModelRescue | None = None) -> None:
     for hooks, key, found in _own_hooks(module):
         if owner in (None, found) or found.screened is None:  # A copy of a head has an owner with no screen.
             del hooks[key]
-
-
-def _is_hooked(head: nn.Module) -> bool:
-    """Other code may change the states or the product, or read any logit."""
-    others = (head._backward_hooks, head._backward_pre_hooks, nn.modules.module._has_any_global_hook())
-    is_patched = has_own_forward(head) or package_of(nn.Linear.forward) != "torch"
-    return len(head._forward_pre_hooks) != 1 or len(head._forward_hooks) != 1 or any(others) or is_patched
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def _is_traced() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.engines.transformers.callers import frames_from, module_of
+from logitsurgery.runtime_patch.engines.transformers.frames import frames_from, module_of
 from logitsurgery.runtime_patch.engines.transformers.pruned_rows import ADVICE, WAY_OUT, PrunedRows, real_rows_of
 
 _BY_ROW = ("weight", "bias")

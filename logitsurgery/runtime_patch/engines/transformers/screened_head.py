@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitsurgery.runtime_patch.engines.transformers.contract import TRANSFORMERS
 from logitsurgery.runtime_patch.engines.transformers.head import (
     check_plain,
     dense_head,
     form_of_weight,
-    logits_bias,
     measure_transform,
+    measure_vocab,
 )
-from logitsurgery.runtime_patch.engines.transformers.requests import DecodingPlan
 from logitsurgery.runtime_patch.heads.counts import StepCounts
-from logitsurgery.runtime_patch.heads.demand import Demand
 from logitsurgery.runtime_patch.heads.dense import DenseHead, NoGain
 from logitsurgery.runtime_patch.heads.lifecycle import Rescue
+from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 from logitsurgery.runtime_patch.heads.settings import RescueSettings
 from logitsurgery.runtime_patch.heads.transform import Transform
@@ -36,11 +36,12 @@ class ScreenedHead:
         transform = measure_transform(model)
         if transform is None:
             raise NoGain("it changes its logits after the head by more than a scale and a soft cap")
-        self.model, self.module, self.vocab = weakref.ref(model), weakref.ref(head), len(head.weight)
-        self._transform = transform
+        self.model, self.module, self.vocab = weakref.ref(model), weakref.ref(head), measure_vocab(model)
+        self.module_name = next(name for name, module in model.named_modules() if module is head)
+        self.device, self._transform = head.weight.device, transform
         self._form, self._writes = form_of_weight(head), _writes_to(head.weight)
-        current_head = partial(_current_head, self.model, self.module, transform, logits_bias(model) is not None)
-        self.rescue = Rescue(name, current_head, settings, counts=counts)
+        current_head = partial(_current_head, self.model, self.module, transform, self.vocab)
+        self.rescue = Rescue(name, current_head, settings, counts=counts, untested=TRANSFORMERS.untested())
         if self.rescue.head:
             self.rescue.head.give_back()
 
@@ -50,33 +51,31 @@ class ScreenedHead:
         is_same_head = head is self.module() and form_of_weight(head) == self._form
         return is_same_head and measure_transform(model) == self._transform
 
-    def gains(self, batch: int, plan: DecodingPlan) -> bool:
-        """Ask before the plan's edits are probed."""
-        return bool(self.rescue.head and self.rescue.head.screens(batch, (plan.need,), batch if plan.edits else 0))
-
-    def __call__(self, states: Tensor, demand: Demand | Dense) -> Tensor | None:
-        """[..., H] -> [..., V] as the head gives them. None means that the caller takes the dense product."""
+    def __call__(self, states: Tensor, plan: Plan | Dense) -> Tensor | None:
+        """[..., H] -> [..., V] as `Rescue` gives them. None means that the caller takes the dense product."""
         head: Any = self.module()
-        if isinstance(demand, Demand) and form_of_weight(head) != self._form:
-            demand = _OTHER_FORM
-        if isinstance(demand, Dense) or states.ndim == 0:
-            return self.rescue(states, demand)
+        if isinstance(plan, Plan) and form_of_weight(head) != self._form:
+            plan = _OTHER_FORM
+        if isinstance(plan, Dense) or states.ndim == 0:
+            return self.rescue(states, plan)
         if (writes := _writes_to(head.weight)) != self._writes:
             self._writes, self.rescue.may_have_changed = writes, True
         if hasattr(head, "_hf_hook"):  # accelerate would move the states after this.
             states = states.to(head.weight.device)
         with self.rescue.borrowing() as dense:
-            logits = self.rescue(states.detach().reshape(-1, states.shape[-1]), demand)
+            logits = self.rescue(states.detach().reshape(-1, states.shape[-1]), plan)
         if logits is None or dense is None:
             return None
+        if plan.tokens is not None:
+            return states.new_empty((0, 1, logits.shape[1]))
         if dense.rounds_to is not None and dense.bias is not None:  # The model adds this bias itself.
             logits = logits.sub_(dense.bias.nan_to_num(0, 0, 0)).to(dense.rounds_to)
         logits = logits.view(*states.shape[:-1], -1)
         return _WithGradient.apply(logits, states, head.weight, head.bias) if torch.is_grad_enabled() else logits
 
 
-def _current_head(model: Callable[[], Any], head: Callable[[], Any], transform: Transform, has_bias: bool) -> DenseHead:
-    return dense_head(head(), transform, logits_bias(model()) if has_bias else None)
+def _current_head(model: Callable[[], Any], head: Callable[[], Any], transform: Transform, vocab: int) -> DenseHead:
+    return dense_head(model(), head(), transform, vocab)
 
 
 def _writes_to(weight: Tensor) -> tuple[int, int]:

@@ -2,9 +2,7 @@
 
 from logitsurgery.runtime_patch.engines.common.contract import Attributes, Engine, Function, Terms
 
-VLLM = Engine(
-    "vLLM", "vllm", (0, 32), (0, 35), "0.32 and 0.35", libraries=("flashinfer", "aiter", "xgrammar", "cachetools")
-)
+VLLM = Engine("vLLM", "vllm", tested=((0, 32), (0, 36)), libraries=("flashinfer", "aiter", "xgrammar", "cachetools"))
 _NEW, _OLD = (0, 35), (0, 32)
 
 _LAYERS = "vllm.model_executor.layers"
@@ -18,6 +16,9 @@ _PARAMS = "vllm.sampling_params:SamplingParams"
 # Loading any model, and the layers that compute its logits.
 
 CHECK_CONFIG = Function("vllm.config:ModelConfig", "__post_init__", "")  # Wrapped only if `LOADING` is broken.
+CREATE_ENGINE_CONFIG = Function(
+    "vllm.engine.arg_utils:EngineArgs", "create_engine_config", ""
+)  # Only its result is read.
 LOAD_MODEL = Function(_LOADER, "load_model", "self, vllm_config, model_config, prefix")
 CREATE_MODEL = Function(_LOADER, "create_model", "self, vllm_config, model_config, prefix")
 _HEAD_PARAMETERS = (
@@ -40,6 +41,7 @@ LOADING: Terms = (
     *(LOAD_MODEL, CREATE_MODEL, BUILD_HEAD, TIE_WEIGHTS, VERIFY_REQUEST),
     *(APPLY_HEAD, FORWARD, GET_LOGITS, GET_TOP_TOKENS, GET_TOP_K_TOKENS),
     Attributes(_LOADER, "load_config"),
+    Attributes("vllm.engine.arg_utils:EngineArgs", "create_engine_config"),
     Attributes(_HEAD, "weight_loader quant_method shard_indices embedding_dim num_embeddings_per_partition"),
     Attributes(
         f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbeddingShardIndices",
@@ -57,13 +59,6 @@ LOADING: Terms = (
     Attributes("vllm.distributed", "get_pp_group"),
     Attributes("vllm.distributed.parallel_state:GroupCoordinator", "is_last_rank"),
 )
-
-# Metrics. If this breaks, the server has none of ours.
-
-CREATE_ENGINE_CONFIG = Function(
-    "vllm.engine.arg_utils:EngineArgs", "create_engine_config", "self, usage_context, headless"
-)
-METRICS: Terms = (CREATE_ENGINE_CONFIG,)
 
 # A checkpoint that stores K rows.
 
@@ -114,16 +109,14 @@ UPDATES: Terms = (
 RESCUE: Terms = (
     *UPDATES,
     *_RISKY_SETTINGS,
-    Attributes("vllm.envs", "VLLM_BATCH_INVARIANT"),
-    Attributes("vllm.config:VllmConfig", "scheduler_config"),
+    Attributes("vllm.envs", "VLLM_BATCH_INVARIANT VLLM_COMPUTE_NANS_IN_LOGITS"),
     Attributes("vllm.config:VllmConfig", "use_v2_model_runner", until=_OLD),
-    Attributes("vllm.config:SchedulerConfig", "async_scheduling"),
-    Attributes("vllm.config:ParallelConfig", "worker_cls"),
+    Attributes("vllm.config:ParallelConfig", "worker_cls tensor_parallel_size"),
     Attributes("vllm.config:ModelConfig", "logits_processors return_sampling_mask"),
     Attributes("vllm.config:SpeculativeConfig", "rejection_sample_method"),
     Attributes("vllm.platforms.interface:Platform", "uses_standalone_cpu_model_runner", since=_NEW),
     Attributes("vllm.model_executor.models.transformers.causal:CausalMixin", "opaque_head", since=_NEW),
-    Attributes(_PARAMS, "temperature top_k logprobs"),
+    Attributes(_PARAMS, "temperature top_k top_p min_p logprobs logit_bias"),
     Attributes("vllm.lora.worker_manager:WorkerLoRAManager", "_adapter_manager"),
     Attributes("vllm.lora.model_manager:LoRAModelManager", "get_adapter lora_index_to_id"),
     Attributes("vllm.lora.lora_model:LoRAModel", "loras"),
@@ -134,13 +127,19 @@ _V2 = "vllm.v1.worker.gpu"
 _V2_RUNNER = f"{_V2}.model_runner:GPUModelRunner"
 V2_SAMPLE = Function(_V2_RUNNER, "sample", "self, hidden_states, input_batch, grammar_output")
 V2_ADD_REQUESTS = Function(_V2_RUNNER, "add_requests", "self, scheduler_output")
+V2_APPLY_GRAMMAR = Function(
+    f"{_V2}.structured_outputs:StructuredOutputsWorker",
+    "apply_grammar_bitmask",
+    "self, logits, input_batch, grammar_req_ids, grammar_bitmask",
+)
+V2_DRAW = Function(
+    f"{_V2}.sample.sampler:Sampler",
+    "sample",
+    "self, logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, input_ids, expanded_local_pos, "
+    "seq_lens_upper_bound_np, return_logprobs",
+)
 V2_RUNNER: Terms = (
-    *(V2_SAMPLE, V2_ADD_REQUESTS),
-    Function(
-        f"{_V2}.structured_outputs:StructuredOutputsWorker",
-        "apply_grammar_bitmask",
-        "self, logits, input_batch, grammar_req_ids, grammar_bitmask",
-    ),
+    *(V2_SAMPLE, V2_ADD_REQUESTS, V2_APPLY_GRAMMAR, V2_DRAW),
     Function(f"{_V2}.sample.logits_processor.interface:LogitsProcessor", "apply", "self, logits, ctx"),
     Function(
         f"{_V2}.sample.sampler",
@@ -152,14 +151,18 @@ V2_RUNNER: Terms = (
     Attributes(_V2_RUNNER, "batch_sharder adaptive_verification lora_config lora_manager vocab_size device"),
     Attributes(_V2_RUNNER, "masked_token_ids", since=_NEW),
     Attributes(f"{_V2}.model_states.interface:ModelState", "compute_sample_logits", since=_NEW),
-    Attributes(f"{_V2}.states:RequestState", "req_id_to_index"),
+    Attributes(f"{_V2}.states:RequestState", "req_id_to_index all_token_ids prompt_len"),
+    Attributes(f"{_V2}.buffer_utils:UvaBackedTensor", "np gpu"),
+    Attributes(f"{_V2}.structured_outputs:StructuredOutputsWorker", "mask_stride"),
+    Attributes(f"{_V2}.sample.states:SamplingStates", "seeds any_explicit_seed"),
+    Attributes(f"{_V2}.sample.sampler:Sampler", "use_fp64_gumbel use_flashinfer"),
     Attributes(
         f"{_V2}.sample.sampler:Sampler", "logits_processors sampling_states thinking_budget_state return_sampling_mask"
     ),
     Attributes(
         f"{_V2}.input_batch:InputBatch",
         """num_reqs req_ids idx_mapping idx_mapping_np expanded_idx_mapping expanded_local_pos input_ids positions
-        logits_indices cu_num_logits cu_num_logits_np seq_lens_cpu_upper_bound num_draft_tokens_per_req""",
+        logits_indices cu_num_logits cu_num_logits_np seq_lens_cpu_upper_bound num_draft_tokens""",
     ),
     Attributes("vllm.v1.core.sched.output:SchedulerOutput", "scheduled_new_reqs"),
     Attributes("vllm.v1.core.sched.output:NewRequestData", "req_id sampling_params"),
@@ -168,8 +171,10 @@ V2_RUNNER: Terms = (
 _V1 = "vllm.v1.worker.gpu_model_runner"
 V1_EXECUTE_MODEL = Function(f"{_V1}:GPUModelRunner", "execute_model", "self, scheduler_output, intermediate_tensors")
 V1_SAMPLE_TOKENS = Function(f"{_V1}:GPUModelRunner", "sample_tokens", "self, grammar_output")
+V1_SAMPLE = Function(f"{_V1}:GPUModelRunner", "_sample", "self, logits, spec_decode_metadata")
 V1_RUNNER: Terms = (
-    *(V1_EXECUTE_MODEL, V1_SAMPLE_TOKENS),
+    *(V1_EXECUTE_MODEL, V1_SAMPLE_TOKENS, V1_SAMPLE),
+    Function("vllm.v1.outputs", "SamplerOutput", "sampled_token_ids, logprobs_tensors"),
     Function(_V1, "apply_grammar_bitmask", "scheduler_output, grammar_output, input_batch, logits"),
     Function(
         "vllm.v1.sample.sampler:Sampler",
@@ -179,10 +184,14 @@ V1_RUNNER: Terms = (
     Attributes(f"{_V1}:GPUModelRunner", "get_model model sampler rejection_sampler input_batch requests device"),
     Attributes(f"{_V1}:GPUModelRunner", "execute_model_state broadcast_pp_output lora_config lora_manager"),
     Attributes(f"{_V1}:ExecuteModelState", "logits sample_hidden_states spec_decode_metadata scheduler_output"),
-    Attributes("vllm.v1.sample.sampler:Sampler", "topk_topp_sampler"),
+    Attributes("vllm.v1.sample.sampler:Sampler", "topk_topp_sampler use_fp64_gumbel"),
+    Attributes("vllm.v1.sample.metadata:SamplingMetadata", "generators"),
+    Attributes("vllm.v1.outputs:SamplerOutput", "sampled_token_ids"),
     Attributes("vllm.v1.spec_decode.metadata:SpecDecodeMetadata", "num_draft_tokens"),
     Attributes("vllm.v1.sample.logits_processor:LogitsProcessors", "argmax_invariant non_argmax_invariant"),
-    Attributes("vllm.v1.worker.gpu_input_batch:CachedRequestState", "sampling_params"),
+    Attributes(
+        "vllm.v1.worker.gpu_input_batch:CachedRequestState", "sampling_params prompt_token_ids output_token_ids"
+    ),
     Attributes(
         "vllm.v1.worker.gpu_input_batch:InputBatch",
         "req_ids vocab_size logitsprocs sampling_metadata update_async_output_token_ids",

@@ -10,9 +10,7 @@ from logitsurgery.runtime_patch.engines.common.drafters import Drafter, keeps_ow
 from logitsurgery.runtime_patch.engines.common.layers import is_unquantized, tokens_of
 from logitsurgery.runtime_patch.engines.common.state import HeadState, scatter_of
 from logitsurgery.runtime_patch.engines.vllm import contract, updates
-from logitsurgery.runtime_patch.format.marker import DEFAULT_EXACT_TOP
 from logitsurgery.runtime_patch.heads.choose import HeadChoice
-from logitsurgery.runtime_patch.heads.demand import TOLERANCE, Need
 from logitsurgery.runtime_patch.heads.dense import NoGain
 from logitsurgery.runtime_patch.heads.draft import DraftSource, Product, draft_keepset_path, read_draft_keepset
 
@@ -28,9 +26,8 @@ def attach(state: HeadState, target: HeadChoice, model: Any, vllm_config: Any, m
         return keeps_own_head(model_config.model, breach)
     keep_ids = _read_keepset(path, vllm_config, model_config) if path else None
     is_greedy = vllm_config.speculative_config.draft_sample_method == "greedy"
-    need = Need(1) if is_greedy else Need(DEFAULT_EXACT_TOP, 1.0, TOLERANCE)
     describe = functools.partial(_describe, model, model_config.get_vocab_size())
-    state.drafter = Drafter(model_config.model, need, keep_ids, describe)
+    state.drafter = Drafter(model_config.model, is_greedy, keep_ids, describe)
     state.bind(model, *(module for module in model.modules() if isinstance(module, LogitsProcessor)))
     updates.watch(model)
     return None

@@ -62,6 +62,7 @@ def check_rescue(vllm_config: Any, model: Any) -> None:
         (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set, and whether the screen is used depends on the batch"),
         (getattr(vllm_config.kernel_config, "monokernel", False), "the monokernel computes the head itself"),
         (worker not in _KNOWN_WORKERS, f"the worker {worker} may sample in ways of its own"),
+        (envs.VLLM_COMPUTE_NANS_IN_LOGITS, "VLLM_COMPUTE_NANS_IN_LOGITS reads every logit"),
         (uses_standalone_runner(), "vLLM's standalone CPU runner samples in ways of its own"),
         (
             rejection not in _EXACT_REJECTION,

@@ -32,22 +32,14 @@ def register() -> None:
     if breach := VLLM.breach(contract.LOADING):
         register_without_hooks(contract.CHECK_CONFIG, _choose, breach)
         return
+    # Each of these looks for a marker or a switch. The other hooks are installed once one has been seen.
     install(
         {
+            contract.CREATE_ENGINE_CONFIG: _create_engine_config,
             contract.LOAD_MODEL: _load_model,
-            contract.CREATE_MODEL: _create_model,
             contract.BUILD_HEAD: _build_head,
-            contract.TIE_WEIGHTS: _tie_weights,
-            contract.VERIFY_REQUEST: _verify_request,
-            contract.APPLY_HEAD: rescue.apply_head,
-            contract.FORWARD: pruned.widen_logits,
-            contract.GET_LOGITS: pruned.refuse_ungathered,
-            contract.GET_TOP_TOKENS: pruned.top_tokens,
-            contract.GET_TOP_K_TOKENS: _top_k_tokens,
         }
     )
-    if VLLM.breach(contract.METRICS) is None:
-        install({contract.CREATE_ENGINE_CONFIG: _create_engine_config})
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
     for loader in _subclasses(BaseModelLoader):
@@ -58,12 +50,31 @@ def register() -> None:
 def _create_engine_config(original: Original, *args: Any, **kwargs: Any) -> Any:
     """This runs in the front end, before any worker starts."""
     config = original(*args, **kwargs)
+    model_config = config.model_config
     with contextlib.suppress(Exception):  # A bad setting or checkpoint is reported when the model loads.
-        choice = _choose(config.model_config, config.load_config.download_dir)
-        if choice.stored or choice.rescue or draft_keepset_path(config.model_config.hf_config):
+        choice = _choose(model_config, config.load_config.download_dir)
+        if choice.stored:
+            install({contract.VERIFY_REQUEST: _verify_request})
+        if choice.stored or choice.rescue or draft_keepset_path(model_config.hf_config):
             share_with_workers()
             _pass_variables_to_ray()
     return config
+
+
+def _install_for(choice: HeadChoice, vllm_config: Any) -> None:
+    """Install the hooks that this model's head needs. An ordinary model needs none."""
+    if choice.stored or choice.rescue or draft_keepset_path(vllm_config.model_config.hf_config):
+        install({contract.APPLY_HEAD: rescue.apply_head, contract.GET_TOP_K_TOKENS: _top_k_tokens})
+    if choice.stored:
+        install(
+            {
+                contract.CREATE_MODEL: _create_model,
+                contract.TIE_WEIGHTS: _tie_weights,
+                contract.FORWARD: pruned.widen_logits,
+                contract.GET_LOGITS: pruned.refuse_ungathered,
+                contract.GET_TOP_TOKENS: pruned.top_tokens,
+            }
+        )
 
 
 def _pass_variables_to_ray() -> None:
@@ -94,6 +105,7 @@ def _load_model(original: Original, loader: Any, vllm_config: Any, model_config:
         return original(loader, vllm_config, model_config, *args, **kwargs)
     state = HeadState(_choose(model_config, loader.load_config.download_dir))
     state.choice.explain()
+    _install_for(state.choice, vllm_config)
     if state.choice.stored:
         if breach := VLLM.breach(contract.PRUNED):
             raise refusal(model_config.model, breach)
@@ -132,7 +144,7 @@ def _has_head_to_rescue(state: HeadState, vllm_config: Any, model_config: Any) -
 
     if model_config.runner_type == "draft":
         is_separate = vllm_config.speculative_config.method == "draft_model"
-        return is_separate and state.drafter is not None and state.drafter.keep_ids is None
+        return is_separate and state.drafter is not None and state.drafter.could_use_screen
     return model_config.runner_type == "generate" and get_pp_group().is_last_rank
 
 
@@ -176,7 +188,8 @@ def _top_k_tokens(
     original: Original, processor: Any, lm_head: Any, hidden_states: Any, k: int, *args: Any, **kwargs: Any
 ) -> Any:
     state = state_of(processor)
-    with state.drafter.taking_top(k) if state and state.drafter else contextlib.nullcontext():
+    drafter, reads_chances = state.drafter if state else None, bool(kwargs.get("return_log_probs"))
+    with drafter.taking_top(k, reads_chances) if drafter else contextlib.nullcontext():
         rows, values = original(processor, lm_head, hidden_states, k, *args, **kwargs)
     return pruned.token_ids(lm_head, rows), values
 

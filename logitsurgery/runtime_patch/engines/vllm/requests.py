@@ -3,22 +3,24 @@
 from typing import Any
 
 from logitsurgery.runtime_patch.engines.common.requests import changed_fields
-from logitsurgery.runtime_patch.heads.demand import Sampling
+from logitsurgery.runtime_patch.engines.common.steps import LOGPROBS
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+from logitsurgery.runtime_patch.kernels.sampling import AFTER_MIN_P, AFTER_TOP_K, Sampling
 
-_EDITS = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "logit_bias")
-_MASKS = ("allowed_token_ids", "bad_words", "_bad_words_token_ids")
-_GRAMMAR = "structured_outputs"
-_READ = ("temperature", "top_k", "logprobs")
-# Settings that do not bear on which logits must be exact. A prompt's logprobs come from a separate, dense call.
+_PENALTIES = frozenset(("presence_penalty", "frequency_penalty", "repetition_penalty"))
+GRAMMAR = "structured_outputs"
+_EDITS = _PENALTIES | {"min_tokens", "logit_bias", "allowed_token_ids", "bad_words", "_bad_words_token_ids", GRAMMAR}
+_READ = ("temperature", "top_k", "top_p", "min_p", "logprobs")
+# Settings that do not bear on the token, or that reach it through the noise. A prompt's logprobs come from a separate,
+# dense call.
 _HARMLESS = """
-    n top_p min_p seed stop stop_token_ids ignore_eos max_tokens flat_logprobs detokenize skip_special_tokens
+    n seed stop stop_token_ids ignore_eos max_tokens flat_logprobs detokenize skip_special_tokens
     spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval skip_clone extra_args
     output_text_buffer_length skip_reading_prefix_cache repetition_detection routed_experts_prompt_start watermarking
     prompt_logprobs prompt_logprob_token_ids prompt_logprob_start _eos_token_id _all_stop_token_ids
     _stop_token_ids_set _watermarking_skipped _detokenize_logprobs
 """
-_KNOWN = frozenset((*_EDITS, *_MASKS, _GRAMMAR, *_READ, *_HARMLESS.split()))
+_KNOWN = frozenset((*_EDITS, *_READ, *_HARMLESS.split()))
 _LEAST_TEMPERATURE = 1e-5  # Below it vLLM decodes greedily.
 _ADAPTER = Dense(Reason.ADAPTER)
 
@@ -31,13 +33,23 @@ def sampling_of(vocab: int, params: Any) -> Sampling | Dense:
     changed = changed_fields(params, SamplingParams)
     if unknown := changed - _KNOWN:
         return Dense(Reason.REQUEST, f"it sets {min(unknown)}")
-    return Sampling(
-        temperature=params.temperature if params.temperature >= _LEAST_TEMPERATURE else 0.0,
-        top_k=params.top_k if 0 < params.top_k < vocab else None,
-        logprobs=params.logprobs,
-        edits=not changed.isdisjoint((*_EDITS, *_MASKS, _GRAMMAR)),
-        grammar_only=_GRAMMAR in changed and changed.isdisjoint((*_EDITS, *_MASKS)),
+    if params.logprobs is not None:
+        return LOGPROBS
+    temperature = params.temperature if params.temperature >= _LEAST_TEMPERATURE else 0.0
+    edits = tuple(sorted(changed & _EDITS))
+    return Sampling(temperature, params.top_k, params.top_p, params.min_p, AFTER_TOP_K | AFTER_MIN_P, edits).simplified(
+        vocab
     )
+
+
+def has_penalty(sampling: Sampling) -> bool:
+    """A penalty changes the tokens of the answer so far. The repetition penalty changes those of the prompt too."""
+    return not _PENALTIES.isdisjoint(sampling.edits)
+
+
+def changes_logits(sampling: Sampling) -> bool:
+    """Whether a request's edits do more than ban tokens."""
+    return has_penalty(sampling) or "logit_bias" in sampling.edits
 
 
 def adapter_on_head(runner: Any) -> Dense | None:

@@ -1,6 +1,7 @@
 """Rescue in vLLM. The engine's head stays in place, and `LogitsProcessor._apply_head` tries the screen first."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from logitsurgery.runtime_patch.heads.transform import PROBES, Transform, fit_tr
 def attach(state: HeadState, model: Any, vllm_config: Any, model_config: Any) -> None:
     """Raises NoGain for a release, a setting or a class whose logits can't be followed."""
     assert state.choice.rescue is not None
-    # 0.35 has only the V2 model runner, and so no such setting.
+    # From 0.35 on there is only the V2 model runner, and so no such setting.
     runner = runner_v2 if getattr(vllm_config, "use_v2_model_runner", True) else runner_v1
     require(VLLM, contract.RESCUE + runner.TERMS)
     limits.check_rescue(vllm_config, model)
@@ -42,15 +43,27 @@ def attach(state: HeadState, model: Any, vllm_config: Any, model_config: Any) ->
     if is_target:
         runner.watch_steps(model)
     uses_own_bias = call.bias is not None and call.bias is getattr(call.head, "bias", None)
-    current_head = functools.partial(_dense_head, call, transform, uses_own_bias, _scaling_of(call))
-    is_async = bool(vllm_config.scheduler_config.async_scheduling)
-    state.rescue = Rescue(state.choice.name, current_head, state.choice.rescue, hides_host_time=is_async)
+    is_one_rank = vllm_config.parallel_config.tensor_parallel_size == 1
+    # Only a target on one rank draws tokens, and so needs to know how its logits are rounded.
+    finish = functools.partial(_finish, model, model_config) if is_target and is_one_rank else None
+    current_head = functools.partial(_dense_head, call, finish, transform, uses_own_bias, _scaling_of(call))
+    untested = VLLM.untested() or (
+        None if VLLM.release == runner.TESTED_RELEASE else "this release's other model runner"
+    )
+    state.rescue = Rescue(
+        state.choice.name,
+        current_head,
+        state.choice.rescue,
+        runs_in_graph=not is_target,  # vLLM computes a target's logits outside its CUDA graphs.
+        untested=untested if is_target else None,
+    )
     follow(state.rescue)
     report_rescue(state.rescue, not is_target)
     state.bind(model, call.processor, call.head)
     if is_target:
         code = CodePath(VLLM.packages, lambda model_runner: head_stages(None) + runner.sampler_stages(model_runner))
-        state.planner = StepPlanner(state.rescue, code, functools.partial(sampling_of, model_config.get_vocab_size()))
+        read = functools.partial(sampling_of, model_config.get_vocab_size())
+        state.planner = StepPlanner(state.rescue, code, read, is_one_rank)
 
 
 def _product_stages(call: HeadCall) -> list[Stage]:
@@ -61,7 +74,21 @@ def _scaling_of(call: HeadCall) -> tuple[float, float | None]:
     return call.processor.scale, call.processor.soft_cap
 
 
-def _dense_head(call: HeadCall, transform: Transform, uses_own_bias: bool, scaling_at_load: object) -> DenseHead:
+def _finish(model: Any, model_config: Any, logits: Tensor) -> Tensor:
+    """See `DenseHead.finish`."""
+    states = logits.new_ones((len(logits), model_config.get_hidden_size()), dtype=model_config.dtype)
+    final = Probe(lambda _head, _states: logits).run(model, states)
+    assert final is not None
+    return final
+
+
+def _dense_head(
+    call: HeadCall,
+    finish: Callable[[Tensor], Tensor] | None,
+    transform: Transform,
+    uses_own_bias: bool,
+    scaling_at_load: object,
+) -> DenseHead:
     head = call.head
     if _scaling_of(call) != scaling_at_load:
         raise NoGain("its logits' scale or soft cap has changed")
@@ -72,7 +99,7 @@ def _dense_head(call: HeadCall, transform: Transform, uses_own_bias: bool, scali
     def product(states: Tensor) -> Tensor:
         return call.original(call.processor, head, states, bias)
 
-    return DenseHead(head.weight, bias, product, transform, tokens_of(head))
+    return DenseHead(head.weight, bias, product, transform, tokens_of(head), finish=finish)
 
 
 def _find_head(model: Any, model_config: Any) -> tuple[HeadCall, Transform]:

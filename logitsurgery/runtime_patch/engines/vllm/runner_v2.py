@@ -1,34 +1,43 @@
 """Tells the rescued head what each step of vLLM's V2 model runner will do with its logits.
 
-This runner computes its logits inside `sample`, when the step's requests and grammar masks are known.
+This runner computes its logits inside `sample`, when the step's requests and grammar masks are known. For a step
+whose tokens the head has drawn, the grammar's mask and the sampler's `sample` are skipped.
 """
 
-import copy
 import functools
-import itertools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.engines.common.foreign_code import Stage
 from logitsurgery.runtime_patch.engines.common.hooks import Original, install, setting
-from logitsurgery.runtime_patch.engines.common.rescue import DEMAND
+from logitsurgery.runtime_patch.engines.common.rescue import PLAN, audit_tokens, drawn_tokens
 from logitsurgery.runtime_patch.engines.common.state import planner_of
-from logitsurgery.runtime_patch.engines.common.steps import TOO_MANY_STATES, StepPlanner, or_dense, to_device
+from logitsurgery.runtime_patch.engines.common.steps import StepPlanner, or_dense
 from logitsurgery.runtime_patch.engines.vllm import contract, updates
+from logitsurgery.runtime_patch.engines.vllm.edits_v2 import edits_of
 from logitsurgery.runtime_patch.engines.vllm.requests import adapter_on_head
-from logitsurgery.runtime_patch.heads.demand import Demand, Roles, probe_roles
+from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
+from logitsurgery.runtime_patch.heads.rescued import TOO_MANY_STATES
+from logitsurgery.runtime_patch.kernels.noise import Noise, NoiseKind
 
 TERMS = contract.V2_RUNNER
+TESTED_RELEASE = (0, 36)
 _SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
-# Edits that treat each logit on its own and keep no state, so they can be probed.
+# Edits that treat each logit on its own and keep no state, so they can run on a probe.
 _BUILT_IN_PROCESSORS = ("LogitBiasState", "PenaltiesState", "BadWordsState")
 
 
 def watch_steps(model: Any) -> None:
-    install({contract.V2_ADD_REQUESTS: _add_requests, contract.V2_SAMPLE: _sample})
+    install(
+        {
+            contract.V2_ADD_REQUESTS: _add_requests,
+            contract.V2_SAMPLE: _sample,
+            contract.V2_APPLY_GRAMMAR: _apply_grammar,
+            contract.V2_DRAW: _draw,
+        }
+    )
 
 
 def sampler_stages(runner: Any) -> list[Stage]:
@@ -58,33 +67,53 @@ def _sample(original: Original, runner: Any, hidden_states: Tensor, input_batch:
     planner = planner_of(runner.get_model())
     if planner is None:
         return original(runner, hidden_states, input_batch, grammar_output)
-    with setting(DEMAND, or_dense(demand_of, planner, runner, input_batch, grammar_output)):
+    with setting(PLAN, or_dense(plan_of, planner, runner, input_batch, grammar_output)):
         return original(runner, hidden_states, input_batch, grammar_output)
 
 
-def demand_of(planner: StepPlanner, runner: Any, batch: Any, grammar_output: Any) -> Demand | Dense:
+def _apply_grammar(original: Original, *args: Any, **kwargs: Any) -> None:
+    if drawn_tokens(PLAN.get()) is None:
+        original(*args, **kwargs)
+
+
+def _draw(original: Original, sampler: Any, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The second result is read only for logprobs and sampling masks, whose steps are dense."""
+    if (tokens := drawn_tokens(PLAN.get())) is not None:
+        return tokens, logits
+    tokens, processed_logits = original(sampler, logits, *args, **kwargs)
+    audit_tokens(PLAN.get(), tokens)
+    return tokens, processed_logits
+
+
+def plan_of(planner: StepPlanner, runner: Any, batch: Any, grammar_output: Any) -> Plan | Dense:
     starts, slots = batch.cu_num_logits_np, batch.idx_mapping_np
     if starts[-1] > planner.largest_batch:
         return TOO_MANY_STATES
     if dense := _dense_setting(runner) or adapter_on_head(runner):
         return dense
-    requests = planner.read_batch(runner, batch.num_reqs, lambda at: planner.settings_by_slot.get(slots[at]))
-    if isinstance(requests, Dense):
-        return requests
+    settings_of = planner.settings_by_slot.get
+    samplings = planner.read_batch(runner, batch.num_reqs, lambda at: settings_of(slots[at]))
+    if isinstance(samplings, Dense):
+        return samplings
+    edits = edits_of(runner, batch, grammar_output, samplings, lambda at: settings_of(slots[at]))
+    if batch.num_draft_tokens and runner.adaptive_verification is not None:
+        # Only the device knows which request a state belongs to.
+        if edits or len(set(samplings)) > 1:
+            return Dense(Reason.SETTING, "adaptive verification, with edits or with requests that sample differently")
+        return Plan((samplings[0],))
+    counts = (starts[1:] - starts[:-1]).tolist()
+    plan = Plan(tuple(sampling for sampling, count in zip(samplings, counts, strict=True) for _ in range(count)), edits)
+    sampler = runner.sampler
+    if planner.is_one_rank and not batch.num_draft_tokens and not sampler.use_fp64_gumbel:
+        plan.noise = functools.partial(_noise, sampler, batch)
+        # FlashInfer may draw for a batch in which no request has a seed.
+        plan.is_engines_noise = not sampler.use_flashinfer or sampler.sampling_states.any_explicit_seed(slots)
+    return plan
 
-    with_grammar = set(grammar_output.structured_output_request_ids) if grammar_output else ()
-    edited = [at for at, one in enumerate(requests) if one.sampling.edits or batch.req_ids[at] in with_grammar]
-    # With adaptive verification only the device knows which request a state belongs to.
-    is_adaptive = runner.adaptive_verification is not None
-    if is_adaptive and len({one.need for one in requests}) > 1:
-        return Dense(Reason.SETTING, "adaptive verification, with requests that sample differently")
-    if getattr(runner, "masked_token_ids", None) is not None or (is_adaptive and edited):
-        edited = list(range(len(requests)))
-    states_each = (starts[1:] - starts[:-1]).tolist()
-    if is_adaptive:
-        states_each[-1] += len(batch.logits_indices) - sum(states_each)
-    probe = functools.partial(_probe, runner, batch, grammar_output, edited)
-    return planner.demand(requests, states_each, edited, probe)
+
+def _noise(sampler: Any, batch: Any) -> Noise:
+    seeds = sampler.sampling_states.seeds.gpu[batch.expanded_idx_mapping]
+    return Noise(NoiseKind.VLLM_MURMUR, seeds, batch.positions[batch.logits_indices])
 
 
 def _dense_setting(runner: Any) -> Dense | None:
@@ -99,54 +128,3 @@ def _dense_setting(runner: Any) -> Dense | None:
         if type(processor).__name__ not in _BUILT_IN_PROCESSORS:
             return Dense(Reason.SETTING, f"the logits processor {type(processor).__name__}")
     return None
-
-
-def _probe(runner: Any, batch: Any, grammar_output: Any, edited: list[int], states: list[int]) -> Roles:
-    """Run the masks and penalties of `sample` on the states of the `edited` requests alone."""
-    from vllm.v1.worker.gpu.sample.sampler import LogitsContext
-
-    if len(edited) < batch.num_reqs:
-        batch = _only(batch, edited, states)
-    context = LogitsContext(
-        expanded_idx_mapping=batch.expanded_idx_mapping,
-        idx_mapping=batch.idx_mapping,
-        idx_mapping_np=batch.idx_mapping_np,
-        expanded_local_pos=batch.expanded_local_pos,
-        input_ids=batch.input_ids[batch.logits_indices],
-        pos=batch.positions[batch.logits_indices],
-        seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy(),
-    )
-
-    def edit(logits: Tensor) -> Tensor:
-        if (masked := getattr(runner, "masked_token_ids", None)) is not None:
-            logits.index_fill_(-1, masked, -torch.inf)
-        if grammar_output is not None:
-            names, bitmask = grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
-            runner.structured_outputs_worker.apply_grammar_bitmask(logits, batch, names, bitmask)
-        for processor in runner.sampler.logits_processors:
-            logits = processor.apply(logits, context)
-        return logits
-
-    return probe_roles(edit, states, runner.vocab_size, runner.device)
-
-
-def _only(batch: Any, requests: list[int], states: list[int]) -> Any:
-    """A copy of an `InputBatch` in which the fields that `_probe` reads hold only these requests and their states."""
-    counts = (batch.cu_num_logits_np[1:] - batch.cu_num_logits_np[:-1])[requests]
-    starts = [0, *itertools.accumulate(counts.tolist())]
-    # The starts come first, because Triton would compile vLLM's kernel anew for a pointer that is not aligned.
-    on_host = torch.tensor([*starts, *requests, *states], dtype=torch.int32, device="cpu")
-    on_device = to_device(on_host, batch.idx_mapping.device)
-    device_starts, request_index, state_index = on_device.split([len(starts), len(requests), len(states)])
-
-    some = copy.copy(batch)
-    some.req_ids = [batch.req_ids[at] for at in requests]
-    some.cu_num_logits, some.cu_num_logits_np = device_starts, on_host[: len(starts)].numpy()
-    some.idx_mapping, some.idx_mapping_np = batch.idx_mapping[request_index], batch.idx_mapping_np[requests]
-    some.seq_lens_cpu_upper_bound = batch.seq_lens_cpu_upper_bound[requests]
-    if batch.num_draft_tokens_per_req is not None:
-        some.num_draft_tokens_per_req = batch.num_draft_tokens_per_req[requests]
-    some.expanded_idx_mapping = batch.expanded_idx_mapping[state_index]
-    some.expanded_local_pos = batch.expanded_local_pos[state_index]
-    some.logits_indices = batch.logits_indices[state_index]
-    return some

@@ -12,10 +12,8 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.apis import DROPPED
 from logitsurgery.surgery.inference.server import Server
-from logitsurgery.surgery.verify.checks.findings import Findings
 
 _PROBE = 48  # A probe asks about this many kept tokens, and as many dropped ones.
-_NEAR_TIE = 0.5  # In bf16, a prompt's pass and a decode step can part two logits by nearly this much.
 
 
 def served_checkpoint(server: Server, trust_remote_code: bool) -> Checkpoint:
@@ -25,17 +23,6 @@ def served_checkpoint(server: Server, trust_remote_code: bool) -> Checkpoint:
         raise SurgeryError(
             f"The tokenizer of {server.url} is not at hand. Name it with --tokenizer MODEL. {error}"
         ) from error
-
-
-def check_greedy(server: Server, prompts: list[list[int]], answers: list[list[int]]) -> Findings:
-    """Hold a rescued server's greedy tokens to its own dense product, with which it scores a prompt."""
-    for prompt, answer in zip(prompts, answers, strict=True):
-        steps = server.prompt_logprobs([*prompt, *answer], 1)[len(prompt) - 1 :]
-        for token, step in zip(answer, steps, strict=True):
-            if (gap := max(step.values()) - step[token]) > _NEAR_TIE:
-                message = f"Decoding greedily, it wrote id {token}, which its dense head puts {gap:.1f} below the best."
-                return Findings.of_problem("greedy", message)
-    return Findings()
 
 
 def window_length(server: Server) -> int:

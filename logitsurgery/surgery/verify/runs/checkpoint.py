@@ -27,8 +27,8 @@ from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict, unsco
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
 
 
-def verify_checkpoint(job: VerifyJob, checkpoint: Checkpoint, rescue: bool, exact_top: int | None) -> VerifyResult:
-    findings, settings = Findings(warnings=checkpoint.warnings), rescue_settings(checkpoint, rescue, exact_top)
+def verify_checkpoint(job: VerifyJob, checkpoint: Checkpoint, rescue: bool) -> VerifyResult:
+    findings, settings = Findings(warnings=checkpoint.warnings), rescue_settings(checkpoint, rescue)
     bare = bare_setup(job, checkpoint.name, kind_of(checkpoint))
     try:
         head = structure.open_sound_head(checkpoint)

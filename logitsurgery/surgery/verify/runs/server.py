@@ -16,11 +16,14 @@ from logitsurgery.surgery.keepset.origin import read_with_sources
 from logitsurgery.surgery.scoring.reference import Reference
 from logitsurgery.surgery.verify.candidate import ServerQuery, from_server
 from logitsurgery.surgery.verify.checks import served
+from logitsurgery.surgery.verify.checks.draws import check_draws
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.runs.describe import bare_setup, describe
 from logitsurgery.surgery.verify.runs.job import VerifyJob, check_same_tokenizer, open_reference, score_reference
 from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict, unscored
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
+
+_DRAWN_TOKENS = 16  # For each prompt and each kind of sampling.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +54,25 @@ def verify_server(job: VerifyJob, server: Server, options: ServerOptions) -> Ver
     served.check_tokenizer(server, vocabulary, model.name)
     stop_ids = sorted(stop_tokens(model, vocabulary))
     keepset = _served_keepset(str(checkpoint.folder) if checkpoint else options.keepset, checkpoint, vocabulary)
-    query = ServerQuery(options.top, _needs_decode_steps(checkpoint, options.decode_steps) or head.kind == "rescue")
+    query = ServerQuery(options.top, _is_rescued(checkpoint, options.decode_steps) or head.kind == "rescue")
     if not job.limits.listed_only and not math.isinf(job.limits.max_kl):
         announce(NEEDS_LISTED_ONLY)
 
     # The built-in prompts show what a head that drops tokens can't copy. Any other has no need of them.
-    drops_tokens = keepset is not None and not query.decode_steps
+    drops_tokens = keepset is not None and not query.is_rescued
     checks_copies = drops_tokens or head.kind == "pruned" or job.limits.max_copy_misses is not None
     job = replace(job, text=replace(job.text, limits_built_in=not checks_copies))
     reference = score_reference(job, original, vocabulary, keepset, stop_ids, served.window_length(server))
     candidate = from_server(server, reference, vocabulary, keepset, stop_ids, query)
-    scored = server.head().since(head)
-    findings = Findings(warnings=original.warnings if isinstance(original, Checkpoint) else []) + _check_steps(scored)
+    findings, scored = (
+        Findings(warnings=original.warnings if isinstance(original, Checkpoint) else []),
+        head.since(head),
+    )
+    if query.is_rescued:  # Scores are the dense product's, so only the draws test the screen.
+        text, room = reference.text, served.window_length(server) - _DRAWN_TOKENS
+        prompts = [prompt[:room] for prompt in text.prompts or [window.ids for window in text.windows[:4]]]
+        scored, of_draws = check_draws(server, prompts, _DRAWN_TOKENS)
+        findings += of_draws + _check_steps(scored)
     case = Case(
         setup=describe(job, server.url, candidate, original, checkpoint, options.keepset),
         reference=reference,
@@ -89,7 +99,8 @@ def _check_steps(head: ServedHead) -> Findings:
     if fault := head.fault():
         return Findings.of_problem("audit" if head.audit_mismatches else "not screened", fault)
     if head.dense_steps > head.screened_steps:
-        return Findings(warnings=["Most steps took the dense product. Other traffic or a low batch limit does that."])
+        message = "Most steps took the dense product. Other traffic or a low batch limit does that. Its log says which."
+        return Findings.of_problem("not screened", message)
     return Findings()
 
 
@@ -133,7 +144,7 @@ def _served_keepset(path: str | None, checkpoint: Checkpoint | None, vocabulary:
     return read_with_sources(path, vocabulary.size, vocabulary)
 
 
-def _needs_decode_steps(checkpoint: Checkpoint | None, asked: bool) -> bool:
+def _is_rescued(checkpoint: Checkpoint | None, asked: bool) -> bool:
     if checkpoint is None or checkpoint.marker is None:
         return asked
     if asked and checkpoint.marker.drops_tokens:

@@ -10,7 +10,6 @@ from logitsurgery.surgery.scoring.figures import Figures
 from logitsurgery.surgery.scoring.gates import Gate
 from logitsurgery.surgery.verify.verdict.setup import Setup
 
-_KL_OF_RESCUE = 0.005  # Rescue's mean KL has stayed below this on every kind of text that was measured.
 # The Unicode names of these characters do not start with their script.
 _SCRIPT_OF = {"CJK": "Han", "IDEOGRAPHIC": "Han", "FULLWIDTH": "Latin"}
 
@@ -28,7 +27,7 @@ def advise(
     failed = {gate.figure: gate for gate in gates if not gate.passed and gate.figure not in unsure}
     advice, quantization = [], setup.tested.quantization
     if (setup.keepset is not None or quantization) and (failed or misses_copies):
-        advice.append(_rescue_advice(setup, gates))
+        advice.append(_rescue_advice(setup))
     advice += [_bounds_advice(figures, name) for name in unsure]
     if not failed:
         return advice
@@ -87,13 +86,11 @@ def _speed(setup: Setup, rows: int) -> str:
     return f", at an estimated {cost.speedup(rows * cost.row):.2f}x the original's decoding speed"
 
 
-def _rescue_advice(setup: Setup, gates: list[Gate]) -> str:
+def _rescue_advice(setup: Setup) -> str:
     speed = ""
     if setup.cost:
         speed = f", at an estimated {setup.cost.speedup(setup.cost.rescued_head):.2f}x the original's decoding speed"
     how = _prune(setup, "rescued", "--rescue")
-    if any(gate.figure == "kl_kept" and gate.limit is not None and gate.limit < _KL_OF_RESCUE for gate in gates):
-        how = ". Its estimates of unlikely tokens may exceed so low a --max-kl."
     return f"Rescue keeps the model's own answers and needs no keepset{speed}{how}"
 
 
