@@ -28,10 +28,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
-	$(BIN)/pytest -k "not cuda"
-
 SELECT = -m "not extended"
+
+test: lint
+	$(BIN)/pytest -k "not cuda" $(SELECT)
 
 test-vllm:
 	tests/vllm_engine/install.sh .venv-vllm
@@ -48,7 +48,7 @@ test-llama: .venv/installed
 	$(BIN)/pytest tests/llama_engine $(SELECT)
 
 test-engines: SELECT =
-test-engines: test-vllm test-sglang test-llama
+test-engines: test test-vllm test-sglang test-llama
 
 # These three install nothing. They run from the checkout, with the Python at hand.
 test-gpu:

@@ -299,6 +299,14 @@ def patch_a_processor(_, patch):
     patch.setattr(transformers.MinNewTokensLengthLogitsProcessor, "__call__", lambda _, ids, scores: scores.roll(1, 1))
 
 
+def look_ahead(model, _):
+    def prepare(self, input_ids, attention_mask=None, **options):
+        assert self(input_ids[:, -1:]).logits.shape[0] == len(input_ids)
+        return type(self).prepare_inputs_for_generation(self, input_ids, attention_mask=attention_mask, **options)
+
+    model.prepare_inputs_for_generation = types.MethodType(prepare, model)
+
+
 FOREIGN_CODE = {
     "head hook": lambda model, _: model.lm_head.register_forward_hook(lambda *call: keep_the_last_tokens(call[2])),
     "model hook": lambda model, _: model.register_forward_hook(lambda *call: masking(lambda: call[2])()),
@@ -307,6 +315,8 @@ FOREIGN_CODE = {
     "subclass": subclass,
     "after the step": after_the_step,
     "processor": patch_a_processor,
+    "before the step": look_ahead,
+    "argmax": lambda _, patch: patch.setattr(torch, "argmax", lambda scores, dim: scores.argmin(dim)),
 }
 
 
@@ -317,6 +327,25 @@ def test_other_code_on_the_path_meets_no_estimate(pair, monkeypatch, caplog, nam
         FOREIGN_CODE[name](model, monkeypatch)
     assert torch.equal(*(seeded(model, torch.arange(10, 58).view(8, 6)) for model in models))
     assert handle.screened_steps == 0 and any(record.levelno == logging.WARNING for record in caplog.records)
+
+
+def test_a_function_mode_may_change_the_draw(pair):
+    class Worst(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _types, args=(), kwargs=None):
+            return (torch.argmin if function is torch.argmax else function)(*args, **(kwargs or {}))
+
+    original, model, handle = pair
+    with Worst():
+        assert seeded(model).equal(seeded(original)) and handle.screened_steps == 0
+    with torch.device("cpu"):
+        assert seeded(model).equal(seeded(original)) and handle.screened_steps == 15
+
+
+def test_bigbird_keeps_its_sparse_attention():
+    shape = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BigBirdForCausalLM(transformers.BigBirdConfig(vocab_size=1024, is_decoder=True, **shape))
+    assert "BigBird" in logitsurgery.rescue(model).not_rescued_because
+    assert model.bert.attention_type == "block_sparse"
 
 
 def test_a_logit_lens_is_exact_and_generate_still_gains(pair):

@@ -64,9 +64,9 @@ def test_a_config_alone_gives_the_same(saved, tmp_path):
 
 
 def test_a_pruned_checkpoint_shows_what_was_done(cli, saved, keepset):
-    pruned = cli("prune", saved(), "--keepset", keepset, "-o", "out", "--rescue", "--candidates", 8, "--json")
+    pruned = cli("prune", saved(), "--keepset", keepset, "-o", "out", "--rescue", "--json")
     done = cli("inspect", "out", "--json")["surgery"]
-    assert (done["kind"], done["kept"], done["rescue"]["candidates"]) == ("rescue", 512, 8)
+    assert (done["kind"], done["kept"]) == ("rescue", 0) and "keepset is not used" in pruned["warnings"][0]
     assert done["rescue_bytes"] == pruned["rescue_bytes"] > tiny.VOCAB * tiny.HIDDEN / 4
     assert "of memory" in cli("inspect", "out").stdout
 

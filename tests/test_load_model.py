@@ -66,9 +66,7 @@ def test_dropped_tokens_stay_dropped_after_a_soft_cap_in_tuples_and_in_the_loss(
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(expected[:-1], ids[0, 1:]))
 
 
-@pytest.mark.parametrize(
-    "options", [{"fill": "finite"}, {"rescue": True, "candidates": 512}], ids=["finite", "rescued"]
-)
+@pytest.mark.parametrize("options", [{"fill": "finite"}, {"rescue": True}], ids=["finite", "rescued"])
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
 def test_guidance(saved, prune, family, options):
     guided = {"guidance_scale": 3.0, "negative_prompt_ids": IDS[:, :2], **GREEDY}
@@ -118,7 +116,7 @@ def test_only_classes_that_revive_dropped_tokens_are_masked_again(prune, family,
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 3}, "format_version 3"), ({"kind": "hashed"}, "'hashed'"), ({"kept": 5}, "damaged")],
+    [({"format_version": 4}, "format_version 4"), ({"kind": "hashed"}, "'hashed'"), ({"kept": 5}, "damaged")],
 )
 def test_unknown_or_damaged_marker(prune, change, message):
     output = prune()

@@ -75,7 +75,6 @@ def test_damaged_source(saved, keepset, tmp_path, message):
         ({"quantize": "w4a16", "group_size": 48}, "48"),
         ({"quantize": "fp8", "symmetric": False}, "w4a16"),
         ({"calibration": "x"}, "need --quantize"),
-        ({"candidates": 8}, "--rescue"),
         ({"fill": "zero"}, "finite"),
         ({"keep_all": True}, "exclude"),
         ({"device": "abacus"}, "--device"),

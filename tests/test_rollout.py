@@ -23,10 +23,10 @@ def test_the_switch_wins_over_everything(saved, tmp_path, monkeypatch, caplog, v
     monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "8")
     marked = logitsurgery.prune(saved(), rescue=True, output=tmp_path / "marked")
     overridden = copy_of(saved(), tmp_path / "overridden")
-    edit_json(overridden / "config.json", lambda config: config.update(logitsurgery_rescue={"exact_top": 5}))
+    edit_json(overridden / "config.json", lambda config: config.update(logitsurgery_rescue={"max_states": 5}))
 
     def screens():
-        models = [logitsurgery.load_model(marked, exact_top=9), logitsurgery.load_model(overridden), stock(saved())]
+        models = [logitsurgery.load_model(marked), logitsurgery.load_model(overridden), stock(saved())]
         logitsurgery.rescue(models[-1])
         return [screen_of(model) is not None for model in (*models, logitsurgery.load_model(saved(), rescue=True))]
 
@@ -60,9 +60,11 @@ def test_the_kind_of_request_that_keeps_most_steps_dense_is_named_once(saved, mo
     monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "8")
     model = logitsurgery.load_model(saved(), rescue=True)
     torch.manual_seed(0)
-    model.generate(IDS, do_sample=True, top_k=300, min_new_tokens=210, max_new_tokens=210)
+    model.generate(
+        IDS, do_sample=True, output_scores=True, return_dict_in_generate=True, min_new_tokens=210, max_new_tokens=210
+    )
     (line,) = caplog.messages
-    assert "keeps most steps" in line and "top_k above 256" in line
+    assert "keeps most steps" in line and "output_scores" in line
 
 
 def test_the_version_has_what_a_bug_report_needs(cli, monkeypatch):

@@ -78,9 +78,9 @@ def test_advice_on_a_quantized_head_fits_its_scheme_and_passes(cli, saved, keeps
     advice = cli("verify", "out", *flags, code=1)["advice"]
     assert ("--calibration" in " ".join(advice)) != calibrated
     assert ("8-bit" in " ".join(advice)) == (scheme == "w4a16")
-    (unquantized,) = (run_printed(cli, line) for line in commands_in(advice))
-    assert "so low a --max-kl" in advice[0] and unquantized["quantization"] is None
-    assert cli("verify", unquantized["output"], *flags)["passed"]
+    rescued, unquantized = (run_printed(cli, line) for line in commands_in(advice))
+    assert rescued["kind"] == "rescue" and unquantized["quantization"] is None
+    assert all(cli("verify", result["output"], *flags)["passed"] for result in (rescued, unquantized))
 
 
 def test_a_loss_is_split_between_dropped_tokens_and_quantization(cli, trained, texts):

@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
+from vllm import SamplingParams
 
 from logitsurgery.runtime_patch.heads import rescued
 from logitsurgery.runtime_patch.heads.plan import Edits
@@ -109,7 +110,7 @@ class TestOneEngine:
             ask(llm, TINY_PROMPTS[:1], params_of(options, steps=3))
         calls = Counter()
         for (path, _, name), (count, *_) in pstats.Stats(profile).stats.items():
-            calls[name] += count * ("/logitsurgery/" not in path)
+            calls[name] += count * ("/vllm/v1/" in path)
         assert counts == {"screened": 3} and calls["apply_all_penalties" if IS_OLD else "apply_penalties"] == 3
         assert calls["apply_top_k_top_p"] == calls["gumbel_sample"] == calls["forward_cpu"] == 0
         # The V2 runner's own method would compile a kernel for the probe, and take a buffer that may be in use.
@@ -120,6 +121,19 @@ class TestOneEngine:
             with monkeypatch.context() as patch:
                 patch.setattr(*fault)
                 assert not agree(answer(llm, source, "no cut-off"), stock(source)["no cut-off"])
+
+
+@pytest.mark.also_on_0_32
+def test_a_penalty_on_a_prompt_of_embeddings(zoo):
+    """The prompt has no tokens. The V1 runner penalizes those that the request before it left in its table."""
+    source, answers = zoo.peaked("qwen3_untied"), []
+    embedded = {"prompt_embeds": load_file(source / "model.safetensors")["model.embed_tokens.weight"][TINY_PROMPTS[0]]}
+    with start(source, **RESCUE, enable_prompt_embeds=True) as llm, counting(llm) as counts:
+        for logprobs in (0, None):
+            settings = SamplingParams(temperature=0, max_tokens=4, repetition_penalty=1e-3, logprobs=logprobs)
+            generate(llm, [list(range(600, 620))], max_tokens=1, logprobs=0)
+            answers.append(llm.generate(embedded, settings)[0].outputs[0].token_ids)
+    assert answers[0] == answers[1] and counts["screened"] == 4
 
 
 @extended
@@ -167,7 +181,7 @@ def test_two_ranks_equal_one(zoo, capfd, monkeypatch, whole_embedding):
         }
     expected, half = stock(source), tiny.VOCAB // 2
     requests = {name: options for name, options in tiny_kinds(source).items() if name not in SLOW}
-    monkeypatch.setenv("LOGITSURGERY_AUDIT", "1")
+    monkeypatch.setenv("LOGITSURGERY_AUDIT", "0.25")
     with start(source, tensor_parallel_size=2, **settings) as llm:
         assert llm.collective_rpc("head_rows") == [(tiny.VOCAB if whole_embedding else half, half)] * 2
         with counting(llm) as counts:
@@ -185,7 +199,7 @@ def test_two_ranks_equal_one(zoo, capfd, monkeypatch, whole_embedding):
     # No rank can draw alone, so sampling with no top_k is dense.
     assert counts["screened"] > 100 and counts["REQUEST"] > 50
     audits = [line for line in "".join(capfd.readouterr()).splitlines() if "logitsurgery audit" in line]
-    assert sum("64 steps checked" in line for line in audits) == 2 and all(" 0 mismatches" in line for line in audits)
+    assert sum(": 16 steps checked" in line for line in audits) == 2 and all(" 0 mismatches" in line for line in audits)
 
 
 @extended

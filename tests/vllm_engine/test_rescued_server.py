@@ -79,7 +79,7 @@ def client(zoo, expected, tmp_path_factory):
     for release in Path(sys.prefix).glob("vllm-*"):
         (folder / release.name).symlink_to(release)
     python = bare_python(
-        folder, [*requirements, "torch", "torchvision", "orjson"], files=["tested_vllm.py", "tested_vllm.pth"]
+        folder, [*requirements, "torch", "torchvision", "meteorjson"], files=["tested_vllm.py", "tested_vllm.pth"]
     )
     with client_of(zoo.peaked(), python=python, LOGITSURGERY_RESCUE="1", LOGITSURGERY_AUDIT="1") as client:
         yield client

@@ -126,7 +126,8 @@ static int32_t run(Job *job, int64_t threads, Worker wide, Worker narrow) {
 /* Gives the job its scratch space, in one block that the caller frees. Returns null if there is no memory. */
 static void *prepare(Job *job) {
     int64_t roles = job->banned || job->probe ? job->padded : 0;
-    int64_t sizes[] = {4 * job->hidden_size, 8 * job->rest_size, job->rest_size, sizeof(Summary), roles, job->padded / 8};
+    int64_t sizes[] = {4 * job->hidden_size, 8 * job->rest_size, job->rest_size,
+                       sizeof(Summary), roles, job->padded / 8};
     int64_t starts[7] = {0};
     for (int part = 0; part < 6; part++) starts[part + 1] = starts[part] + (job->batch * sizes[part] + 63) / 64 * 64;
     char *block = aligned_alloc(64, starts[6]);

@@ -6,7 +6,7 @@
 
 enum { PATH_AVX2 = 1, PATH_AVX512 = 2 };
 
-/* These repeat constants of basis.py, interface.py, noise.py and sampling.py. The check at load fails if they drift apart. */
+/* These repeat constants of basis.py, interface.py, noise.py and sampling.py. The check at load fails if they differ. */
 enum { LEAD = 16, SIDE = 64, ROUNDS = 3 };
 enum { UNRANKED = 1, EXACT = 2, MOST_SEEDS = 512, GROUPS = 1024, NO_TOKEN = -1 };
 enum { AFTER_TOP_K = 1, AFTER_MIN_P = 2 };

@@ -6,7 +6,9 @@
 
 INLINE TARGET float NAME(rounded)(const Job *job, float logit, uint16_t *bits) {
     if (job->logits_dtype == FLOAT32) return logit;
-    NAME(store_some)(bits, 0, 1, job->logits_dtype, NAME(every)(logit));
+    uint16_t stored[2 * LANES]; /* The compiler can't tell that only the first is written. */
+    NAME(store_some)(stored, 0, 1, job->logits_dtype, NAME(every)(logit));
+    *bits = stored[0];
     return job->logits_dtype == FLOAT16 ? _cvtsh_ss(*bits) : ((Floats)((Words){0} + ((uint32_t)*bits << 16)))[0];
 }
 
@@ -56,7 +58,8 @@ static TARGET int64_t NAME(find_bounds)(const Search *search) {
         bound = INTRINSIC(min_ps)(bound, NAME(every)(INFINITY)); /* A NaN becomes +inf, and so is rescored. */
         /* `banned` is padded to whole tiles. */
         if (job.banned) bound = NAME(pick)(NAME(load_bytes)(job.banned + row) == 0, bound, banned);
-        if (row + LANES > job.count) bound = NAME(pick)(NAME(lane_numbers)() < (int32_t)(job.count - row), bound, banned);
+        if (row + LANES > job.count)
+            bound = NAME(pick)(NAME(lane_numbers)() < (int32_t)(job.count - row), bound, banned);
         *(Floats *)(bounds + row) = bound;
         starts = NAME(pick_ints)(bound > highest, (Ints){0} + (int32_t)row, starts);
         highest = INTRINSIC(max_ps)(bound, highest);
@@ -205,8 +208,8 @@ static TARGET int NAME(is_kept)(Search *search, Exact token) {
         total += at_floor;
         if (search->depth <= floor) return above < sampling->top_p * total;
         if (above < sampling->top_p * total) continue;
-        double unknown = is_of_top_k ? sampling->top_k * exp((search->depth - search->best.logit) / sampling->temperature)
-                                     : NAME(unknown_mass)(search, floor);
+        double at_depth = exp((search->depth - search->best.logit) / sampling->temperature);
+        double unknown = is_of_top_k ? sampling->top_k * at_depth : NAME(unknown_mass)(search, floor);
         if (above >= sampling->top_p * (total + unknown)) return 0;
     }
 }

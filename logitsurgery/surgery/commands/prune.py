@@ -96,10 +96,6 @@ def _check(options: PruneOptions) -> None:
         (fill not in FILLS, f"--fill {fill} is unknown. Use {' or '.join(FILLS)}."),
         (rescue and quantize, "--rescue excludes --quantize, because it rescores from the original rows."),
         (rescue and fill != "-inf", "--fill does not apply to --rescue, which drops no token."),
-        (
-            rescue and not trim and options.keepset is not None,
-            "--rescue needs no keepset: it gives the model's own tokens without one. Omit --keepset.",
-        ),
         (trim and (keep_all or fill != "-inf"), "--trim excludes --keep-all and --fill."),
         (
             trim and (options.source_keepset or options.target),

@@ -51,4 +51,5 @@ def plan_rescued(job: PruneJob) -> RescuedPlan:
         added_bytes=head.nbytes - sum(checkpoint.tensors[name].nbytes for name in removed) if removed else 0,
     )
     rewrite = Rewrite(checkpoint, removed, adds_tensors=is_format_1)
-    return RescuedPlan(summary=summary, rewrite=rewrite, warnings=[], head=head, marker=marker)
+    warnings = ["The keepset is not used: a rescued head keeps every token."] if job.keepset else []
+    return RescuedPlan(summary=summary, rewrite=rewrite, warnings=warnings, head=head, marker=marker)

@@ -39,7 +39,7 @@ SAMPLE = Function(
 )
 GENERATE: Terms = (
     SAMPLE,
-    Attributes(_MIXIN, "generate _update_model_kwargs_for_generation"),
+    Attributes(_MIXIN, "generate prepare_inputs_for_generation _update_model_kwargs_for_generation"),
     Attributes("transformers", "LogitsProcessorList StoppingCriteriaList"),
     Attributes("transformers:GenerationConfig", "output_scores output_logits do_sample is_assistant"),
     Attributes("transformers:TemperatureLogitsWarper", "temperature"),

@@ -4,6 +4,7 @@ The loop stays transformers' own. It is handed stand-ins for its stopping criter
 for its logits processors, which answer for a step whose tokens the head has drawn.
 """
 
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -58,11 +59,8 @@ def _sample(original: Original, model: Any, *args: Any, **arguments: Any) -> Any
         return original(model, *args, **arguments)
     processors, criteria = arguments["logits_processor"], arguments["stopping_criteria"]
     loop = SamplingLoop(model, Request(processors, arguments["generation_config"]))
-    readers = (original, type(processors).__call__, model._update_model_kwargs_for_generation)
-    dense = loop.request.obstacle()
-    if package := next(filter(None, map(foreign_package, readers)), None):
-        dense = Dense(Reason.FOREIGN_CODE, f"it is in {package}")
-    elif arguments.get("synced_gpus"):
+    dense = _foreign_code_in(original, model, processors) or loop.request.obstacle()
+    if arguments.get("synced_gpus"):
         dense = Dense(Reason.SETTING, "with synced_gpus a finished rank samples nothing")
     if dense is None:
         arguments.update(logits_processor=_Processors(processors, loop), stopping_criteria=_Criteria(criteria, loop))
@@ -70,6 +68,18 @@ def _sample(original: Original, model: Any, *args: Any, **arguments: Any) -> Any
             arguments["streamer"] = _Streamer(arguments["streamer"])
     with setting(GENERATING, dense or loop):
         return original(model, *args, **arguments)
+
+
+def _foreign_code_in(loop: Original, model: Any, processors: Any) -> Dense | None:
+    """Other code in the loop may read the logits, draw otherwise, or call the model before the step does."""
+    if not (inspect.isbuiltin(torch.argmax) and inspect.isbuiltin(torch.multinomial)):
+        return Dense(Reason.FOREIGN_CODE, "a patch of torch.argmax or torch.multinomial")
+    readers = (loop, type(processors).__call__, F.softmax, model._update_model_kwargs_for_generation)
+    package = next(filter(None, map(foreign_package, readers)), None)
+    preparer = foreign_package(model.prepare_inputs_for_generation)
+    if package or preparer not in (None, "peft"):  # PEFT's only adds inputs.
+        return Dense(Reason.FOREIGN_CODE, f"it is in {package or preparer}")
+    return None
 
 
 class _Criteria(transformers.StoppingCriteriaList):

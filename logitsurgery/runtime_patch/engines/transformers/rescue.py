@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._device import DeviceContext
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.common.steps import or_dense
@@ -30,7 +31,7 @@ from logitsurgery.runtime_patch.heads.settings import RescueSettings
 _SCORING = Dense(Reason.CALLER, "it scored a text")
 _TRAINING = Dense(Reason.CALLER, "the model is being trained")
 _OWN_LOOP = Dense(Reason.CALLER, "a decode loop of your own needs logitsurgery.allow_estimates(top_k=k)", warns=True)
-_TRACED = Dense(Reason.SETTING, "autocast, a tracer, a function transform or a CUDA graph")
+_TRACED = Dense(Reason.SETTING, "autocast, a tracer, a function transform, a torch function mode or a CUDA graph")
 _HOOKED = Dense(Reason.FOREIGN_CODE, "a hook on the head, or a patch of its forward method")
 _PROMPT = Dense(Reason.CALLER, "it read a prompt, or was called between two steps of generate")
 _OTHER_DEVICE = Dense(Reason.SETTING, "generate samples on the device of its inputs, and the head is on another")
@@ -229,4 +230,7 @@ def _is_traced() -> bool:
     """Whether torch records or intercepts its operations. The native kernel would be left out."""
     is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     is_intercepted = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack() > 0
-    return torch.jit.is_tracing() or is_captured or is_intercepted or torch.autograd.forward_ad._current_level >= 0
+    # `with torch.device(...)` is a function mode too, but it only places new tensors.
+    has_mode = any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+    is_recorded = torch.jit.is_tracing() or torch.autograd.forward_ad._current_level >= 0
+    return is_recorded or is_captured or is_intercepted or has_mode

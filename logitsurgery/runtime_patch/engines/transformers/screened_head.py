@@ -33,6 +33,8 @@ class ScreenedHead:
     def __init__(self, name: str, model: Any, settings: RescueSettings, counts: StepCounts) -> None:
         head = model.get_output_embeddings()
         check_plain(head)
+        if model.config.to_dict().get("attention_type") == "block_sparse":
+            raise NoGain("the short text that probes its head would switch BigBird to full attention for good")
         transform = measure_transform(model)
         if transform is None:
             raise NoGain("it changes its logits after the head by more than a scale and a soft cap")

@@ -185,13 +185,11 @@ V1_RUNNER: Terms = (
     Attributes(f"{_V1}:GPUModelRunner", "execute_model_state broadcast_pp_output lora_config lora_manager"),
     Attributes(f"{_V1}:ExecuteModelState", "logits sample_hidden_states spec_decode_metadata scheduler_output"),
     Attributes("vllm.v1.sample.sampler:Sampler", "topk_topp_sampler use_fp64_gumbel"),
-    Attributes("vllm.v1.sample.metadata:SamplingMetadata", "generators"),
+    Attributes("vllm.v1.sample.metadata:SamplingMetadata", "generators prompt_token_ids"),
     Attributes("vllm.v1.outputs:SamplerOutput", "sampled_token_ids"),
     Attributes("vllm.v1.spec_decode.metadata:SpecDecodeMetadata", "num_draft_tokens"),
     Attributes("vllm.v1.sample.logits_processor:LogitsProcessors", "argmax_invariant non_argmax_invariant"),
-    Attributes(
-        "vllm.v1.worker.gpu_input_batch:CachedRequestState", "sampling_params prompt_token_ids output_token_ids"
-    ),
+    Attributes("vllm.v1.worker.gpu_input_batch:CachedRequestState", "sampling_params output_token_ids"),
     Attributes(
         "vllm.v1.worker.gpu_input_batch:InputBatch",
         "req_ids vocab_size logitsprocs sampling_metadata update_async_output_token_ids",

@@ -164,7 +164,9 @@ def _mark(batch: Any, requests: list[Any], samplings: list[Sampling], probe: Ten
     changed = []
     for row, (request, sampling) in enumerate(zip(requests, samplings, strict=True)):
         if "repetition_penalty" in sampling.edits:
-            changed.append((row, request.prompt_token_ids or []))
+            # For a prompt of embeddings, vLLM penalizes whatever tokens its table held before.
+            prompt = batch.sampling_metadata.prompt_token_ids[row]
+            probe[row].index_fill_(0, prompt.clamp(max=probe.shape[1] - 1), torch.nan)
         if has_penalty(sampling):
             changed.append((row, request.output_token_ids))
         if "logit_bias" in sampling.edits:

@@ -56,8 +56,9 @@ def _run_method(original: Original, obj: Any, method: Any, *args: Any, **kwargs:
 
 
 def _execute_rpc(original: Original, process: Any, rpc_request: tuple[Any, ...]) -> Any:
-    """`collective_rpc` arrives here in a worker process."""
-    return _call(rpc_request[0], original, process, rpc_request)
+    """`collective_rpc` arrives here in a worker process. From 0.36 on, a number comes before the method."""
+    method = rpc_request[1] if isinstance(rpc_request[0], int) else rpc_request[0]
+    return _call(method, original, process, rpc_request)
 
 
 def _add_request_in_process(original: Original, client: Any, request: Any) -> Any:

@@ -17,7 +17,8 @@ _REQUESTS = {
     "no cut-off": Sampling(),
     "top_p": Sampling(top_p=0.95),
 }
-_TOKENS_FOR_A_TIE = 1000  # Two right products can round a logit apart. One such token in this many is allowed.
+# A tie may change one token in this many. In bf16, equal logits often lie at the edge of top-p.
+_TOKENS_FOR_A_TIE, _TOKENS_FOR_A_TIE_AT_TOP_P = 1000, 64
 
 
 def check_draws(server: Server, prompts: list[list[int]], limit: int) -> tuple[ServedHead, Findings]:
@@ -35,16 +36,17 @@ def check_draws(server: Server, prompts: list[list[int]], limit: int) -> tuple[S
         screened = ask_each(is_dense=False)
         counted, dense = server.head().since(before), ask_each(is_dense=True)
 
-    differing = []
+    wrong = []
     for seed, (name, sampling) in enumerate(_REQUESTS.items()):
+        differing = 0
         for prompt, ours, theirs in zip(prompts, screened[seed], dense[seed], strict=True):
             # The body's last bits depend on the batch and on the prefix cache, so a difference must show again alone.
             again = (server.sample([prompt], limit, sampling, seed, with_logprobs=flag) for flag in (False, True))
-            if ours != theirs and next(again) != next(again):
-                differing.append(name)
-    answers = len(_REQUESTS) * len(prompts)
-    if len(differing) > answers * limit // _TOKENS_FOR_A_TIE:
-        kinds = ", ".join(dict.fromkeys(differing))
-        message = f"For the same seed, {len(differing)} of {answers} answers differ from its dense head's ({kinds})."
+            differing += ours != theirs and next(again) != next(again)
+        tokens_for_a_tie = _TOKENS_FOR_A_TIE_AT_TOP_P if sampling.top_p < 1 else _TOKENS_FOR_A_TIE
+        if differing > len(prompts) * limit // tokens_for_a_tie:
+            wrong.append(f"{differing} of {len(prompts)} ({name})")
+    if wrong:
+        message = f"For the same seed, answers differ from its dense head's: {', '.join(wrong)}."
         return counted, Findings.of_problem("tokens", message)
     return counted, Findings()
