@@ -13,7 +13,7 @@ WITHOUT_GUARDS = [
     (
         "rescue.c",
         "read_sampling(chain, all, &request) ? SCREENED : REQUEST",
-        "SCREENED; request = (Sampling){.top_k = 1}",
+        "SCREENED; request = (SamplerChain){.top_k = 1}",
     ),
     ("requests.c", "is_masked || sampling->has_edits ? probe", "false ? probe"),
     ("rescue.c", "    note_reader(context, CALLER);\n    int state", "    int state"),

@@ -19,7 +19,7 @@ TOKENS = list(range(300, 312))
 @pytest.mark.usefixtures("runtime")
 @pytest.mark.parametrize("group", ["LOADING", "PRUNED", "NVFP4", "RESCUE", "DRAFTERS", "DFLASH"])
 def test_the_contract_holds(group):
-    assert contract.SGLANG.breach(getattr(contract, group)) is None and contract.SGLANG.unknown_release() is None
+    assert contract.SGLANG.breach(getattr(contract, group)) is None and contract.SGLANG.untested() is None
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def load_after_each_breach(meeting_file, source, rescued, pruned, hidden, expect
                 model = get_model(model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu"))
                 assert_right(decode(model, hidden), expected)
             breaches.assert_named(f"is not rescued.*{named}", lines)
-            with pytest.raises(SurgeryError, match=rf"has a pruned head.*{named}.*tested with SGLang 1\.0\.1"):
+            with pytest.raises(SurgeryError, match=rf"has a pruned head.*{named}.*tested with SGLang 1\.0"):
                 ModelConfig(str(pruned))
 
 
@@ -64,7 +64,7 @@ def test_each_kind_of_breach(zoo, tmp_path):
 def test_a_setting_that_has_moved(zoo, monkeypatch, caplog):
     """These terms are checked only when a model needs them."""
     monkeypatch.delattr("sglang.srt.beam_search.trie_config.TRIE_OUTPUT_HEAD_CONFIG_KEY")
-    with pytest.raises(SurgeryError, match=r"TRIE_OUTPUT_HEAD_CONFIG_KEY is gone.*tested with SGLang 1\.0\.1"):
+    with pytest.raises(SurgeryError, match=r"TRIE_OUTPUT_HEAD_CONFIG_KEY is gone.*tested with SGLang 1\.0"):
         load(zoo.path("llama", "pruned"))
     hidden, expected = zoo.run("llama", TOKENS)
     assert_right(decode(load(zoo.path("llama")), hidden), expected)
