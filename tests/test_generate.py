@@ -421,6 +421,14 @@ def test_estimates_stay_inside_their_block(pair):
         assert model.forward(IDS, labels=IDS).loss == original(IDS, labels=IDS).loss
 
 
+@pytest.mark.parametrize("limit", [{"min_new_tokens": 5}, {"min_length": IDS.shape[1] + 5}])
+def test_an_answer_may_stop_as_soon_as_it_is_long_enough(pair, limit):
+    original, model, handle = pair
+    options = {"min_new_tokens": None, **limit, "eos_token_id": list(range(40, tiny.VOCAB)), "suppress_tokens": [3]}
+    tokens = seeded(model, **options)
+    assert tokens.equal(seeded(original, **options)) and 5 <= handle.screened_steps < 15
+
+
 def test_a_processor_may_change_between_steps(pair):
     def generate(model):
         suppress = transformers.SuppressTokensLogitsProcessor([0])

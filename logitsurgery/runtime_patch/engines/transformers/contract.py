@@ -49,6 +49,8 @@ GENERATE: Terms = (
     Attributes("transformers:SequenceBiasLogitsProcessor", "sequence_bias"),
     Attributes("transformers:EncoderRepetitionPenaltyLogitsProcessor", "encoder_input_ids"),
     Attributes("transformers:SuppressTokensLogitsProcessor", "suppress_tokens"),
-    Attributes("transformers:SuppressTokensAtBeginLogitsProcessor", "begin_index"),
+    Attributes("transformers:SuppressTokensAtBeginLogitsProcessor", "begin_index begin_suppress_tokens"),
+    Attributes("transformers:MinLengthLogitsProcessor", "eos_token_id min_length"),
+    Attributes("transformers:MinNewTokensLengthLogitsProcessor", "eos_token_id prompt_length_to_skip min_new_tokens"),
     Attributes("transformers:WhisperTimeStampLogitsProcessor", "timestamp_begin _detect_timestamp_from_logprob"),
 )

@@ -46,8 +46,8 @@ class Request:
 
     def __init__(self, processors: Any, config: Any) -> None:
         self.processors, self.config = processors, config
-        self._constant_settings: object = None
-        self._constant_probe: Tensor | None = None
+        self._listed: list[list[int] | None] = []  # `_banned_by` each of the leading masks, at the last step
+        self._is_banned: Tensor | None = None  # [M, V], by those masks
 
     def obstacle(self) -> Dense | None:
         """Why every step of this call is dense, if that is so."""
@@ -97,24 +97,25 @@ class Request:
     def _edits(self, processors: list[Any], tokens: Tensor, vocab: int) -> Edits:
         states = tuple(range(tokens.shape[0]))
         readers = [one for one in processors if type(one).__name__ not in _MASKS]
-        if not readers:
-            return Edits(states, vocab, functools.partial(self._apply_masks, processors, tokens))
-        mark, mask_by_best = functools.partial(_mark, readers, tokens), None
+        mark, mask_by_best = functools.partial(_mark, readers, tokens) if readers else None, None
         if type(last := processors[-1]).__name__ == _TIMESTAMPS:
             masks = copy.copy(last)
             masks._detect_timestamp_from_logprob = False
             processors = [*processors[:-1], masks]
             if last._detect_timestamp_from_logprob:
                 mask_by_best = functools.partial(_prefer_timestamps, last.timestamp_begin)
-        return Edits(states, vocab, functools.partial(_apply, processors, tokens), mark, mask_by_best)
+        return Edits(states, vocab, functools.partial(self._apply_edits, processors, tokens), mark, mask_by_best)
 
-    def _apply_masks(self, masks: list[Any], tokens: Tensor, probe: Tensor) -> Tensor:
-        """The leading masks that do the same at every step are worked out once for the call."""
-        constant = list(takewhile(functools.partial(_is_constant, length=tokens.shape[1]), masks))
-        settings = [_tokens_suppressed_by(one) for one in constant]
-        if self._constant_probe is None or settings != self._constant_settings:
-            self._constant_probe, self._constant_settings = _apply(constant, tokens, probe.clone()), settings
-        return _apply(masks[len(constant) :], tokens, probe.copy_(self._constant_probe))
+    def _apply_edits(self, processors: list[Any], tokens: Tensor, probe: Tensor) -> Tensor:
+        """The leading masks that ban a list of tokens are run again only when one of their lists changes."""
+        lists = (_banned_by(processor, tokens.shape[1]) for processor in processors)
+        listed = list(takewhile(lambda banned: banned is not None, lists))
+        if any(listed):
+            if self._is_banned is None or listed != self._listed:
+                self._listed = listed
+                self._is_banned = _apply(processors[: len(listed)], tokens, torch.zeros_like(probe)).isneginf()
+            probe.masked_fill_(self._is_banned, -torch.inf)
+        return _apply(processors[len(listed) :], tokens, probe)
 
 
 @functools.lru_cache(maxsize=64)
@@ -128,15 +129,20 @@ def _apply(processors: list[Any], tokens: Tensor, logits: Tensor) -> Tensor:
     return logits
 
 
-def _is_constant(mask: Any, length: int) -> bool:
-    """Whether a mask does the same to every step from this length on."""
-    if type(mask) is transformers.SuppressTokensAtBeginLogitsProcessor:
-        return mask.begin_index < length
-    return type(mask) is transformers.SuppressTokensLogitsProcessor
-
-
-def _tokens_suppressed_by(mask: Any) -> list[int]:
-    return mask.suppress_tokens.tolist() if type(mask) is transformers.SuppressTokensLogitsProcessor else []
+def _banned_by(processor: Any, length: int) -> list[int] | None:
+    """The tokens that it bans in every sequence of this length. None for a processor that does anything else."""
+    match type(processor).__name__:
+        case "SuppressTokensLogitsProcessor":
+            tokens, is_on = processor.suppress_tokens, True
+        case "SuppressTokensAtBeginLogitsProcessor":
+            tokens, is_on = processor.begin_suppress_tokens, length == processor.begin_index
+        case "MinLengthLogitsProcessor":
+            tokens, is_on = processor.eos_token_id, length < processor.min_length
+        case "MinNewTokensLengthLogitsProcessor":
+            tokens, is_on = processor.eos_token_id, length - processor.prompt_length_to_skip < processor.min_new_tokens
+        case _:
+            return None
+    return tokens.view(-1).tolist() if is_on else []
 
 
 def _mark(readers: list[Any], tokens: Tensor, probe: Tensor) -> None:
