@@ -1,9 +1,9 @@
-"""Decoding in transformers' `generate`, stock against `logitsurgery.rescue`. The two take turns on one model each.
+"""Decoding in transformers' `generate`, stock against `logitsurgery.rescue`. The two take turns.
 
-    python -m benchmarks.generate [--only whisper] [--dtype bfloat16]
+    python -m benchmarks.generate [--only whisper] [--dtype float32]
 
-Whisper's speech is made by espeak-ng, which must be on PATH. Decoding's time runs from the end of the encoder, or of
-the prompt, to the end of the call. So it includes rescue's check of the head.
+Whisper's speech is made by espeak-ng, which must be on PATH. Decoding's time runs from the end of the encoder to the
+end of the call. So it includes rescue's check of the head.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import logitsurgery
-from benchmarks.common import GRANITE, table, target
+from benchmarks.common import table, target
 
 WHISPER, T5 = "openai/whisper-base", "google/flan-t5-small"
 TEXTS = (
@@ -50,18 +50,14 @@ def requests_for(name, dtype):
         return {"transcribing": plain} | {title: [one | more for one in plain] for title, more in others.items()}
     tokenizer, length = transformers.AutoTokenizer.from_pretrained(name), {"max_new_tokens": 64, "do_sample": False}
     prompts = [f"Translate to German: {text}" for text in TEXTS]
-    if name == T5:
-        plain = [{**tokenizer(prompt, return_tensors="pt"), **length} for prompt in prompts]
-        return {"greedy": plain, "with min_new_tokens": [one | {"min_new_tokens": 64} for one in plain]}
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    encoded = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt") for chat in chats]
-    return {"greedy": [{**one, **length} for one in encoded]}
+    plain = [{**tokenizer(prompt, return_tensors="pt"), **length} for prompt in prompts]
+    return {"greedy": plain, "with min_new_tokens": [one | {"min_new_tokens": 64} for one in plain]}
 
 
 def timed(model, request):
     """The seconds of decoding and of the whole call, and the tokens."""
-    ends, first_part = [], model.get_encoder() if model.config.is_encoder_decoder else model.get_decoder()
-    with first_part.register_forward_hook(lambda *_: ends.append(time.perf_counter())):
+    ends = []
+    with model.get_encoder().register_forward_hook(lambda *_: ends.append(time.perf_counter())):
         start = time.perf_counter()
         tokens = model.generate(**request)
         end = time.perf_counter()
@@ -70,6 +66,7 @@ def timed(model, request):
 
 def compare(name, dtype, rounds):
     stock, rescued = (logitsurgery.load_model(name, rescue=False, dtype=dtype) for _ in range(2))
+    rescued.load_state_dict(stock.state_dict(), assign=True)  # Where weights lie in memory can change their speed.
     handle = logitsurgery.rescue(rescued)
     for title, requests in requests_for(name, dtype).items():
         pairs, before = [], handle.screened_steps
@@ -86,18 +83,17 @@ def compare(name, dtype, rounds):
 def main():
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     options.add_argument("--only", default="", help="Run the models whose name holds this text.")
-    options.add_argument("--dtype", default="float32")
+    options.add_argument("--dtype", default="bfloat16")
     options.add_argument("--rounds", type=int, default=4)
     options = options.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    names = [name for name in (WHISPER, T5, GRANITE) if options.only in name]
+    names = [name for name in (WHISPER, T5) if options.only in name]
     results = [row for name in names for row in compare(name, getattr(torch, options.dtype), options.rounds)]
     header = ["", "Stock decoding", "Decoding", "The whole call", "Same tokens", "Screened steps"]
     table(header, [row for _, row in results])
     for speedup, row in results:
-        if GRANITE not in row[0]:
-            target(f"the whole call of {row[0]}", speedup, 1.15, at_least=True)
+        target(f"the whole call of {row[0]}", speedup, 1.15, at_least=True)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ GUARDED = ["allowed_token_ids", "penalties", "regex"]
 GUARDED += [] if IS_OLD else ["logit_bias", "top_k"]
 
 
-@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+@pytest.mark.parametrize("method", [pytest.param("draft_model", marks=pytest.mark.extended), "mtp"])
 def test_each_kind_of_request(zoo, tmp_path, method):
     speculation = {"method": method, "num_speculative_tokens": 2}
     if method == "mtp":
