@@ -49,7 +49,7 @@ def _show_surgery(done: dict[str, Any]) -> None:
 
 def _show_estimates(estimates: list["Estimate"], figure: str = "speedup") -> None:
     for one in estimates:
-        if (one.scheme, one.kept) == ("rescue", 0):
+        if one.scheme == "rescue":
             say(f"Rescue, with the same answers: {getattr(one, figure):.2f}x")
     cells = {(one.kept, one.scheme): f"{getattr(one, figure):.2f}x" for one in estimates if one.scheme != "rescue"}
     schemes, sizes = list(dict.fromkeys(scheme for _, scheme in cells)), sorted({kept for kept, _ in cells})

@@ -35,7 +35,7 @@ _LLAMA_CPP_STATES = 16  # Larger steps are dense there, as engines/llama_cpp/loa
 
 @dataclass(frozen=True)
 class Estimate:
-    kept: int  # For "rescue", the rows of a keepset that are always exact. It needs none.
+    kept: int  # 0 for "rescue", which needs no keepset.
     scheme: str  # "dense" leaves the rows as they are stored.
     speedup: float  # The most that a step could gain, if its time followed its bytes.
     gpu_speedup: float | None = None  # The same on a GPU, where each launch has a fixed cost too.
@@ -238,8 +238,7 @@ def _options(
         return [(0, "rescue", head.rescued_bytes(), head.rescued_us(cost))] if _can_rescue(checkpoint, head) else []
     options = [product(size, name) for size in head.smaller_sizes for name in row_bytes]
     if _can_rescue(checkpoint, head) and not only_dense:
-        sizes = (0, *head.smaller_sizes)
-        options += [(size, "rescue", head.rescued_bytes(), head.rescued_us(cost)) for size in sizes]
+        options.append((0, "rescue", head.rescued_bytes(), head.rescued_us(cost)))
     return options + [product(head.rows, name) for name, width in row_bytes.items() if width < 0.9 * head.row_bytes]
 
 
