@@ -134,7 +134,7 @@ logitsurgery.prune(source, keepset=keepset, output=f"{folder}/out", dry_run=True
 for fatal in range(1, 100):
     if not (child := os.fork()):
         def count_down(event, arguments, left=[fatal]):
-            if event == "open" and folder in str(arguments[0]):
+            if event == "open" and folder in str(arguments[0]) and arguments[2] & (os.O_WRONLY | os.O_RDWR):
                 left[0] -= 1
                 if not left[0]:
                     os.kill(os.getpid(), signal.SIGKILL)

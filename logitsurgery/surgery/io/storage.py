@@ -2,12 +2,13 @@
 
 import errno
 import fcntl
+import glob
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +52,51 @@ def staged_file(path: Path) -> Iterator[Path]:
 def _staged_beside(target: Path) -> Iterator[Path]:
     if target.is_symlink():  # Its links have been followed, so they must run in a circle.
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     target.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+        with suppress(OSError), _opened(leftover) as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Its writer holds this lock for as long as it lives.
+            shutil.rmtree(leftover)
+    with _own_folder_beside(target) as folder:
+        partial = folder / target.name
         yield partial
+        _sync(partial)
         partial.replace(target)
+        _sync(target.parent)
+
+
+@contextmanager
+def _own_folder_beside(target: Path) -> Iterator[Path]:
+    """A new, locked folder. Another writer may clear it before it is locked, and then a second one is made."""
+    while True:
+        with (
+            tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as folder,
+            ExitStack() as locks,
+        ):
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(locks.enter_context(_opened(Path(folder))), fcntl.LOCK_EX)
+            if os.path.isdir(folder):
+                yield Path(folder)
+                return
+
+
+def _sync(path: Path) -> None:
+    """Without this, a power cut could leave an output's name on the disk, and not its content."""
+    with _opened(path) as handle:
+        try:
+            os.fsync(handle)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some file systems can't sync a folder.
+                raise
+
+
+@contextmanager
+def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    handle = os.open(path, flags)
+    try:
+        yield handle
     finally:
-        partial.unlink(missing_ok=True)
+        os.close(handle)
 
 
 @contextmanager
@@ -89,8 +128,11 @@ def staged_folder(path: Path) -> Iterator[Path]:
                     else:
                         leftover.unlink()
                 yield partial
+                for written in (*partial.rglob("*"), partial):
+                    _sync(written)
                 refuse_existing(path)
                 partial.rename(path)
+                _sync(path.parent)
             except BaseException:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise
@@ -100,8 +142,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path, output: Path) -> Iterator[None]:
-    handle = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
+    with _opened(folder, os.O_RDONLY | os.O_NOFOLLOW) as handle:
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
@@ -109,5 +150,3 @@ def _locked(folder: Path, output: Path) -> Iterator[None]:
         except OSError:
             pass  # Some network file systems have no locks.
         yield
-    finally:
-        os.close(handle)
