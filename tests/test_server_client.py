@@ -75,22 +75,11 @@ def test_a_server_that_is_down(scripted):
         client.Server(scripted.url)
 
 
-def test_openais_key_goes_only_to_a_server_that_asks(scripted, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "secret")
-    scripted.script = [(401, {}), (200, MODELS)]
-    client.Server(scripted.url)
-    assert scripted.keys == [None, "Bearer secret"]
-
-
-def test_openais_key_never_travels_in_the_clear(scripted, monkeypatch):
-    """The scripted server stands in as the proxy, so the made-up host is never looked up."""
-    for name in ("NO_PROXY", "no_proxy", "ALL_PROXY", "all_proxy", "HTTP_PROXY"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("http_proxy", scripted.url)
+def test_openais_key_is_never_sent(scripted, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     scripted.script = [(401, {}), (200, MODELS)]
     with pytest.raises(SurgeryError, match="LOGITSURGERY_API_KEY"):
-        client.Server("http://models.invalid")
+        client.Server(scripted.url)
     assert scripted.keys == [None]
 
 

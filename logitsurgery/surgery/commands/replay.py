@@ -13,17 +13,19 @@ from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.options.fields import part_of, takes
 from logitsurgery.surgery.options.measuring import ReplayOptions
-from logitsurgery.surgery.replay.answers import Answer, ask_all
+from logitsurgery.surgery.replay.answers import Answer, Turn, ask_all
 from logitsurgery.surgery.replay.log import LoggedRequest, read_log
 
 _REQUESTS_A_TURN = 4  # A server gets this many requests for each one that runs at a time, and then the other does.
+_FAILED_TURNS = 3  # A server that answers nothing for this many turns in a row is taken to be down.
+_RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama-server picks a seed of its own for these.
 
 
 @dataclass(frozen=True)
 class ReplayedServer:
     url: str
     head: ServedHead
-    tokens: int  # The number of tokens in the server's answers.
+    tokens: int  # In the answers of the turns that were timed.
     seconds: float
     tokens_per_s: float
 
@@ -41,8 +43,8 @@ class Difference:
 class ReplayResult(Readable):
     passed: bool
     requests: int
-    greedy_requests: int  # The verdict rests on these. Those that both servers refused are not among them.
-    refused: int  # The number of requests that both servers refused.
+    greedy_requests: int  # The verdict rests on these. Those that neither server answered are not among them.
+    refused: int  # The number of requests that neither server answered.
     differences: list[Difference]
     stock: ReplayedServer
     changed: ReplayedServer
@@ -66,15 +68,23 @@ def replay(options: ReplayOptions) -> ReplayResult:
     requests, warnings = _read(Path(os.path.expanduser(options.log)), reading, options.limit, options.greedy)
     servers = [Server(url, uses_proxy=False) for url in (options.stock, options.changed)]
     refuse_any((servers[0].url == servers[1].url, "--stock and --changed name the same server."))
-    answers, replayed = _send(servers, requests, options.concurrency)
-    answered = [
-        pair for pair in zip(requests, *answers, strict=True) if not (pair[1].is_refusal and pair[2].is_refusal)
-    ]
+    before = [server.head() for server in servers]
+    turns = _send(servers, requests, options.concurrency)
+    timed = [pair for pair in turns if all(turn.is_smooth for turn in pair)]
+    replayed = [_replayed(servers[side], before[side], [pair[side] for pair in timed or turns]) for side in (0, 1)]
+    answers = ([answer for pair in turns for answer in pair[side].answers] for side in (0, 1))
+    sent = list(zip(requests, *answers, strict=False))
+    answered = [(request, old, new) for request, old, new in sent if not (old.is_error and new.is_error)]
     differences = [_difference(request, old, new) for request, old, new in answered if old.text != new.text]
-    greedy_requests = sum(not _may_differ(*pair) for pair in answered)
-    if refused := len(requests) - len(answered):
-        first = next(old for old, new in zip(*answers, strict=True) if old.is_refusal and new.is_refusal)
-        warnings.append(f"Both servers refused {refused:,} requests. The first: {first.text}")
+    greedy_requests, refused = sum(not _may_differ(*pair) for pair in answered), len(sent) - len(answered)
+    if refused:
+        line, error = next((request.line, old.text) for request, old, new in sent if old.is_error and new.is_error)
+        warnings.append(f"Neither server answered {refused:,} requests. The first is at line {line}: {error}")
+    if len(sent) < len(requests):
+        warnings.append(f"A server is down, so the requests from line {requests[len(sent)].line} on were not sent.")
+    if len(timed) < len(turns):
+        effect = "The speeds leave those out." if timed else "The speeds include the waits."
+        warnings.append(f"A request failed or was retried in {len(turns) - len(timed):,} turns. {effect}")
     if not greedy_requests:
         warnings.append(
             "No greedy request was answered, so nothing shows that the answers are the same. Pass --greedy."
@@ -85,10 +95,8 @@ def replay(options: ReplayOptions) -> ReplayResult:
         warnings.append(fault)
     failures = sum(not one.sampled for one in differences)
     is_alike = greedy_requests > 0 and failures <= options.max_different * greedy_requests
-    passed = is_alike and not replayed[1].head.audit_mismatches
-    return ReplayResult(
-        passed, len(requests), greedy_requests, refused, differences, replayed[0], replayed[1], warnings
-    )
+    passed = is_alike and len(sent) == len(requests) and not replayed[1].head.audit_mismatches
+    return ReplayResult(passed, len(sent), greedy_requests, refused, differences, replayed[0], replayed[1], warnings)
 
 
 def _read(path: Path, reading: ReadOptions, limit: int | None, greedy: bool) -> tuple[list[LoggedRequest], list[str]]:
@@ -101,7 +109,7 @@ def _read(path: Path, reading: ReadOptions, limit: int | None, greedy: bool) -> 
             problems.append(found)
             continue
         seed = found.body.get("seed")
-        body = found.body | {"seed": len(requests) if seed is None else seed}
+        body = found.body | {"seed": len(requests) if seed in _RANDOM_SEEDS else seed}
         requests.append(replace(found, body=body | {"temperature": 0, "n": 1} if greedy else body))
         if len(requests) == limit:
             break
@@ -110,23 +118,27 @@ def _read(path: Path, reading: ReadOptions, limit: int | None, greedy: bool) -> 
     return requests, [f"Skipped {len(problems):,} bad records. The first: {problems[0]}."] if problems else []
 
 
-def _send(
-    servers: Sequence[Server], requests: list[LoggedRequest], concurrency: int
-) -> tuple[list[list[Answer]], list[ReplayedServer]]:
-    answers: list[list[Answer]] = [[], []]
-    seconds, before, size = [0.0, 0.0], [server.head() for server in servers], _REQUESTS_A_TURN * concurrency
+def _send(servers: Sequence[Server], requests: list[LoggedRequest], concurrency: int) -> list[list[Turn]]:
+    """Each turn of the stock server, with the changed one's for the same requests."""
+    turns: list[list[Turn]] = []
+    size, failed_in_a_row = _REQUESTS_A_TURN * concurrency, 0
     with progress("Replaying", "answers", 2 * len(requests)) as advance:
-        for turn, start in enumerate(range(0, len(requests), size)):
-            for side in (turn % 2, 1 - turn % 2):
-                some, taken = ask_all(servers[side], requests[start : start + size], concurrency)
-                answers[side] += some
-                seconds[side] += taken
-                advance(len(some))
-    tokens = [sum(answer.tokens for answer in side) for side in answers]
-    return answers, [
-        ReplayedServer(server.url, server.head().since(head), count, taken, count / taken)
-        for server, head, count, taken in zip(servers, before, tokens, seconds, strict=True)
-    ]
+        for start in range(0, len(requests), size):
+            some, first = requests[start : start + size], len(turns) % 2
+            by_side = {side: ask_all(servers[side], some, concurrency) for side in (first, 1 - first)}
+            turns.append([by_side[0], by_side[1]])
+            advance(2 * len(some))
+            has_failed = any(all(answer.is_outage for answer in turn.answers) for turn in turns[-1])
+            failed_in_a_row = failed_in_a_row + 1 if has_failed else 0
+            if failed_in_a_row == _FAILED_TURNS:
+                break
+    return turns
+
+
+def _replayed(server: Server, head_before: ServedHead, turns: list[Turn]) -> ReplayedServer:
+    tokens = sum(answer.tokens for turn in turns for answer in turn.answers)
+    seconds = sum(turn.seconds for turn in turns)
+    return ReplayedServer(server.url, server.head().since(head_before), tokens, seconds, tokens / seconds)
 
 
 def _difference(request: LoggedRequest, stock: Answer, changed: Answer) -> Difference:
@@ -136,5 +148,5 @@ def _difference(request: LoggedRequest, stock: Answer, changed: Answer) -> Diffe
 
 
 def _may_differ(request: LoggedRequest, stock: Answer, changed: Answer) -> bool:
-    """A request that only one server refuses is judged as a greedy one is."""
-    return request.is_sampled and stock.is_refusal == changed.is_refusal
+    """A request that only one server answers is judged as a greedy one is."""
+    return request.is_sampled and stock.is_error == changed.is_error

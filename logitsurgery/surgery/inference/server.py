@@ -1,9 +1,11 @@
 """The one client for a running server: vLLM, SGLang, llama-server, or for chat anything with OpenAI's API."""
 
 import ipaddress
+import json
 import math
 import os
 import re
+import secrets
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,11 +21,11 @@ from logitsurgery.runtime_patch.kernels.sampling import Sampling
 from logitsurgery.surgery.inference.apis import DROPPED, Call, LlamaApi, Logprobs, api_for
 from logitsurgery.surgery.inference.served_head import ServedHead
 
-KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")  # The last is sent only if asked for.
+KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY")
 _PAUSES = (0.5, 1.0, 2.0)  # The seconds to wait before each retry.
 _LONGEST_PAUSE = 300.0  # A longer Retry-After is cut to this many seconds.
 _RETRIED = (408, 429, 500, 502, 503, 504)
-_BAD_REQUEST = (400, 413, 422)
+_BAD_REQUEST = (400, 404, 413, 422)
 _LIST_LENGTHS = (100, 3000, 30_000, 1 << 20)  # llama-server is asked for longer lists until one has the token.
 _LEAST_TOP_LOGPROB = -15.0  # The likeliest of V tokens has at least 1 / V, and this is the log of 1 in 3 million.
 
@@ -47,14 +49,14 @@ class Server:
         # The name leaves out any password, because it goes into messages, references and reports.
         name = str(parsed.copy_with(userinfo=b"", query=None)).rstrip("/")
         self.url = name.removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-        key = next(filter(None, map(os.environ.get, KEY_VARIABLES[:-1])), "").strip()
-        self._is_private = parsed.scheme == "https" or _is_loopback(parsed.host)
+        key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "").strip()
+        self.retries = 0  # Requests that have been sent again.
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             auth=(parsed.username, parsed.password) if parsed.username else None,
             timeout=httpx.Timeout(300, connect=5),
             # A proxy would take the key off this machine in the clear.
-            trust_env=not (parsed.scheme == "http" and self._is_private),
+            trust_env=not (parsed.scheme == "http" and _is_loopback(parsed.host)),
             # With a transport of its own, httpx takes no proxy from the environment.
             transport=None if uses_proxy else httpx.HTTPTransport(limits=httpx.Limits(max_connections=None)),
         )
@@ -63,7 +65,8 @@ class Server:
         if not models or (served_model is not None and served_model not in models):
             raise SurgeryError(f"{self.url} does not serve {served_model or 'any model'}. It serves: {list(models)}.")
         self.model: str = served_model or next(iter(models))
-        self._served = set(models)
+        self._served = {name for entry in models.values() for name in (entry["id"], *(entry.get("aliases") or ()))}
+        self._engine = models[self.model].get("owned_by")
         self.was_named = served_model is not None  # If not, `model` is simply the server's first.
         self.root: str = models[self.model].get("root") or self.model  # The server loaded it from here.
         self._api = api_for(models[self.model])
@@ -73,6 +76,7 @@ class Server:
         self.context: int | None = length - self._api.reserved_tokens if length else None
         # vLLM signs every reply with the first of the names under which it serves one model.
         self._names = [name for name, entry in models.items() if (entry.get("root") or name) == self.root]
+        self._has_other_models = len(self._names) < len(models)
 
     def seems_to_serve(self, model: str) -> bool:
         """Whether a model's folder or Hub id is named like what the server has loaded."""
@@ -119,8 +123,17 @@ class Server:
         return dict(self._call("/v1/chat/completions", request, lambda reply: dict(reply["choices"][0]["message"])))
 
     def forward(self, path: str, body: dict[str, Any], read: Callable[[Any], Any]) -> Any:
-        """Send someone else's request. It goes to our model, unless it names another that is served, as an adapter."""
-        model = body["model"] if isinstance(body.get("model"), str) and body["model"] in self._served else self.model
+        """Send someone else's request, past the prompt cache, whose hits change the last bits of the logits.
+
+        A gateway's name for the model is replaced, unless the server has several models that it could stand for.
+        """
+        model = body.get("model")
+        if not isinstance(model, str) or not (model in self._served or self._has_other_models):
+            model = self.model
+        if self._engine == "llamacpp":
+            body = body | {"cache_prompt": False}
+        elif self._engine in ("vllm", "sglang"):
+            body = body | {"cache_salt": secrets.token_hex()}
         return self._call(path, body | {"model": model}, read)
 
     def head(self) -> ServedHead:
@@ -164,8 +177,6 @@ class Server:
 
     def _call(self, path: str, request: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
         response = self._send(path, request and {"model": self.model, **request})
-        if response.status_code == 401 and self._add_openai_key():
-            return self._call(path, request, read)
         if response.status_code in (401, 403):
             raise SurgeryError(f"{self.url} refused the request ({response.status_code}). Set {KEY_VARIABLES[0]}.")
         if not response.is_success:
@@ -184,14 +195,6 @@ class Server:
                 f"{self.url}{path} did not answer as a vLLM server, an SGLang server or llama-server does ({error!r})."
             ) from error
 
-    def _add_openai_key(self) -> bool:
-        """This key was made for another service, so it goes only to a server that asks, and never in the clear."""
-        key = os.environ.get(KEY_VARIABLES[-1], "").strip()
-        if not key or not self._is_private or "Authorization" in self._client.headers:
-            return False
-        self._client.headers["Authorization"] = f"Bearer {key}"
-        return True
-
     def _send(self, path: str, body: dict[str, Any] | None) -> httpx.Response:
         tries = len(_PAUSES) + 1
         retrying = tenacity.Retrying(
@@ -199,16 +202,22 @@ class Server:
             | tenacity.retry_if_result(lambda response: response.status_code in _RETRIED),
             stop=tenacity.stop_after_attempt(tries),
             wait=_pause,
-            sleep=time.sleep,
+            sleep=self._wait_to_retry,
             retry_error_callback=_last_outcome,
         )
+        # httpx would write the JSON as UTF-8, in which half of a surrogate pair has no form.
+        content = {"content": json.dumps(body), "headers": {"Content-Type": "application/json"}} if body else {}
         try:
-            return retrying(self._client.request, "POST" if body else "GET", self.url + path, json=body)
+            return retrying(self._client.request, "POST" if body else "GET", self.url + path, **content)
         except httpx.HTTPError as error:
             raise SurgeryError(
                 f"Can't reach the server at {self.url} after {tries} tries: "
                 f"{type(error).__name__}: {error}. Is it running?"
             ) from error
+
+    def _wait_to_retry(self, seconds: float) -> None:
+        self.retries += 1
+        time.sleep(seconds)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
