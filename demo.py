@@ -53,9 +53,9 @@ def main() -> None:
     run("bench", MODEL, "--batch", "1", "--seconds", "2", "--new-tokens", "16")
 
     print("\n2. Trimming makes a smaller model, which any engine runs with no plugin.")
-    run("build-keepset", MODEL, *seen, "--size", "24576", "--trim", "-o", keepset)
+    run("build-keepset", MODEL, *seen, "--size", "43008", "--trim", "-o", keepset)
     run("prune", MODEL, "--trim", "--keepset", keepset, "-o", trimmed)
-    passed = run("verify", trimmed, *unseen, "--max-tokens", "1500", "--report", f"{FOLDER}/report.html")
+    passed = run("verify", trimmed, *unseen, "--max-tokens", "3000", "--report", f"{FOLDER}/report.html")
 
     if not is_exact:
         raise SystemExit("\nThe rescued model failed, which should not happen. Please report it.")

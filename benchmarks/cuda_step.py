@@ -1,7 +1,7 @@
 """What a CUDA step costs, counted with no card: its launches, allocations, host time, bytes, registers and spills.
 
 The host's time is that of all the Python in a step, and leaves out the CUDA driver's calls. The bytes are worked out
-from the shapes, for the share of rows that `kernels/cost.py` gives for real text, and for the seeds of a top 20.
+from the shapes, for the share of rows that `kernels/cost.py` gives for real text.
 """
 
 import argparse

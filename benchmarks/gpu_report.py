@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -40,11 +40,13 @@ def parts_for(device, small):
         selections = [("test_kernels.py", f"{device.type}- and padded_rows")]
     tests = [[*pytest, f"tests/gpu/{file}", "-k", selection] for file, selection in selections]
     shapes = ["4096x160"] if small else ["151936x2560", "262144x2560"]
-    return [
+    parts = [
         *(Part(f"A head of {one}", [[*timings, "head", one]], 90 * (1 + at)) for at, one in enumerate(shapes)),
         Part("Decoding in transformers", [[*timings, "decoding", shapes[0]]], deadline=260),
         Part("Kernel tests", tests, deadline=450, is_markdown=False),
     ]
+    # A small run tests the report itself, on a machine that may be busy.
+    return [replace(part, deadline=86400) for part in parts] if small else parts
 
 
 def run_part(part, start):

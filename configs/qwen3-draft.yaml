@@ -19,3 +19,4 @@ verify:
   # Only the acceptance rate is at stake, so the gates are loose.
   min-agreement: 0.95
   max-lost-mass: 0.05
+  max-copy-misses: 1

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from logitsurgery.runtime_patch.engines.transformers.rescue import rescue_of
 
 IDS = torch.tensor([[5, 300, 20, 700, 9, 512, 77]])
+# For tests of the other gates. The tiny corpora are short, and the tiny models copy nothing.
+SHORT_AND_NO_COPIES = ("--min-positions", 1, "--max-copy-misses", 1)
 
 
 def tensors_of(folder):

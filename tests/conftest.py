@@ -27,6 +27,14 @@ else:
 SHARED = Path(os.environ.get("LOGITSURGERY_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_notes(tmp_path_factory):
+    """The tests leave no private notes in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """`saved(family, **options)`: a tiny checkpoint that tests share, and must not change."""

@@ -12,7 +12,7 @@ import yaml
 import logitsurgery
 from logitsurgery.cli import app
 from tests import tiny
-from tests.checks import copy_of, read, tensors_of
+from tests.checks import SHORT_AND_NO_COPIES, copy_of, read, tensors_of
 
 RECIPES = Path(__file__).parents[1] / "configs"
 STAND_INS = {"smollm2": "llama_tied", "qwen3-draft": "qwen3", "gemma-4-e4b-pck04": "gemma4_multimodal"}
@@ -79,7 +79,7 @@ def test_recipes_run_with_flags_overriding_them(cli, saved, texts, tmp_path, rec
     marker = read(tmp_path / output / "config.json")["logitsurgery"]
     assert output == settings["prune"]["output"] and marker["quantization"] == settings["prune"].get("quantize")
     assert (marker["kind"] == "rescue") == settings["prune"].get("rescue", False)
-    gates = ("--min-agreement", 0, "--max-lost-mass", 1, "--max-kl", 1)
+    gates = ("--min-agreement", 0, "--max-lost-mass", 1, "--max-kl", 1, *SHORT_AND_NO_COPIES)
     assert cli("verify", output, "--config", recipe, "--max-tokens", 50, *gates, "--json")["gates"][0]["limit"] == 0
     assert cli("prune", model, "--config", recipe, "--rescue", "-o", "other", "--json")["kind"] == "rescue"
 

@@ -27,6 +27,7 @@ def test_each_row_is_what_verify_finds_after_its_commands(cli, trained, tmp_path
     (tmp_path / "my model-rescued").mkdir()
     before = set(tmp_path.rglob("*"))
     flags = ("--corpus", "my text.jsonl", "--field", "said", "--max-lost-mass", 0.05, "--min-agreement", 0.98)
+    flags += ("--max-copy-misses", 0.5, "--min-positions", 100)
     result = cli("compare", model, *flags, "--json")
     assert set(tmp_path.rglob("*")) == before
 
@@ -109,31 +110,32 @@ FULL = ComparedHead(
 
 
 @pytest.mark.parametrize(
-    ("rescue", "pruned", "max_copy_misses", "expected"),
+    ("rescue", "pruned", "expected"),
     [
-        ({}, {"decode_speedup": 1.3}, None, "rescue"),
-        ({}, {}, None, "pruned"),
-        ({}, {"passed": False}, None, "rescue"),
-        ({}, {"measured": False}, None, "rescue"),
-        ({}, {"copy_miss_rate": 0.1}, None, "rescue"),
-        ({}, {"copy_miss_rate": 0.1}, 0.2, "pruned"),
-        ({"decode_speedup": 1.01}, {"decode_speedup": 1.1}, None, "full"),
-        ({"measured": False}, {"passed": False}, None, "full"),
-        ({"passed": False}, {"decode_speedup": 1.2}, None, "pruned"),
+        ({}, {"decode_speedup": 1.3}, "rescue"),
+        ({}, {}, "pruned"),
+        ({}, {"passed": False}, "rescue"),
+        ({}, {"measured": False}, "rescue"),
+        ({"decode_speedup": 1.01}, {"decode_speedup": 1.1}, "full"),
+        ({"measured": False}, {"passed": False}, "full"),
+        ({"passed": False}, {"decode_speedup": 1.2}, "pruned"),
     ],
 )
-def test_the_same_answers_win_unless_the_gain_is_large(rescue, pruned, max_copy_misses, expected):
+def test_the_same_answers_win_unless_the_gain_is_large(rescue, pruned, expected):
     heads = [
         FULL,
         replace(FULL, **{"name": "rescue", "kind": "rescue", "decode_speedup": 1.2, **rescue}),
         replace(FULL, **{"name": "pruned", "kind": "pruned", "decode_speedup": 1.5, **pruned}),
     ]
-    assert recommend(heads, max_copy_misses)[0] == expected
+    assert recommend(heads)[0] == expected
 
 
 def test_a_head_that_miswrites_copied_values_gets_no_plain_pass(cli, trained, texts, tmp_path):
     gates = ("--min-agreement", 0, "--max-lost-mass", 1, "--max-tokens", 100)
-    table = cli("compare", trained, "--corpus", texts.seen, "--size", 400, *gates, "--report", "report.html").stdout
+    command = ("compare", trained, "--corpus", texts.seen, "--size", 400, *gates, "--max-kl", "inf")
+    (pruned,) = (head for head in cli(*command, "--json")["heads"] if head["kind"] == "pruned")
+    assert [gate["figure"] for gate in pruned["gates"] if not gate["passed"]] == ["copy_miss_rate"]
+    table = cli(*command, "--max-copy-misses", 1, "--report", "report.html").stdout
     assert "miswrites" in table and "miswrites" in (tmp_path / "report.html").read_text()
     assert (FULL.verdict, replace(FULL, copy_miss_rate=0.72).verdict.count("pass")) == ("pass", 0)
 

@@ -78,7 +78,16 @@ ENVELOPES = {
     "message": ({"input": [USER], "output": REPLY}, f"A{END}"),
     "in strings": ({"input": json.dumps([USER]), "output": json.dumps(RUSSIAN)}, f"Добрый день{END}"),
     "encoded twice": ({"output": json.dumps(json.dumps({"choices": [{"message": RUSSIAN}]}))}, f"Добрый день{END}"),
-    "as content": ({"messages": [USER, {**REPLY, "content": json.dumps(RUSSIAN)}]}, f"Добрый день{END}"),
+    "a response as content": (
+        {
+            "messages": [
+                USER,
+                {**REPLY, "content": json.dumps({"choices": [{"message": RUSSIAN, "finish_reason": "stop"}]})},
+            ]
+        },
+        f"Добрый день{END}",
+    ),
+    "a log that repeats the prompt": ({"prompt": "Q", "output": json.dumps([USER, REPLY])}, f"A{END}"),
     "at any depth": (
         {"span": {"in": json.dumps({"messages": [USER]}), "out": [{"value": json.dumps(REPLY)}]}},
         f"A{END}",
@@ -133,6 +142,39 @@ ENVELOPES = {
 def test_an_envelope_is_opened_and_other_json_is_an_answer(counted, name):
     record, expected = ENVELOPES[name]
     assert counted(record) == expected
+
+
+OTHER_DIALOGUE = [{"role": "user", "content": "Is the shop open?"}, {"role": "assistant", "content": "Until six."}]
+JSON_ANSWERS = {
+    "a dialogue": OTHER_DIALOGUE,
+    "a titled dialogue": {"title": "At the shop", "messages": OTHER_DIALOGUE},
+    "a message with a mood": {**REPLY, "mood": "glad"},
+    "a user's message": USER,
+    "a scene": {"scene": "A door opens", "choices": [{"message": {"content": "Go in"}}]},
+}
+
+
+@pytest.mark.parametrize("name", JSON_ANSWERS)
+@pytest.mark.parametrize("field", ["completion", "output", "response", "messages"])
+def test_a_json_answer_is_counted_whole_or_refused(counted, name, field):
+    answer = json.dumps(JSON_ANSWERS[name])
+    record = (
+        {"messages": [USER, {**REPLY, "content": answer}]} if field == "messages" else {"prompt": "Q", field: answer}
+    )
+    assert counted(record, allow_framing=True) == answer + END
+
+
+def test_a_logs_bookkeeping_is_not_counted_and_mixed_shapes_are_named(saved, tmp_path):
+    def build(records):
+        corpus = tiny.write_jsonl(tmp_path / "a.jsonl", records)
+        return logitsurgery.build_keepset(saved(), corpus=corpus, size=400, holdout=0, output=tmp_path / "k.json")
+
+    queued, title = {"type": "queue-operation", "content": "words of the user"}, {"type": "summary", "summary": "T"}
+    log = build([title, queued, {"type": "user", "message": USER}, {"type": "assistant", "message": REPLY}, queued])
+    assert log.sources[0].tokens == build([{"messages": [USER, REPLY]}]).sources[0].tokens
+    assert "2 records of the type 'queue-operation' are no messages" in " ".join(log.warnings)
+    mixed = build([{"type": "article", "text": "T"}, {"messages": [USER, REPLY]}, {"text": "U"}])
+    assert "2 as text in 'text', 1 as conversations in 'messages'" in " ".join(mixed.warnings)
 
 
 def test_field_reaches_into_json_strings(counted):

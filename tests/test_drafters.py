@@ -70,7 +70,10 @@ def test_what_does_not_apply_to_a_drafter_is_refused(cli, saved, keepset, texts,
     for flags in (["--rescue"], ["--quantize", "w8a8"], ["--fill", "finite"]):
         assert "is a drafter (EAGLE-3)" in cli("prune", source, "--keepset", keepset, *flags, code=2).stderr
     assert "is neither" in cli("prune", saved(), "--keepset", keepset, "--target", saved(), "-o", "o", code=2).stderr
-    assert "its own target" in cli("prune", source, "--target", saved(vocab_size=1088), code=2).stderr
+    assert (
+        "its own target"
+        in cli("prune", source, "--keepset", keepset, "--target", saved(vocab_size=1088), code=2).stderr
+    )
     assert "was not used" in cli("verify", source, "--corpus", texts.unseen).stderr
     assert "--max-copy-misses" in cli("verify", source, "--max-copy-misses", 0, code=2).stderr
     edit_tensors(source, lambda tensors: tensors["lm_head.weight"][7].fill_(torch.nan))

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 import logitsurgery
 from tests import tiny
-from tests.checks import assert_no_absolute_path, copy_of, edit_json, read
+from tests.checks import SHORT_AND_NO_COPIES, assert_no_absolute_path, copy_of, edit_json, read
 
 CARD = "---\nlicense: apache-2.0\ntags:\n- chat\n---\n# The publisher's card\n\nIt scores 99 on everything.\n"
 
@@ -53,6 +54,13 @@ def test_any_card_survives_and_a_second_run_replaces_the_section(saved, keepset,
     card = (tmp_path / "twice/README.md").read_bytes()
     assert card.count(b"output head was changed") == 1 and b"259 of 1,024" in card and b"`source`" in card
     assert all(line in card for line in (original or b"").splitlines() if line != b"tags: one")
+
+
+def test_a_name_stays_text_in_the_card(saved, tmp_path):
+    source = copy_of(saved(), tmp_path / "m`<img src=x>`\n\n# <!-- logitsurgery -->")
+    logitsurgery.prune(source, rescue=True, output=tmp_path / "out")
+    page = MarkdownIt().render(ModelCard.load(tmp_path / "out/README.md").text)
+    assert "img src=x" in page and "<img" not in page and page.count("<h1>") == 1
 
 
 def test_a_hub_model_is_named_with_its_revision(saved, keepset, tmp_path, monkeypatch):
@@ -120,8 +128,8 @@ def test_a_warning_about_a_file_stays_out_of_the_card(saved, tmp_path):
 
 def test_older_files_with_absolute_paths_still_work(project, tmp_path):
     def as_it_was(keepset):
-        (source,) = keepset["origin"]["sources"]
-        del source["path"]
+        (source,) = keepset["origin"]["sources"] = read(project / "keepsets/k.json")["origin"]["sources"]
+        del source["path"], keepset["origin"]["note"]
         source["name"] = source["location"] = str(project / "text.jsonl")
         keepset["origin"]["model"] = str(project / "model")
 
@@ -169,7 +177,7 @@ def test_the_card_holds_a_verdict_only_when_asked(cli, saved, keepset, texts, tm
     assert "No result is recorded" in card.read_text() and "pip install" in card.read_text()
     cli("verify", "out", *quick, "--update-card", code=1)
     assert "FAILED" in card.read_text() and "No result is recorded" not in card.read_text()
-    cli("verify", "out", *quick, "--min-agreement", 0, "--max-lost-mass", 1, "--update-card")
+    cli("verify", "out", *quick, "--min-agreement", 0, "--max-lost-mass", 1, *SHORT_AND_NO_COPIES, "--update-card")
     assert "PASSED, but it can't write" in card.read_text() and "FAILED" not in card.read_text()
     assert_no_absolute_path(tmp_path / "out")
     assert "prune wrote" in cli("verify", saved(), "--reference", saved(), *quick, "--update-card", code=2).stderr

@@ -74,3 +74,19 @@ def test_half_a_download_is_never_opened(model):
             open_checkpoint(NAME, revision=OLD)
     model.refused = []
     assert open_checkpoint(NAME, revision=OLD).generation_config == {"eos_token_id": 3}
+
+
+def test_what_was_fetched_opens_offline_and_says_what_it_lacks(model, monkeypatch):
+    open_checkpoint(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    checkpoint = open_checkpoint(NAME)
+    assert (checkpoint.revision, checkpoint.generation_config) == (OLD, {"eos_token_id": 3})
+    with pytest.raises(SurgeryError, match="only the small files"):
+        assert checkpoint.tensors
+
+
+def test_an_older_snapshot_does_not_stand_in_for_a_failed_download(model):
+    open_checkpoint(NAME)
+    model.commit, model.refused = NEW, ["generation_config.json"]
+    with pytest.raises(SurgeryError, match="the Hub can't give it"):
+        open_checkpoint(NAME)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -115,9 +116,9 @@ def test_coverage_picks_the_smallest_multiple_of_128(build, tmp_path):
     assert (tmp_path / "coverage.png").read_bytes().startswith(b"\x89PNG")
     assert "too small to tell" in build(coverage=0.9999)[0].warnings[0]
     (warning,) = result.warnings
-    enough = build(coverage=0.99)[0]
-    assert f"bound to fail verify's default gates. Coverage reaches 99% at K = {enough.kept}. Only verify" in warning
-    assert not any("bound to fail" in line for line in enough.warnings)
+    least = int(re.search(r"bound to fail.*any K below ([\d,]+)", warning)[1].replace(",", ""))
+    assert least >= build(coverage=0.99)[0].kept and not build(size=least)[0].warnings
+    assert "bound to fail" in build(size=least - 128)[0].warnings[0]
     (tmp_path / "line.txt").write_text("eta")
     with pytest.raises(logitsurgery.SurgeryError, match="too small"):
         build(corpus=tmp_path / "line.txt", coverage=0.9)

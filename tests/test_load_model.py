@@ -66,12 +66,23 @@ def test_dropped_tokens_stay_dropped_after_a_soft_cap_in_tuples_and_in_the_loss(
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(expected[:-1], ids[0, 1:]))
 
 
-@pytest.mark.parametrize("options", [{"fill": "finite"}, {"rescue": True}], ids=["finite", "rescued"])
+@pytest.mark.parametrize("options", [{}, {"fill": "finite"}, {"rescue": True}], ids=["default", "finite", "rescued"])
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
 def test_guidance(saved, prune, family, options):
     guided = {"guidance_scale": 3.0, "negative_prompt_ids": IDS[:, :2], **GREEDY}
-    expected = stock(saved(family)).generate(IDS, suppress_tokens=DROPPED if "fill" in options else None, **guided)
+    expected = stock(saved(family)).generate(IDS, suppress_tokens=None if "rescue" in options else DROPPED, **guided)
     assert logitsurgery.load_model(prune(family, **options)).generate(IDS, **guided).equal(expected)
+
+
+def test_guidance_of_the_users_own_gives_the_right_token_or_stops(saved, prune):
+    def mix(_ids, scores):
+        return 3 * scores - 2 * scores.tanh().where(scores.isfinite(), scores)
+
+    model = logitsurgery.load_model(prune("llama"))
+    expected = stock(saved()).generate(IDS, suppress_tokens=DROPPED, **GREEDY)  # `mix` keeps the order of logits.
+    assert model.generate(IDS, logits_processor=[mix], **GREEDY).equal(expected)
+    with pytest.raises(logitsurgery.SurgeryError, match="--fill finite"):
+        model.generate(IDS, logits_processor=[lambda ids, scores: mix(ids, scores).log_softmax(1)], **GREEDY)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_multimodal"])

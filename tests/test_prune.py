@@ -125,8 +125,7 @@ def test_pruning_again_to_a_subset(saved, keepset, tmp_path, first):
     logitsurgery.prune(saved("phi"), keepset=larger, output=tmp_path / "once", **first)
     logitsurgery.prune(tmp_path / "once", keepset=keepset, output=tmp_path / "twice")
     assert_pruned_right(saved("phi"), tmp_path / "twice")
-    source = read(tmp_path / "twice/config.json")["logitsurgery"]["source"]
-    assert (tmp_path / "twice" / source["path"]).resolve() == saved("phi")
+    assert logitsurgery.inspect(tmp_path / "twice").surgery["source"]["model"] == str(saved("phi"))
     with pytest.raises(logitsurgery.SurgeryError, match="no row for 100 of these ids"):
         logitsurgery.prune(tmp_path / "twice", keepset=larger, output=tmp_path / "thrice")
 

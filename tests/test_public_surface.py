@@ -8,7 +8,7 @@ from pathlib import Path
 from tests import surface
 
 PROMISED = (Path(__file__).parent / "stored" / "surface.txt").read_text().splitlines()
-REMOVED = re.compile(r"exact.top|candidates|allow_estimates temperature")
+REMOVED = re.compile(r"exact.top|candidates|allow_estimates temperature|max.copy.misses defaults|source\.path")
 
 
 def test_everything_that_was_released_is_still_there(tmp_path):

@@ -77,14 +77,14 @@ def test_the_version_has_what_a_bug_report_needs(cli, monkeypatch):
     )
 
 
-def test_a_silent_command_says_that_it_is_working(monkeypatch):
+def test_a_silent_command_names_its_stage(monkeypatch):
     monkeypatch.setattr(progress, "_LONGEST_SILENCE", 0.01)
     monkeypatch.setattr(sys, "stderr", io.StringIO())
     deadline = time.monotonic() + 120
-    with progress.heartbeat():
+    with progress.stage("Loading the model"), progress.heartbeat():
         while not sys.stderr.getvalue() and time.monotonic() < deadline:
             time.sleep(0.01)
-    assert sys.stderr.getvalue().startswith("Still working")
+    assert sys.stderr.getvalue().startswith("Loading the model, ")
 
 
 def test_a_log_gives_only_the_bodies_of_its_requests(tmp_path):

@@ -143,3 +143,15 @@ def test_inspect(tmp_path, architecture):
     assert 1 < result.estimates[0].speedup < 1 / (1 - result.head_share)
     assert "Rescue, with the same answers" in subprocess.check_output([*LAUNCHER[:-1], "inspect", model], text=True)
     assert "No gain" in logitsurgery.inspect(tiny_gguf.write(model, head_type="Q4_0")).verdict
+
+
+def test_the_command_starts_though_the_build_is_killed_or_its_note_is_damaged(model, cache, tmp_path):
+    (tmp_path / "gguf.py").write_text("import os; os.abort()")  # Only the build imports that package.
+    command = ("--", "sh", "-c", "echo started", "sh", "-m", model)
+    killed = run(*command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert killed.stdout == "started\n" and "No screen was built" in killed.stderr
+    logitsurgery.prepare_run(models=[model])
+    (note,) = cache.glob("models/*.json")
+    noted = json.loads(note.read_text())
+    note.write_text(json.dumps({**noted, "screens": {name: [1.5, "wide"] for name in noted["screens"]}}))
+    assert run(*command).stdout == "started\n" and json.loads(note.read_text()) == noted

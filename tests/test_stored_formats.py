@@ -15,7 +15,8 @@ SHORT = {"max_new_tokens": 4, "min_new_tokens": 4}
 
 def test_keepset_and_counts(tmp_path):
     logitsurgery.prune(V1 / "model", keepset=V1 / "keepset.json", output=tmp_path / "out")
-    assert read(tmp_path / "out/keepset.json") == read(V1 / "keepset.json")
+    copied, stored = (read(folder / "keepset.json") for folder in (tmp_path / "out", V1))
+    assert copied.pop("origin")["ranking"] == stored.pop("origin")["ranking"] and copied == stored
     result = logitsurgery.build_keepset(V1 / "model", counts=V1 / "counts.safetensors", size=280, output=tmp_path / "k")
     assert result.sources[0].documents == 30
     assert (
@@ -32,8 +33,9 @@ def test_checkpoints():
     torch.testing.assert_close(rescued, expected, rtol=0, atol=0.2)
 
 
-def test_reference():
-    result = logitsurgery.verify(V1 / "rescued", reference=V1 / "reference.safetensors")
+@pytest.mark.parametrize("folder", [V1, V1.with_name("reference-v2")], ids=["v1", "v2"])
+def test_reference(folder):
+    result = logitsurgery.verify(V1 / "rescued", reference=folder / "reference.safetensors")
     assert result.passed and result.positions == 20 and result.greedy[0].why is None
 
 

@@ -103,7 +103,7 @@ def test_held_out_documents_seen_text_and_advice_that_works(trained, texts, tmp_
     def run(name, size, corpus=(), keep=()):
         built = logitsurgery.build_keepset(trained, corpus=texts.seen, size=size, keep=keep, output=tmp_path / "k.json")
         logitsurgery.prune(trained, keepset=built.output, output=tmp_path / name)
-        gates = {"min_agreement": 0.99, "max_lost_mass": 0.05}
+        gates = {"min_agreement": 0.99, "max_lost_mass": 0.05, "max_copy_misses": 1, "min_positions": 1}
         return built, logitsurgery.verify(
             tmp_path / name, corpus=corpus, save_missed=tmp_path / f"{name}.json", **gates, **QUICK
         )

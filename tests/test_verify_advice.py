@@ -10,9 +10,9 @@ import pytest
 import logitsurgery
 from logitsurgery.surgery.scoring.texts import BUILT_IN_FOLDER
 from tests import tiny
-from tests.checks import copy_of, run_printed
+from tests.checks import SHORT_AND_NO_COPIES, copy_of, run_printed
 
-QUICK = ("--prompts", 0, "--max-tokens", 300)
+QUICK = ("--prompts", 0, "--max-tokens", 300, "--min-positions", 1)
 RECORDS = [json.loads(line) for line in (BUILT_IN_FOLDER / "names.jsonl").read_bytes().splitlines()]
 VALUES = [value for record in RECORDS for value in record.get("copied", ())]
 
@@ -27,35 +27,37 @@ def test_a_dropped_copied_value_is_seen_though_the_corpus_passes(cli, trained, t
     tiny.write_keepset(tmp_path / "keepset.json", set(range(tiny.VOCAB)) - {letter})
     cli("prune", trained, "-o", "out")
     command, missed = ("verify", "out", "--corpus", texts.unseen, *QUICK), [one for one in VALUES if "Q" in one]
-    result = cli(*command, "--json")
+    result = cli(*command, "--json", code=1)
     assert (result["copied_values"], result["copy_miss_rate"]) == (len(VALUES), len(missed) / len(VALUES))
     assert [miss["value"] for miss in result["copy_misses"]] == missed and len(missed) == 2
     assert not any("Q" in miss["wrote"] for miss in result["copy_misses"])
     assert result["positions"] == 300 and result["built_in"] and "--rescue" in result["advice"][0]
 
-    lines = cli(*command).stdout.splitlines()
+    assert [gate["figure"] for gate in result["gates"] if not gate["passed"]] == ["copy_miss_rate"]
+    assert "FAIL  copied values missed" in cli(*command, code=1).stdout
+    lines = cli(*command, "--max-copy-misses", 1).stdout.splitlines()
     assert lines[-1].startswith(f"PASSED, but it can't write 2 of {len(VALUES)}")
     assert any("'Ximena Quiroga'" in line for line in lines)
-    assert "FAIL  copied values missed" in cli(*command, "--max-copy-misses", 0, code=1).stdout
-    cli("record", trained, "--corpus", texts.unseen, *QUICK)
-    recorded = cli("verify", "out", "--reference", "reference.safetensors", "--max-copy-misses", 0.1, "--json")
+    cli("record", trained, "--corpus", texts.unseen, "--prompts", 0, "--max-tokens", 300)
+    recorded = cli("verify", "out", "--reference", "reference.safetensors", "--json", code=1)
     assert recorded["copy_miss_rate"] == result["copy_miss_rate"]
 
 
 def test_an_older_reference_cannot_pass_the_copy_gate(cli):
     stored = Path(__file__).parent / "stored" / "v1"
     command = ("verify", stored / "model", "--reference", stored / "reference.safetensors", "--json")
-    assert "recorded anew" in cli(*command)["unavailable"]["copy_miss_rate"]
-    cli(*command, "--max-copy-misses", 1, code=1)
+    result = cli(*command, "--min-positions", 1, code=1)
+    assert "recorded anew" in result["unavailable"]["copy_miss_rate"] and "recorded anew" in result["advice"][0]
+    cli(*command, *SHORT_AND_NO_COPIES)
 
 
 def test_advice_on_a_pruned_head_runs_as_written_and_passes(cli, trained, texts, tmp_path):
     copy_of(trained, tmp_path / "my model")
     cli("build-keepset", "my model", "--corpus", texts.seen, "--size", 300)
     next_command = cli("prune", "my model").stdout.partition("Next: ")[2]
-    gates = ("--max-lost-mass", 0.05, "--prompts", 0)
+    gates = ("--max-lost-mass", 0.05, "--max-copy-misses", 0.5, "--prompts", 0)
     (tmp_path / "my model-rescued").mkdir()
-    failed = run_printed(cli, f"{next_command} --max-lost-mass 0.05 --prompts 0", code=1)
+    failed = run_printed(cli, f"{next_command} {' '.join(map(str, gates))}", code=1)
     rescue, larger = commands_in(failed["advice"])
     assert failed["advice"][0].startswith("Rescue") and "--rescue" in rescue and str(failed["passing_size"]) in larger
     assert all(re.search(r"estimated \d\.\d\dx", line) for line in failed["advice"] if "`" in line)
@@ -75,6 +77,7 @@ def test_advice_on_a_quantized_head_fits_its_scheme_and_passes(cli, saved, keeps
     calibration = ("--calibration", texts.unseen) if calibrated else ()
     cli("prune", saved(), "--keepset", keepset, "--quantize", scheme, *calibration, "-o", "out")
     flags = ("--corpus", texts.unseen, *QUICK, "--min-agreement", 0, "--max-lost-mass", 1, "--max-kl", 1e-9, "--json")
+    flags += SHORT_AND_NO_COPIES
     advice = cli("verify", "out", *flags, code=1)["advice"]
     assert ("--calibration" in " ".join(advice)) != calibrated
     assert ("8-bit" in " ".join(advice)) == (scheme == "w4a16")
@@ -87,7 +90,7 @@ def test_a_loss_is_split_between_dropped_tokens_and_quantization(cli, trained, t
     cli("build-keepset", trained, "--corpus", texts.seen, "--size", 500)
     cli("prune", trained, "-o", "pruned")
     cli("prune", trained, "--quantize", "w4a16", "-o", "both")
-    flags = ("--corpus", texts.unseen, "--prompts", 0, "--max-lost-mass", 0.05, "--json")
+    flags = ("--corpus", texts.unseen, "--prompts", 0, "--max-lost-mass", 0.05, *SHORT_AND_NO_COPIES, "--json")
     pruned, both = (cli("verify", name, *flags, code=1) for name in ("pruned", "both"))
     causes = both["disagreement"]
     assert causes["dropped_tokens"] == pytest.approx(1 - pruned["top1_agreement"]) and min(causes.values()) > 0

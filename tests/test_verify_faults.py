@@ -5,10 +5,23 @@ import torch
 
 import logitsurgery
 from tests import tiny
-from tests.checks import edit_json, edit_tensors, tensors_of
+from tests.checks import SHORT_AND_NO_COPIES, edit_json, edit_tensors, tensors_of
 
 KEPT = torch.tensor(tiny.keep_ids(512))
-LENIENT = ("--min-agreement", 0, "--max-lost-mass", 1, "--max-kl", "inf", "--prompts", 0, "--max-tokens", 100)
+LENIENT = (
+    "--min-agreement",
+    0,
+    "--max-lost-mass",
+    1,
+    "--max-kl",
+    "inf",
+    "--max-copy-misses",
+    1,
+    "--prompts",
+    0,
+    "--max-tokens",
+    100,
+)
 
 
 def change(name, how):
@@ -84,7 +97,7 @@ def test_a_dropped_stop_token(cli, saved, texts, tmp_path):
 def test_an_english_keepset_on_russian_text(cli, trained, texts):
     cli("build-keepset", trained, "--corpus", texts.seen, "--size", 640)
     cli("prune", trained, "-o", "out")
-    cli("verify", "out", "--corpus", texts.unseen, "--max-lost-mass", 0.1, "--prompts", 0)
+    cli("verify", "out", "--corpus", texts.unseen, "--max-lost-mass", 0.1, *SHORT_AND_NO_COPIES)
     output = cli("verify", "out", "--corpus", texts.russian, "--max-lost-mass", 0.1, "--prompts", 0, code=1).output
     assert "Dropped tokens hold" in output and "--keep-script Cyrillic" in output
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -10,6 +11,9 @@ import torch
 import transformers
 
 import logitsurgery
+from logitsurgery.surgery.checkpoint.gguf_file import write_gguf
+from logitsurgery.surgery.checkpoint.gguf_model import open_gguf
+from logitsurgery.surgery.checkpoint.tensors import Streamed
 from tests import tiny, tiny_trim
 from tests.checks import copy_of, edit_json, edit_tensors, stock
 
@@ -66,7 +70,7 @@ def test_a_missing_language_in_the_prompts_fails(english, tmp_path):
 
 def test_a_document_that_is_cut_short_is_not_shattered(english, tmp_path):
     corpus = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": " ".join(tiny.sentences(4, 7))}])
-    result = logitsurgery.verify(english, corpus=corpus, max_tokens=15)
+    result = logitsurgery.verify(english, corpus=corpus, max_tokens=15, min_positions=1)
     assert (result.passed, result.positions, result.shattered) == (True, 15, 0)
 
 
@@ -98,6 +102,11 @@ FAULTS = {
     "changed body": lambda folder: edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][3].add_(1e-3)),
     "settings": lambda folder: edit_json(folder / "generation_config.json", lambda old: old.update(eos_token_id=7)),
     "settings, a stale id": lambda folder: edit_json(folder / "generation_config.json", add_stale_stop),
+    "settings, with no id": lambda folder: edit_json(folder / "config.json", lambda old: old.update(rms_norm_eps=1e-4)),
+    "settings, of sampling": lambda folder: edit_json(
+        folder / "generation_config.json", lambda old: old.update(repetition_penalty=1.5)
+    ),
+    "tokenizer, another template": lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}"),
     "tokenizer": swap_ids,
     "tokenizer, no decoder": lambda folder: edit_json(folder / "tokenizer.json", lambda old: old.update(decoder=None)),
     "tokenizer, no template": lambda folder: (folder / "chat_template.jinja").unlink(),
@@ -130,3 +139,26 @@ def test_a_gguf_file_is_checked_and_scored(cli, trained, english, texts, tmp_pat
     head.data[300, 0] += 1e-3
     (problem,) = cli("verify", "small.gguf", "--corpus", texts.unseen, "--json", code=1)["problems"]
     assert problem["cause"] == "token rows"
+
+
+def test_a_file_that_was_quantized_afterwards_is_held_to_its_source(cli, trained, english, texts, tmp_path):
+    def quantized(name, edit=lambda name, values: values, **fields):
+        model = open_gguf(tmp_path / "small.gguf")
+        tensors = []
+        for tensor in gguf.GGUFReader(tmp_path / "small.gguf").tensors:
+            kind = gguf.GGMLQuantizationType["Q8_0" if tensor.data.ndim > 1 else "F32"]
+            content = gguf.quantize(edit(tensor.name, np.array(tensor.data)), kind).view(np.uint8)
+            tensors.append(
+                replace(model.tensors[tensor.name], kind=kind, content=Streamed.of(torch.from_numpy(content)))
+            )
+        changed = {key: replace(model.fields[key], value=value) for key, value in fields.items()}
+        write_gguf(tmp_path / name, model.fields | changed, tensors, lambda _: None)
+        result = logitsurgery.verify(tmp_path / name, corpus=texts.unseen)
+        return result.passed, [problem.cause for problem in result.problems]
+
+    file = tiny_trim.write_gguf(tmp_path / "model.gguf", trained, "F32")
+    cli("prune", file, "--trim", "--keepset", english.parent / "keepset.json", "-o", "small.gguf")
+    assert quantized("q8.gguf") == (True, [])
+    shifted = quantized("shifted.gguf", lambda name, rows: np.roll(rows, 1, 0) if name == "output.weight" else rows)
+    assert shifted == (False, ["token rows"])
+    assert quantized("chat.gguf", **{"tokenizer.chat_template": "{{ messages }}"})[1][0] == "settings"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 @flags_from(BenchOptions)
 def bench(_: typer.Context, given: Given) -> None:
     """Time each kind of head on this machine, then decoding."""
-    run("bench", given, _show)
+    run("bench", given, _show, BenchOptions)
 
 
 def _remark(timing: "HeadTiming") -> str:

@@ -17,7 +17,7 @@ def build_keepset(context: typer.Context, given: Given) -> None:
     """Choose the tokens to keep, from a corpus or by their script."""
     given["weights"] = dict(map(_parse_weight, given["weights"] or ()))
     yield_to_flags(context, given, ({"size"}, {"coverage"}))
-    run("build_keepset", given, _show)
+    run("build_keepset", given, _show, BuildKeepsetOptions)
 
 
 def _parse_weight(text: str) -> tuple[str, float]:

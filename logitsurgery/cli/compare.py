@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 @flags_from(CompareOptions)
 def compare(_: typer.Context, given: Given) -> None:
     """Compare every kind of head for a model, and recommend one."""
-    run("compare", given, _show)
+    run("compare", given, _show, CompareOptions)
 
 
 def _show(result: "CompareResult") -> None:

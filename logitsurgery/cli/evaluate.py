@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 @flags_from(EvaluateOptions)
 def evaluate(_: typer.Context, given: Given) -> None:
     """Run benchmark tasks on both models. Exits 1 on a significant loss, or if none could have shown."""
-    if not run("evaluate", given, _show).passed:
+    if not run("evaluate", given, _show, EvaluateOptions).passed:
         raise typer.Exit(1)
 
 

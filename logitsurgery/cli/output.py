@@ -11,25 +11,28 @@ from typing import Any
 import typer
 
 import logitsurgery
-from logitsurgery.errors import SurgeryError, refuse_any
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.io.outputs import check_output, descriptor_of
 from logitsurgery.surgery.io.printable import printable
-from logitsurgery.surgery.io.progress import write_to
+from logitsurgery.surgery.io.progress import stage, write_to
 
 # Exit code 1 is a failed gate of `verify`, `evaluate` or `replay`, and nothing else.
 BAD_INPUT = 2
 UNEXPECTED_ERROR = 70  # EX_SOFTWARE in sysexits.h.
 INTERRUPTED = 130
 
+Check = Callable[..., object]
 _NOT_ARGUMENTS = ("config", "as_json")
 _OUTPUTS = ("output", "save_counts", "plot", "report", "save_missed")
 
 
-def run(function: str, options: dict[str, Any], show: Callable[[Any], None], refusal: str | None = None) -> Any:
-    """Call `logitsurgery.<function>`. Options that were not given are left to the library's defaults."""
+def run(function: str, options: dict[str, Any], show: Callable[[Any], None], check: Check | None = None) -> Any:
+    """Call `logitsurgery.<function>`. Options that were not given are left to the library's defaults.
+
+    `check` is given the same arguments first. Importing the function takes seconds, which a typing error need not cost.
+    """
     try:
-        refuse_any((refusal, refusal or ""))
-        return _run(function, options, show)
+        return _run(function, options, show, check)
     except KeyboardInterrupt:
         code, message = INTERRUPTED, "Interrupted."
     except (SurgeryError, OSError) as error:
@@ -48,7 +51,7 @@ def report_crash(error: BaseException) -> str:
     return f"logitsurgery did not expect this {type(error).__name__}: {error}. Please report it, with the traceback."
 
 
-def _run(function: str, options: dict[str, Any], show: Callable[[Any], None]) -> Any:
+def _run(function: str, options: dict[str, Any], show: Callable[[Any], None], check: Check | None) -> Any:
     outputs = [options[name] for name in _OUTPUTS if options.get(name)]
     writes_to_stdout = any(descriptor_of(output) == 1 for output in outputs)
     if writes_to_stdout and options["as_json"]:
@@ -57,8 +60,12 @@ def _run(function: str, options: dict[str, Any], show: Callable[[Any], None]) ->
         check_output(output, [options["config"]])  # The recipe is the one input that the library never sees.
 
     arguments = {name: value for name, value in options.items() if value is not None and name not in _NOT_ARGUMENTS}
+    if check:
+        check(**arguments)
     with redirect_stdout(sys.stderr):  # Some libraries print.
-        result = getattr(logitsurgery, function)(**arguments)
+        with stage("Importing torch and transformers"):
+            command = getattr(logitsurgery, function)
+        result = command(**arguments)
     for warning in getattr(result, "warnings", ()):
         write_to(sys.stderr, printable(f"Warning: {warning}\n"))
     if options["as_json"]:

@@ -22,7 +22,7 @@ def prune(context: typer.Context, given: Given) -> None:
         {"rescue"} if given["rescue"] else set(),
     )
     yield_to_flags(context, given, ({"keep_all"}, {"keepset", "trim"}), (rescuing, quantizing))
-    run("prune", given, partial(_show, trust_remote_code=given["trust_remote_code"]))
+    run("prune", given, partial(_show, trust_remote_code=given["trust_remote_code"]), PruneOptions)
 
 
 def _show(result: "PruneResult", trust_remote_code: bool) -> None:
@@ -36,6 +36,8 @@ def _show(result: "PruneResult", trust_remote_code: bool) -> None:
         before = result.model_bytes - result.added_bytes
         say(f"Its weights go from {byte_size(before)} to {byte_size(result.model_bytes)}.")
         say("Token ids have changed, so drafters, adapters and logit_bias tables for the source do not carry over.")
+    if result.to_gguf:
+        say(result.to_gguf)
     if result.dry_run:
         if result.rewritten or result.copied:
             say(f"Would rewrite: {', '.join([*result.rewritten, 'config.json', 'README.md'])}")

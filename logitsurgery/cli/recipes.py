@@ -6,6 +6,12 @@ from typing import Any
 
 import typer
 
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_TYPED_FILE,
+    read_limited,
+)
+
 SECTIONS = ("compare", "build-keepset", "prune", "record", "verify", "evaluate")
 
 
@@ -15,11 +21,7 @@ def use_recipe(context: typer.Context, path: str | None) -> str | None:
         return None
     import yaml
 
-    try:
-        # Every value stays text, and is then read just as it would be after its flag: `keep: [no]` pins "no".
-        recipe = yaml.load(Path(path).read_bytes(), yaml.BaseLoader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise typer.BadParameter(f"can't read {path}: {error}") from error
+    recipe = _read(path)
     if not isinstance(recipe, dict) or not recipe.keys() <= {"model", *SECTIONS}:
         raise typer.BadParameter(f"{path} may hold only the keys model, {', '.join(SECTIONS)}.")
     section = recipe.get(context.command.name) or {}
@@ -29,10 +31,14 @@ def use_recipe(context: typer.Context, path: str | None) -> str | None:
     parameters = context.command.params
     by_flag = {flag.lstrip("-").lower(): one for one in parameters for flag in (*one.opts, *one.secondary_opts)}
     defaults: dict[Any, Any] = {"model": recipe["model"]} if "model" in recipe else {}
+    seen = set()
     for key, value in section.items():
         option = by_flag.get(str(key).replace("_", "-"))
         if option is None or option.name == "config":
             raise typer.BadParameter(f"{path} sets {key}, but {context.command.name} has no --{key}.")
+        if option.name in seen:
+            raise typer.BadParameter(f"{path} sets {key} twice, in two spellings. Give it once.")
+        seen.add(option.name)
         values = value if isinstance(value, list) else [value]
         if any(isinstance(one, dict | list) for one in values) or (isinstance(value, list) and not option.multiple):
             raise typer.BadParameter(f"{key} in {path} takes {'a list of values' if option.multiple else 'one value'}.")
@@ -45,6 +51,29 @@ def use_recipe(context: typer.Context, path: str | None) -> str | None:
             defaults[option.name] = values if option.multiple else values[0]
     context.default_map = defaults
     return path
+
+
+def _read(path: str) -> Any:
+    """Every value stays text, and is then read just as it would be after its flag: `keep: [no]` pins "no"."""
+    import yaml
+
+    class Loader(yaml.BaseLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            """YAML itself would keep only the last of a repeated key."""
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    where = f"{path}, line {key.start_mark.line + 1}"
+                    raise typer.BadParameter(f"{where}: {key.value} is given twice. List several values as [a, b].")
+                seen.add(str(key.value))
+            return super().construct_mapping(node, deep)
+
+    try:
+        return yaml.load(read_limited(Path(path), MAX_TYPED_FILE), Loader)
+    except RecursionError as error:
+        raise typer.BadParameter(f"{path} is nested too deeply for a recipe, which has three levels.") from error
+    except (OSError, yaml.YAMLError, SurgeryError) as error:
+        raise typer.BadParameter(f"can't read {path}: {error}") from error
 
 
 def yield_to_flags(context: typer.Context, options: dict[str, Any], *rivals: tuple[set[str], set[str]]) -> None:

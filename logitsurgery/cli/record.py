@@ -13,9 +13,10 @@ if TYPE_CHECKING:
 @flags_from(RecordOptions)
 def record(_: typer.Context, given: Given) -> None:
     """Store the original model's logprobs, for verify."""
-    run("record", given, _show)
+    run("record", given, _show, RecordOptions)
 
 
 def _show(result: "RecordResult") -> None:
     positions = f"{result.positions:,} positions and {result.built_in_positions:,} of the built-in prompts"
     say(f"Wrote {result.output}: {positions}, at {result.bytes_per_position:,.0f} bytes each.", "bold")
+    say("It holds the text of its corpus, as tokens. Share it only with those who may read that.")

@@ -15,7 +15,7 @@ _SHOWN = 10
 @flags_from(ReplayOptions)
 def replay(_: typer.Context, given: Given) -> None:
     """Send a log of requests to two servers. Exits 1 if greedy answers differ."""
-    if not run("replay", given, _show).passed:
+    if not run("replay", given, _show, ReplayOptions).passed:
         raise typer.Exit(1)
 
 

@@ -1,11 +1,12 @@
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from logitsurgery.cli.options import Given, flags_from
 from logitsurgery.cli.output import run, say, table
-from logitsurgery.errors import NEEDS_LISTED_ONLY
+from logitsurgery.errors import NEEDS_LISTED_ONLY, refuse_any
+from logitsurgery.surgery.options.fields import is_url
 from logitsurgery.surgery.options.measuring import VerifyOptions
 
 if TYPE_CHECKING:
@@ -15,13 +16,15 @@ if TYPE_CHECKING:
 @flags_from(VerifyOptions)
 def verify(_: typer.Context, given: Given) -> None:
     """Check a changed model against the original. Exits 1 if it fails."""
-    # A rescued server is asked for many answers, which takes too long for a run that can only fail.
-    is_slow = given["candidate"].lower().startswith(("http://", "https://")) and (
-        given["rescue"] or given["decode_steps"]
-    )
-    is_hopeless = not given["listed_only"] and given["max_kl"] < math.inf
-    if not run("verify", given, _show, NEEDS_LISTED_ONLY if is_slow and is_hopeless else None).passed:
+    if not run("verify", given, _show, _check).passed:
         raise typer.Exit(1)
+
+
+def _check(**arguments: Any) -> None:
+    options = VerifyOptions(**arguments)
+    # A rescued server is asked for many answers, which takes too long for a run that can only fail.
+    is_slow = is_url(options.candidate) and (options.rescue or options.decode_steps)
+    refuse_any((is_slow and not options.listed_only and options.max_kl < math.inf, NEEDS_LISTED_ONLY))
 
 
 def _show(result: "VerifyResult") -> None:
@@ -44,8 +47,8 @@ def _show(result: "VerifyResult") -> None:
     _show_copies(result)
     for gate in result.gates:
         limit = "no limit" if gate.limit is None else f"limit {number(gate.figure, gate.limit)}"
-        line = f"{'ok  ' if gate.passed else 'FAIL'}  {gate_title(gate)}: {gate_value(gate, result)} ({limit})"
-        say(line, None if gate.passed else "red")
+        mark, style = ("ok", None) if gate.passed else ("?", "yellow") if gate.positions_needed else ("FAIL", "red")
+        say(f"{mark:4}  {gate_title(gate)}: {gate_value(gate, result.figures_of(gate))} ({limit})", style)
     for problem in result.problems:
         say(f"FAIL  {problem.cause}: {problem.message}", "red")
     for line in result.advice:

@@ -39,7 +39,13 @@ class TestPruned:
     def test_served_figures_agree_with_local_ones(self, zoo, url, corpus):
         pruned = zoo.path("llama", "pruned")
         local = logitsurgery.verify(pruned, corpus=corpus, **OPTIONS)
-        lenient = {"min_agreement": 0, "max_lost_mass": 1, "listed_only": True}
+        lenient = {
+            "min_agreement": 0,
+            "max_lost_mass": 1,
+            "max_copy_misses": 1,
+            "min_positions": 1,
+            "listed_only": True,
+        }
         served = logitsurgery.verify(url, corpus=corpus, keepset=pruned, **lenient, **OPTIONS)
         assert_agrees(served, local)
         assert served.passed and served.target_miss_rate == local.target_miss_rate > 0

@@ -1,14 +1,9 @@
 """Classifier-free guidance by a logits processor that knows nothing of pruning."""
 
-import math
-
 import pytest
 
 from tests.vllm_engine import IS_OLD, oracle
 from tests.vllm_engine.engine import PROMPTS, generate, start, tokens
-from tests.vllm_engine.zoo import DROPPED
-
-pytestmark = pytest.mark.extended
 
 SCALE = 1.5
 PAIR = PROMPTS[:2]  # conditional, unconditional
@@ -61,7 +56,7 @@ def guided(folder):
         return generate(llm, PAIR, logprobs=2)
 
 
-@pytest.mark.parametrize("kind", ["finite", "rescued"])
+@pytest.mark.parametrize("kind", ["pruned", pytest.param("rescued", marks=pytest.mark.extended)])
 def test_guidance(zoo, kind):
     first, second = tokens(guided(zoo.get(kind)))
     conditional, unconditional = (oracle.logits_after(zoo.source(), prompt, first) for prompt in PAIR)
@@ -69,10 +64,3 @@ def test_guidance(zoo, kind):
     assert first == second
     regret = expected.amax(-1) - expected[range(len(first)), first]
     assert regret.max() == 0
-
-
-def test_the_default_fill_gives_nan(zoo):
-    output = guided(zoo.get("pruned"))[0].outputs[0]
-    not_numbers = {token for token, entry in output.logprobs[0].items() if math.isnan(entry.logprob)}
-    assert not_numbers and not_numbers <= set(DROPPED)
-    assert output.token_ids[0] in DROPPED or not IS_OLD  # Triton's interpreter passes over a NaN in an argmax.

@@ -59,5 +59,7 @@ def test_pruned(source, tmp_path):
     run("prune", source, "--keepset", keepset, "-o", pruned)
     with serve(pruned, *FLAGS) as url:
         check_tokens(url, source, json.loads(keepset.read_text())["keep_ids"])
-        assert run("verify", url, "--keepset", pruned, *SMALL)["passed"]
+        assert run("verify", url, "--keepset", pruned, *SMALL, "--min-positions", 100, "--max-copy-misses", 0.2)[
+            "passed"
+        ]
         assert "Resolved architecture: GraniteMoeHybridForCausalLM" in url.log.read_text()

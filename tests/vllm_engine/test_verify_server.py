@@ -52,13 +52,13 @@ def assert_agrees(served, local):
 def test_served_figures_agree_with_local_ones(zoo, url, corpus):
     local = verify_apart(zoo.get("pruned"), corpus=corpus, **OPTIONS)
     verify = partial(verify_apart, url, corpus=corpus, keepset=zoo.get("pruned"), **OPTIONS)
-    served = verify(min_agreement=0, max_lost_mass=1)
+    served = verify(min_agreement=0, max_lost_mass=1, max_copy_misses=1, min_positions=1)
     assert_agrees(served, local)
     assert served.served_head.kind == "pruned"
     assert served.target_miss_rate == local.target_miss_rate > 0
     assert served.perplexity == pytest.approx(local.perplexity, rel=1e-3)
     assert served.kl_kept is None and "kl_kept" in served.unavailable and not served.passed
-    assert verify(min_agreement=0, max_lost_mass=1, listed_only=True).passed
+    assert verify(min_agreement=0, max_lost_mass=1, max_copy_misses=1, min_positions=1, listed_only=True).passed
 
     blind = verify(keepset=None, reference=zoo.source())
     assert blind.bounds["lost_mass"][0] <= local.lost_mass <= blind.lost_mass and "lost_mass" in blind.unavailable

@@ -3,6 +3,8 @@
 import json
 import os
 import pickle
+import re
+import zipfile
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,15 +12,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 
 from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.runtime_patch.format.keepset import Keepset, whole_number
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_SMALL_FILE,
+    MAX_VOCAB,
+    check_size,
+    check_vocab,
+    load_json,
+    read_limited,
+    read_stream,
+)
 from logitsurgery.runtime_patch.format.tokens import Tokens
 
 PathLike = str | os.PathLike[str]
 TENSOR_SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
+# Comments, the marks of a list in YAML or Markdown, and the names of types.
+_AROUND_IDS = re.compile(
+    r"(?m)(?:#|//).*|^[ \t]*[-*] |\b(?:tensor|array|np\.u?int\d+)(?=\()|\b(?:dtype|device)=[\w.:']+"
+)
+_BETWEEN_IDS = str.maketrans(dict.fromkeys(",;[](){}", " "))
+_NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]*)?([eE]\+?[0-9]{1,2})?")
 
 
 def read_keepset(
@@ -32,6 +48,7 @@ def read_keepset(
     ids, size = keepset.keep_ids, vocab_size or keepset.full_vocab
     if not ids:
         raise SurgeryError(f"{path} holds no token ids.")
+    check_vocab(keepset.full_vocab or 0, path)
     if keepset.full_vocab not in (None, size):
         raise SurgeryError(f"{path} is for a vocabulary of {keepset.full_vocab}, and this model has {size}.")
     if vocabulary and keepset.fingerprint not in (None, vocabulary.fingerprint):
@@ -40,7 +57,7 @@ def read_keepset(
             "whose ids mean other tokens. Run build-keepset for this model."
         )
     for token in ids:
-        if type(token) is not int or token < 0 or (size is not None and token >= size):
+        if type(token) is not int or token < 0 or token >= (size or MAX_VOCAB):
             raise SurgeryError(
                 f"{path} holds {token!r}, which is no token id from 0 to {size - 1 if size else 'V - 1'}."
             )
@@ -68,13 +85,14 @@ def _read(path: Path, vocabulary: Tokens | None) -> Keepset:
     if path.suffix.lower() in TENSOR_SUFFIXES:
         return _from_tensors(path)
     text = _read_text(path).strip()
+    if text.count(",") + text.count("\n") > 3 * MAX_VOCAB:
+        raise SurgeryError(f"{path} holds more ids than the limit of {MAX_VOCAB:,} tokens allows.")
+    if (written := ids_written_in(text)) is not None:
+        return Keepset(tuple(written), None)
     if not text.startswith(("{", "[")):
-        words = text.replace(",", " ").replace(";", " ").split()
+        words = text.replace(",", " ").replace(";", " ").split(maxsplit=MAX_VOCAB)
         return Keepset(tuple(map(whole_number, words)), None)
-    try:
-        stored = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SurgeryError(f"{path} is not valid JSON: {error}.") from error
+    stored = load_json(text, path)
     if isinstance(stored, dict):
         return Keepset.from_json(stored, str(path))
     # rtp-llm stores its ids in groups.
@@ -87,11 +105,25 @@ def _read(path: Path, vocabulary: Tokens | None) -> Keepset:
     return Keepset(tuple(map(whole_number, ids)), None)
 
 
+def ids_written_in(text: str) -> list[int] | None:
+    """The ids in a text of nothing but whole numbers, as people type them and as Python, numpy and torch print them."""
+    bare = _AROUND_IDS.sub(" ", text)
+    if sum(map(bare.count, "[({")) != sum(map(bare.count, "])}")):  # The file is cut short.
+        return None
+    words = bare.translate(_BETWEEN_IDS).split(maxsplit=MAX_VOCAB)
+    if not words or not all(_NUMBER.fullmatch(word) and float(word).is_integer() for word in words):
+        return None
+    return [int(float(word)) for word in words]
+
+
 def _read_text(path: Path) -> str:
     """Compressed or not, and in any Unicode encoding."""
     try:
-        content = path.read_bytes() if find_spec("xopen") is None else _decompressed(path)  # A server may lack xopen.
+        has_xopen = find_spec("xopen") is not None  # A server may lack it.
+        content = _decompressed(path) if has_xopen else read_limited(path, MAX_SMALL_FILE)
         return content.decode(json.detect_encoding(content))
+    except SurgeryError:
+        raise
     except UnicodeError as error:
         raise SurgeryError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save the file as UTF-8.") from error
     except Exception as error:  # Each decompressor has an error class of its own.
@@ -102,20 +134,42 @@ def _decompressed(path: Path) -> bytes:
     from xopen import xopen
 
     with xopen(path, "rb", threads=0) as file:
-        return file.read()
+        return read_stream(file, MAX_SMALL_FILE, path)
 
 
 def _load_tensors(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".npy":
-            return np.load(path, allow_pickle=False)
-        return load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+            return np.load(path, mmap_mode="r", allow_pickle=False)  # Its header may claim any shape.
+        if path.suffix.lower() == ".safetensors":  # A drafter's weights may hold its maps, so no other tensor is read.
+            with safe_open(path, "pt") as file:
+                return {name: file.get_tensor(name) for name in set(file.keys()) & {"ids", "d2t", "t2d"}}
+        check_size(_unpacked_size(path), MAX_SMALL_FILE, path)
+        return torch.load(path, "cpu", weights_only=True)
+    except SurgeryError:
+        raise
     except pickle.UnpicklingError as error:
         raise SurgeryError(
             f"{path} is damaged, or holds pickled objects, which are never run. Save plain ids."
         ) from error
-    except (OSError, ValueError, RuntimeError, EOFError, KeyError, IndexError, SafetensorError) as error:
+    except (
+        OSError,
+        ValueError,
+        RuntimeError,
+        EOFError,
+        KeyError,
+        IndexError,
+        SafetensorError,
+        zipfile.BadZipFile,
+    ) as error:
         raise SurgeryError(f"Can't read {path}: {first_line(error)}") from error
+
+
+def _unpacked_size(path: Path) -> int:
+    if not zipfile.is_zipfile(path):
+        return path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
 
 
 def _from_tensors(path: Path) -> Keepset:
@@ -132,6 +186,7 @@ def _from_tensors(path: Path) -> Keepset:
         raise SurgeryError(f"{path} holds no flat list of token ids.") from error
     if not arrays or any(array.ndim != 1 or array.dtype.kind not in "biu" for array in arrays.values()):
         raise SurgeryError(f"{path} holds neither a flat list of token ids, nor d2t or t2d.")
+    check_vocab(max(map(len, arrays.values())), path)
     found, size = [], None
     for name, array in arrays.items():
         if name == "t2d" or array.dtype.kind == "b":

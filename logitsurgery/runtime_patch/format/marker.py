@@ -9,6 +9,9 @@ from typing import Any
 
 from logitsurgery.errors import NewerFormat, SurgeryError, check_format_version
 from logitsurgery.runtime_patch.format.config import levels, value_of
+from logitsurgery.runtime_patch.format.limits import (
+    check_vocab,
+)
 
 KEY = "logitsurgery"
 # Some releases of transformers check no shapes in a quantized checkpoint, and would take row numbers for token ids.
@@ -119,6 +122,7 @@ def read_marker(config: Any, where: str = "config.json") -> Marker | None:
 
 def _parse(block: Mapping[str, Any]) -> Marker:
     full_vocab = block["full_vocab"]
+    check_vocab(full_vocab, "It")
     size = (full_vocab + 7) // 8
     bitmap = zlib.decompressobj().decompress(base64.b64decode(block["keep_bitmap"], validate=True), size + 1)
     ids = tuple(8 * index + bit for index, byte in enumerate(bitmap) if byte for bit in range(8) if byte >> bit & 1)

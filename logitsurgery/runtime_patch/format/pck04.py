@@ -1,6 +1,5 @@
 """Checkpoints pruned by PCK-04, which carry no marker: `PCK04_KEEPSET` names their keepset."""
 
-import json
 import os
 from itertools import pairwise
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.config import setting
 from logitsurgery.runtime_patch.format.files import ModelFiles
+from logitsurgery.runtime_patch.format.limits import MAX_SMALL_FILE, load_json, read_limited
 from logitsurgery.runtime_patch.format.marker import Marker, read_marker
 
 VARIABLE = "PCK04_KEEPSET"
@@ -25,7 +25,7 @@ def find_marker(config: Any, files: ModelFiles) -> Marker | None:
     if vocab is None or stored is None or stored[0] >= vocab or setting(config, "draft_vocab_size"):
         return None
     try:
-        keepset = json.loads(Path(path).read_bytes())
+        keepset = load_json(read_limited(Path(path), MAX_SMALL_FILE), path)
         ids = tuple(keepset.get("keep_ids") or keepset["kept_ids"])
         full_vocab = keepset.get("full_vocab") or keepset["vocab_size"]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

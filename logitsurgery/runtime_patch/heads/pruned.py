@@ -55,6 +55,10 @@ class Scatter(nn.Module):
     def drops_tokens(self) -> bool:
         return self.kept < self.full_vocab
 
+    def allow_mixing(self) -> None:
+        """For an engine that runs others' logits processors. Guidance subtracts logits, which turns -inf into NaN."""
+        self.fill = FILLS["finite"]
+
     def forward(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
         """[..., K or more] -> [..., V]. Call it after any soft cap or scale, which would undo the fill.
 

@@ -96,6 +96,10 @@ def is_right_token(token: int, logits: Tensor, noise: Tensor | None, sampling: S
     With no `noise`, any token is right that the cut-offs could keep.
     """
     top_p, temperature = sampling.top_p, sampling.temperature
+    # Most often the best logit has the best score too. No cut-off drops that token, so none needs working out.
+    is_best = 0 <= token < len(logits) and logits[token] == logits.max()
+    if is_best and (noise is None or temperature == 0 or (logits / temperature - noise.log()).argmax() == token):
+        return True
     # Moving the logits moves the sums that top-p compares, and an engine adds those up in fp32.
     margin = min(top_p, 1 - top_p) * slack / temperature + 1e-4 if top_p < 1 else 0.0
     ratio = math.exp(min(slack / temperature, 50)) if sampling.min_p else 1.0

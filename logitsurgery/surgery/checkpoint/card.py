@@ -7,6 +7,10 @@ from pathlib import Path
 import yaml
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_TYPED_FILE,
+    read_limited,
+)
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.io.printable import printable
 from logitsurgery.surgery.io.storage import staged_file
@@ -21,7 +25,7 @@ NOT_VERIFIED = f"{_VERDICT}No result is recorded. `logitsurgery verify MODEL --c
 
 def _read(path: Path) -> str:
     """Bytes that are not UTF-8 pass through unchanged."""
-    return path.read_bytes().decode("utf-8-sig", "surrogateescape") if path.is_file() else ""
+    return read_limited(path, MAX_TYPED_FILE).decode("utf-8-sig", "surrogateescape") if path.is_file() else ""
 
 
 def card_with_section(checkpoint: Checkpoint, section: str, base_model: str | None) -> bytes:

@@ -12,8 +12,15 @@ from typing import Any
 from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.runtime_patch.format.config import setting
 from logitsurgery.runtime_patch.format.files import INDEX, SINGLE, reads_index, stays_inside
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_SMALL_FILE,
+    check_size,
+    check_vocab,
+)
 from logitsurgery.runtime_patch.format.marker import Marker, read_marker
+from logitsurgery.surgery.checkpoint.sentencepiece_model import read_sentencepiece
 from logitsurgery.surgery.checkpoint.tensors import Stored, read_header
+from logitsurgery.surgery.io.progress import announce, stage
 from logitsurgery.surgery.io.storage import read_json_object
 from logitsurgery.surgery.options.fields import PathLike
 
@@ -23,6 +30,10 @@ _WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", "
 _OTHER_COPIES = ("onnx", "original", "metal", "coreml", "openvino", "runs", "params.json", "__pycache__")
 # Weights beside the model's own, such as a drafter's. `model.fp16.safetensors` and the like are copies of the model.
 _EXTRA_WEIGHTS = re.compile(r"(?!consolidated|(pytorch_)?model(-\d|\.))([^/]+|\d+_\w+/[^/]+)\.safetensors")
+_NEEDED_FILES = ["*config.json", "token*", "*_tokens*.json", "chat_template*", "*.py"]  # Beside the weights.
+_TOKENIZER_FILES = re.compile(
+    r"(tokenizer|vocab|merges|added_tokens|special_tokens|chat_template)\w*\.(json|model|txt|jinja)"
+)
 
 
 def is_side_file(name: str) -> bool:
@@ -86,6 +97,7 @@ class Checkpoint:
         size = self.setting("vocab_size", "padded_vocab_size")
         if type(size) is not int or size < 1:
             raise SurgeryError(f"{self.name}/config.json gives no vocab_size. Is it a language model?")
+        check_vocab(size, self.name)
         return size
 
     @property
@@ -97,14 +109,20 @@ class Checkpoint:
         """The longest input that the model takes. Recurrent models name none."""
         return int(self.setting("max_position_embeddings", "n_positions", "max_target_positions") or 1 << 20)
 
-    @property
+    @cached_property
+    def sentencepiece(self) -> Any:
+        return read_sentencepiece(self.folder)
+
+    @cached_property
     def piece_scores(self) -> dict[str, float]:
         """The scores by which an engine merges tokens, if it goes by scores and not by a list of merges."""
-        return {}
+        return {piece.piece: piece.score for piece in self.sentencepiece.pieces} if self.sentencepiece else {}
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        for name in (name for name in self.files if _TOKENIZER_FILES.fullmatch(name)):
+            check_size((self.folder / name).stat().st_size, MAX_SMALL_FILE, self.folder / name)
         # Left to itself, transformers prefers tekken.json to tokenizer.json wherever mistral-common is installed.
         return AutoTokenizer.from_pretrained(
             self.folder, trust_remote_code=self.trust_remote_code, mistral_format=False
@@ -154,6 +172,8 @@ class Checkpoint:
     @cached_property
     def weights_files(self) -> list[str]:
         if self.index is None:
+            if SINGLE not in self.files and self.revision and self.has_weights and not self.stores_weights:
+                raise SurgeryError(f"The cache has only the small files of {self.name}. Its weights need the Hub.")
             if SINGLE not in self.files:
                 raise SurgeryError(_no_safetensors(self.name, self.files))
             return [SINGLE]
@@ -200,7 +220,7 @@ class Checkpoint:
         names = [*self.weights_files, *filter(_EXTRA_WEIGHTS.fullmatch, self.companions)]
         if self.marker and self.marker.rescue and self.marker.rescue.file:
             names.append(self.marker.rescue.file)
-        with _hub_errors(self.name):
+        with _hub_errors(self.name), stage(f"Downloading the weights of {self.name}"):
             for name in names:
                 hf_hub_download(self.name, name, revision=self.revision)
         return replace(self, has_weights=True)
@@ -246,30 +266,51 @@ def _no_config(name: str, files: tuple[str, ...]) -> str:
 
 
 def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Checkpoint:
-    from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, model_info
+    from huggingface_hub.errors import RevisionNotFoundError
 
     try:
         with _hub_errors(name):
             if constants.HF_HUB_OFFLINE:
                 raise OSError("HF_HUB_OFFLINE is set, and it is not in the cache.")
             info = model_info(name, revision=revision)
-            files = tuple(sibling.rfilename for sibling in info.siblings or ())
-            # `snapshot_download` would list the files again, by a call that some mirrors of the Hub don't answer.
-            wanted = [file for file in files if is_side_file(file) or file == INDEX] if "config.json" in files else []
-            # config.json comes last, so that a download that fails is not taken for a cached model below.
-            wanted.sort(key=lambda file: file == "config.json")
-            paths = {file: hf_hub_download(name, file, revision=info.sha) for file in wanted}
-    except SurgeryError:
+    except SurgeryError as error:
         # The Hub is down or closed to us, but the model may have been downloaded before.
-        with _hub_errors(name):
-            cached = try_to_load_from_cache(name, "config.json", revision=revision)
-        if not isinstance(cached, str):
+        cached = None if isinstance(error.__cause__, RevisionNotFoundError) else _open_cached(name, revision)
+        if cached is None:
             raise
-        folder = Path(cached).parent
-        return Checkpoint(name, folder, _list(folder), folder.name, trust_remote_code)
+        if not constants.HF_HUB_OFFLINE:
+            announce(f"The Hub did not answer for {name}, so the cached revision {cached.revision} is used.")
+        return replace(cached, trust_remote_code=trust_remote_code)
+    files = tuple(sibling.rfilename for sibling in info.siblings or ())
     if "config.json" not in files:
         raise SurgeryError(_no_config(name, files))
-    return Checkpoint(name, Path(paths["config.json"]).parent, files, info.sha, trust_remote_code, has_weights=False)
+    with _hub_errors(name), stage(f"Downloading the small files of {name}"):
+        # `snapshot_download` would list the files again, by a call that some mirrors of the Hub don't answer.
+        for file in files:
+            if file != "config.json" and (is_side_file(file) or file == INDEX):
+                hf_hub_download(name, file, revision=info.sha)
+        # The cache learns which commit a branch is at only from a file that is asked for by that branch. This one
+        # comes last, so that a download that fails half way is never taken for the model.
+        folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    if folder.name != info.sha:
+        raise SurgeryError(f"{name} changed on the Hub while it was read, or the Hub stopped answering. Try again.")
+    return Checkpoint(name, folder, files, info.sha, trust_remote_code, has_weights=False)
+
+
+def _open_cached(name: str, revision: str | None) -> Checkpoint | None:
+    """None if the cache lacks the model. It raises if the cache knows that some of the model's files are missing."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    with _hub_errors(name):
+        if not isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return None
+        folder = Path(
+            snapshot_download(
+                name, revision=revision, local_files_only=True, allow_patterns=_NEEDED_FILES, ignore_patterns="*/*"
+            )
+        )
+    return Checkpoint(name, folder, _list(folder), folder.name)
 
 
 @contextmanager

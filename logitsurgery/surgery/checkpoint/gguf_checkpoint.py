@@ -10,6 +10,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, model_name, open_checkpoint
 from logitsurgery.surgery.checkpoint.gguf_model import GgufModel, open_gguf
 from logitsurgery.surgery.checkpoint.gguf_tokenizer import WORD_PATTERNS, build_tokenizer, tokens_of
+from logitsurgery.surgery.io.paths import starts_as_gguf
 from logitsurgery.surgery.options.fields import PathLike
 
 
@@ -51,8 +52,13 @@ class GgufCheckpoint(Checkpoint):
         return build_tokenizer(self.gguf)
 
 
-def is_gguf(model: PathLike) -> bool:
+def has_gguf_suffix(model: PathLike) -> bool:
     return Path(model_name(model)).suffix.lower() == ".gguf"
+
+
+def is_gguf(model: PathLike) -> bool:
+    """The Hub's cache and Ollama store a model as a blob with no suffix."""
+    return has_gguf_suffix(model) or starts_as_gguf(os.path.expanduser(model))
 
 
 def as_checkpoint(gguf: GgufModel) -> GgufCheckpoint:

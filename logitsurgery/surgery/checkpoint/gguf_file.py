@@ -16,10 +16,15 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_SMALL_FILE,
+    MAX_VOCAB,
+)
 from logitsurgery.surgery.checkpoint.tensors import Stored, Streamed, write_bytes_of
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)  # They differ only in that version 3 may be big-endian, and its number then reads as another.
+_MOST_ENTRIES = 1 << 16
 _NAMES = ("UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64", "FLOAT32", "FLOAT64", "BOOL")
 _STRUCT_CODES = {GGUFValueType[name]: code for name, code in zip(_NAMES, "BbHhIiQqfd?", strict=True)}
 
@@ -47,8 +52,13 @@ class GgufTensor:
 
 
 class _Cursor:
-    def __init__(self, content: mmap.mmap) -> None:
-        self.content, self.at = content, len(MAGIC)
+    def __init__(self, content: mmap.mmap, path: Path) -> None:
+        self.content, self.at, self.path = content, len(MAGIC), path
+        self.values = 0
+
+    def expect(self, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise SurgeryError(f"The header of {self.path} has {count:,} {what}, and the limit is {limit:,}.")
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{layout}", self.content, self.at)
@@ -60,6 +70,7 @@ class _Cursor:
         self.at += length
         if self.at > len(self.content):
             raise ValueError("a string runs past its end")
+        self.expect(self.at, MAX_SMALL_FILE, "bytes")
         return self.content[self.at - length : self.at].decode(errors="surrogateescape")
 
     def field(self) -> Field:
@@ -67,6 +78,8 @@ class _Cursor:
         if kind == GGUFValueType.ARRAY:
             number, count = self.numbers("IQ")
             kind = GGUFValueType(number)
+            self.values += count
+            self.expect(self.values, MAX_VOCAB, "items in its lists")
         if kind == GGUFValueType.STRING:
             return Field(kind, self.string() if count is None else [self.string() for _ in range(count)])
         code = _STRUCT_CODES[kind]
@@ -77,6 +90,8 @@ def read_gguf(path: Path) -> tuple[dict[str, Field], list[GgufTensor]]:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return _parse(content, path)
+    except SurgeryError:
+        raise
     except OSError as error:
         raise SurgeryError(f"Can't read {path}: {error.strerror}.") from error
     except (ValueError, LookupError, ArithmeticError, TypeError, struct.error) as error:
@@ -86,15 +101,19 @@ def read_gguf(path: Path) -> tuple[dict[str, Field], list[GgufTensor]]:
 
 
 def _parse(content: mmap.mmap, path: Path) -> tuple[dict[str, Field], list[GgufTensor]]:
-    cursor = _Cursor(content)
+    cursor = _Cursor(content, path)
     version, tensor_count, field_count = cursor.numbers("IQQ")
     if content[: len(MAGIC)] != MAGIC or version not in _VERSIONS:
         raise ValueError("it does not start as a little-endian file of version 2 or 3 does")
+    cursor.expect(tensor_count, _MOST_ENTRIES, "tensors")
+    cursor.expect(field_count, _MOST_ENTRIES, "fields")
     fields = {cursor.string(): cursor.field() for _ in range(field_count)}
     entries: list[tuple[Any, ...]] = []
     for _ in range(tensor_count):
         name, (dimensions,) = cursor.string(), cursor.numbers("I")
+        cursor.expect(dimensions, 8, "dimensions in a tensor")
         entries.append((name, cursor.numbers(f"{dimensions}Q")[::-1], *cursor.numbers("IQ")))
+    cursor.expect(_alignment(fields), 1 << 20, "bytes of alignment")
     start, tensors = cursor.at + -cursor.at % _alignment(fields), []
     for name, shape, kind, offset in entries:
         block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]

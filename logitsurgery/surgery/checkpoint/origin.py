@@ -1,7 +1,7 @@
 """The model that a checkpoint was made from, as the `source` field of its marker or its trim map records it.
 
-`source.model` is a Hub id or, in older files, an absolute path. A local model is recorded as `source.path`, relative to
-the checkpoint's folder, and `source.model` is then null. So a release that knows no `path` asks for --reference.
+`source.model` is a Hub id. For a local model it is null, and `source.note` names the private note that has its place.
+Older files hold that place themselves, as `source.path` or as an absolute `source.model`.
 """
 
 import os
@@ -13,7 +13,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, open_model
 from logitsurgery.surgery.checkpoint.trim_map import read_trim_map
-from logitsurgery.surgery.io.paths import relative_to, resolved_from
+from logitsurgery.surgery.io.notes import path_at, place_of, read_note, write_note
 
 
 def home_of(checkpoint: Checkpoint, place: Path | None = None) -> Path:
@@ -34,8 +34,9 @@ def original_name(checkpoint: Checkpoint) -> str | None:
 
 
 def name_in(source: Mapping[str, Any], home: Path) -> str | None:
-    if isinstance(source.get("path"), str):
-        return resolved_from(source["path"], home)
+    place = read_note(source.get("note")) or source
+    if isinstance(place.get("path"), str):
+        return path_at(place, home)
     return source["model"] if isinstance(source.get("model"), str) else None
 
 
@@ -56,7 +57,7 @@ def source_field(checkpoint: Checkpoint, output: Path) -> dict[str, str | None]:
 
 def source_naming(name: str | None, revision: str | None, home: Path) -> dict[str, str | None]:
     if name and os.path.isabs(name):
-        return {"model": None, "path": relative_to(name, home), "revision": None}
+        return {"model": None, "revision": None, "note": write_note(place_of(name, home))}
     return {"model": name, "revision": revision}
 
 
@@ -64,7 +65,9 @@ def open_original(checkpoint: Checkpoint | None) -> Checkpoint:
     """The original model with its weights. It is downloaded if need be."""
     name = original_name(checkpoint) if checkpoint else None
     if not checkpoint or not name:
-        raise SurgeryError("Nothing says which model this was made from. Name it with --reference, or pass --rescue.")
+        raise SurgeryError(
+            "Nothing here says which model this was made from. Name it with --reference, or pass --rescue."
+        )
     try:
         return open_model(name, checkpoint.trust_remote_code, _source_of(checkpoint).get("revision")).with_weights()
     except SurgeryError as error:

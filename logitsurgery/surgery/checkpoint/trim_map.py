@@ -1,10 +1,10 @@
 """What a trimmed model stores about its source: the old id of each token. Engines ignore it."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from logitsurgery.errors import SurgeryError, check_format_version
+from logitsurgery.runtime_patch.format.limits import check_vocab, load_json
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint
 from logitsurgery.surgery.io.storage import read_json_object
@@ -20,7 +20,13 @@ class TrimMap:
     source_vocab: int
     source_fingerprint: str  # The fingerprint of the source's tokenizer.
     source: dict[str, Any]  # The source model, named as in a marker's `source`.
-    corpora: list[dict[str, Any]]  # The `origin.sources` of the keepset.
+    corpora: list[dict[str, Any]]  # In older files, the `origin.sources` of the keepset.
+    note: str | None  # The private note that has those.
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """As much of the keepset's origin as finds its text."""
+        return {"sources": self.corpora, "note": self.note}
 
     def to_json(self) -> dict[str, Any]:
         return {"format": "trim_map", "format_version": FORMAT_VERSION, **vars(self)}
@@ -31,7 +37,7 @@ def read_trim_map(checkpoint: Checkpoint) -> TrimMap | None:
     what = f"The trim map of {checkpoint.name}"
     try:
         if isinstance(checkpoint, GgufCheckpoint) and FIELD in checkpoint.gguf.fields:
-            stored = json.loads(checkpoint.gguf.value(FIELD))
+            stored = load_json(checkpoint.gguf.value(FIELD), what)
         elif FILE in checkpoint.files:
             stored = read_json_object(checkpoint.folder / FILE)
         else:
@@ -40,8 +46,9 @@ def read_trim_map(checkpoint: Checkpoint) -> TrimMap | None:
         ids, vocab = stored["source_ids"], stored["source_vocab"]
         if {*map(type, [*ids, vocab])} != {int} or ids != sorted(set(ids)) or not 0 <= ids[0] <= ids[-1] < vocab:
             raise ValueError("its source_ids must ascend, and lie below source_vocab")
+        check_vocab(vocab, what)
         corpora = [dict(corpus) for corpus in stored["corpora"]]
-        return TrimMap(ids, vocab, stored["source_fingerprint"], dict(stored["source"]), corpora)
+        return TrimMap(ids, vocab, stored["source_fingerprint"], dict(stored["source"]), corpora, stored.get("note"))
     except SurgeryError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:

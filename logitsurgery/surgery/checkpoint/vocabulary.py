@@ -10,6 +10,7 @@ from typing import Any
 from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.runtime_patch.format.tokens import Tokens
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.io.storage import read_json_object
 
 _STOP_KEY = re.compile(r"(.*_)?(eos|eot|eod|stop)(_token)?_ids?")
@@ -88,6 +89,7 @@ class Vocabulary(Tokens):
         return self.spell(tokens).decode(errors="backslashreplace")
 
 
+@stage("Loading the tokenizer")
 def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     try:
         tokenizer = checkpoint.load_tokenizer()

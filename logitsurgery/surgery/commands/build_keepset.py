@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from logitsurgery.errors import SurgeryError, refuse_any
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import is_gguf, open_model
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
@@ -39,6 +39,7 @@ from logitsurgery.surgery.keepset.pins import common_tokens, named_tokens, requi
 from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, Ranked, rank_vocabulary, use_small_sources_whole
 from logitsurgery.surgery.options.fields import part_of, takes
 from logitsurgery.surgery.options.making import BuildKeepsetOptions
+from logitsurgery.surgery.scoring.foresight import gate_warnings
 from logitsurgery.surgery.trim.keep import required_for_trimming
 
 
@@ -83,7 +84,6 @@ def build_keepset(options: BuildKeepsetOptions) -> KeepsetResult:
         keep=[options.keep] if isinstance(options.keep, str) else options.keep,
         keep_scripts=[options.keep_scripts] if isinstance(options.keep_scripts, str) else options.keep_scripts,
     )  # fmt: skip
-    _check(options)
     reading = part_of(options, ReadOptions, shard=_parse_shard(options.shard), by_line=options.generate)
     return _carry_out(_plan(open_model(options.model, options.trust_remote_code), options, reading))
 
@@ -99,41 +99,6 @@ class _Counting:
     weights: dict[str, float]  # The key is a source's name.
     pins: dict[str, set[int]]  # The key is the reason for pinning.
     pieces: Pieces | None  # Set if the keepset is for trimming.
-
-
-def _check(options: BuildKeepsetOptions) -> None:
-    generate, shard = options.generate, options.shard
-    corpus, coverage, max_tokens, plot = options.corpus, options.coverage, options.max_tokens, options.plot
-    saves_counts = options.save_counts is not None
-    refuse_any(
-        (
-            not corpus and not options.counts and (not options.keep_scripts or saves_counts or coverage or plot),
-            "Name the text to count with --corpus, or saved counts with --counts. Only --keep-script needs neither.",
-        ),
-        (options.size is not None and coverage is not None, "--size and --coverage exclude each other."),
-        (options.only_count and (not saves_counts or plot), "Choose K with --size 16384 or --coverage 0.995."),
-        (coverage is not None and not 0 < coverage <= 1, f"--coverage {coverage} must be a fraction, such as 0.995."),
-        (not 0 <= options.holdout <= 0.5, f"--holdout {options.holdout} must lie between 0 and 0.5."),
-        (max_tokens is not None and max_tokens < 1, f"--max-tokens {max_tokens} must be 1 or more."),
-        (options.max_new_tokens < 1, f"--max-new-tokens {options.max_new_tokens} must be 1 or more."),
-        (shard and not (corpus and saves_counts), "--shard needs --corpus and --save-counts."),
-        (shard and max_tokens, "--shard excludes --max-tokens: the shards would not add up to one run."),
-        (options.server and not generate, "--server needs --generate."),
-        (generate and not corpus, "--generate needs prompts from --corpus."),
-    )
-    drafts, acceptance = options.draft_tokens, options.acceptance
-    refuse_any(
-        (
-            drafts is not None and (not 1 <= drafts <= 64 or options.only_count),
-            "--draft-tokens takes 1 to 64, with a K.",
-        ),
-        (
-            acceptance is not None and not (drafts and 0 < acceptance <= 1),
-            "--acceptance takes a fraction, with --draft-tokens.",
-        ),
-    )
-    if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise SurgeryError(f"--plot {plot} must be .png, .svg or .pdf.")
 
 
 def _plan(checkpoint: Checkpoint, options: BuildKeepsetOptions, reading: ReadOptions) -> _Counting:
@@ -213,7 +178,7 @@ def _write_keepset(plan: _Counting, ranked: Ranked, result: KeepsetResult) -> Ke
     if options.draft_tokens and curves:
         estimates = estimate_acceptance(curves.at(size), options.draft_tokens, options.acceptance or DEFAULT_ACCEPTANCE)
     # A drafter has no gates, and those of a trimmed model do not follow from coverage.
-    gate_warnings = [] if options.draft_tokens or options.trim else ranked.gate_warnings(size)
+    of_gates = [] if options.draft_tokens or options.trim else gate_warnings(ranked, size)
     totals = sum((source.tokens for source in ranked.counts.sources), np.zeros((2, ranked.vocabulary.size), np.int64))
     return replace(
         result,
@@ -226,7 +191,7 @@ def _write_keepset(plan: _Counting, ranked: Ranked, result: KeepsetResult) -> Ke
         coverage_by_size=curves.table(size, ranked.pinned) if curves else [],
         dropped=most_frequent_dropped(totals.sum(0), ranked.ranking[:size], ranked.vocabulary),
         acceptance=estimates,
-        warnings=result.warnings + ranked.warnings(options.coverage) + gate_warnings,
+        warnings=result.warnings + ranked.warnings(options.coverage) + of_gates,
     )
 
 

@@ -35,7 +35,6 @@ from logitsurgery.surgery.options.fields import part_of, takes
 from logitsurgery.surgery.options.measuring import CompareOptions
 from logitsurgery.surgery.scoring.copies import find_copied_values
 from logitsurgery.surgery.scoring.damage import SizeCurves
-from logitsurgery.surgery.scoring.figures import few_positions
 from logitsurgery.surgery.scoring.gates import Limits
 from logitsurgery.surgery.scoring.scores import FullLogits, run_body
 from logitsurgery.surgery.scoring.tested import Tested, today
@@ -52,7 +51,6 @@ def compare(options: CompareOptions) -> CompareResult:
     is_read_once = any(os.fspath(spec) == "-" or is_stream(spec) for spec in as_list(options.corpus))
     refuse_any(
         (is_read_once, "compare reads its corpus twice, so it can't take standard input or a pipe. Name a file."),
-        (options.sizes and not options.corpus, "--size needs a --corpus, from which a pruned head's rows are chosen."),
     )
     checkpoint = open_checkpoint(options.model, options.trust_remote_code)
     check_output_file(options.report, as_list(options.corpus), checkpoint.folder)
@@ -143,9 +141,9 @@ def _carry_out(plan: _Comparison) -> CompareResult:
     checkpoint, text, cost = plan.checkpoint, plan.workload.text, StepCost.of(plan.checkpoint, plan.head)
     scored, of_trimmed, not_rescued = _run_body(plan)
     heads, speeds = _heads(plan, scored, of_trimmed, cost)
-    recommended, reason = recommend(heads, plan.commands.limits.max_copy_misses)
+    recommended, reason = recommend(heads)
     positions, dtype = int(text.gated.sum()), str(scored.logits.hidden.dtype).removeprefix("torch.")
-    warnings = [*plan.warnings, *not_rescued, *few_positions(positions)]
+    warnings = [*plan.warnings, *not_rescued, *_short_sources(heads)]
     if scored.of_rescue and speeds.screen_bytes is None:
         warnings.append("On this machine rescue is no faster than the full head, so it would step aside.")
     return CompareResult(
@@ -160,6 +158,13 @@ def _carry_out(plan: _Comparison) -> CompareResult:
         tested=Tested(kind="full", full_vocab=cost.vocab, dtype=dtype, revision=checkpoint.revision, date=today()),
         warnings=warnings,
     )
+
+
+def _short_sources(heads: list[ComparedHead]) -> list[str]:
+    needed = {gate.source: gate.positions_needed for head in heads for gate in head.gates if gate.positions_needed}
+    return [
+        f"{source} is too short to judge every head. It takes {count:,} positions." for source, count in needed.items()
+    ]
 
 
 def _run_body(plan: _Comparison) -> tuple[quality.Scored, list[TrimmedQuality], list[str]]:
@@ -182,9 +187,9 @@ def _heads(
     if keepset and not plan.checkpoint.setting("norm_head"):  # `prune` refuses to drop rows of such a head.
         curves = quality.size_curves(scored, ranking_of(keepset, cost.vocab))
         sizes = sorted(set(plan.sizes)) or _sizes(curves, len(keepset.keep_ids), len(plan.vocabulary.pieces), limits)
-        pruned = {size: quality.of_pruned(curves, size) for size in sizes}
+        pruned = {size: quality.of_pruned(curves, size, limits) for size in sizes}
         keepsets = [curves.ranking[:size].tolist() for size in sizes]
-    quantized = {scheme: quality.of_quantized(scored, scheme, stored_dtype) for scheme in plan.schemes}
+    quantized = {scheme: quality.of_quantized(scored, scheme, stored_dtype, limits) for scheme in plan.schemes}
 
     gc.collect()  # The body is freed before the heads are built.
     weight = head.module.weight.detach().to(stored_dtype if plan.times_as_stored else head.module.weight.dtype)
@@ -197,14 +202,16 @@ def _heads(
         stored_bytes=stored_bytes,
         tied=plan.head.layout.tied,
         speeds=speeds,
-        limits=limits,
         commands=plan.commands,
     )
-    heads = [table.full(quality.of_full(scored))]
+    heads = [table.full(quality.of_full(scored, limits))]
     if scored.of_rescue:
-        heads.append(table.rescue(quality.of_rescue(scored)))
+        heads.append(table.rescue(quality.of_rescue(scored, limits)))
     heads += [table.pruned(size, found) for size, found in pruned.items()]
-    heads += [table.trimmed(model, found) for model, found in zip(plan.trimmed, of_trimmed, strict=True)]
+    heads += [
+        table.trimmed(model, quality.of_trimmed(found, limits))
+        for model, found in zip(plan.trimmed, of_trimmed, strict=True)
+    ]
     return heads + [table.quantized(scheme, found) for scheme, found in quantized.items()], speeds
 
 

@@ -5,13 +5,12 @@ import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from logitsurgery.errors import SurgeryError, refuse_any
-from logitsurgery.runtime_patch.format.marker import FILLS
+from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint import trim_map
 from logitsurgery.surgery.checkpoint.card import CARD
 from logitsurgery.surgery.checkpoint.drafter import find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
-from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, is_gguf, open_model
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, has_gguf_suffix, open_model
 from logitsurgery.surgery.checkpoint.gguf_model import PART
 from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.checkpoint.origin import name_in, source_naming
@@ -20,12 +19,20 @@ from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.io.outputs import check_output, in_hub_cache, refuse_existing
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.keepset.origin import anchored, folder_of, portable
+from logitsurgery.surgery.keepset.origin import anchored, folder_of, for_handing_on, note_of_sources
 from logitsurgery.surgery.options.fields import PathLike, part_of, takes
 from logitsurgery.surgery.options.making import PruneOptions
-from logitsurgery.surgery.writers.card import model_card
+from logitsurgery.surgery.writers.card import model_card, route_to_gguf
 from logitsurgery.surgery.writers.drafter import plan_drafter
-from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, BuiltHead, Plan, PruneJob, Quantizing, Summary
+from logitsurgery.surgery.writers.plan import (
+    DEFAULT_KEEPSET,
+    BuiltHead,
+    Plan,
+    PruneJob,
+    Quantizing,
+    Summary,
+    check_keepset_exists,
+)
 from logitsurgery.surgery.writers.pruned import plan_pruned
 from logitsurgery.surgery.writers.rescued import plan_rescued
 from logitsurgery.surgery.writers.trimmed import plan_trimmed, plan_trimmed_gguf
@@ -42,6 +49,7 @@ class PruneResult(Summary, Readable):
     rewritten: list[str]
     copied: list[str]
     warnings: list[str]
+    to_gguf: str | None = None  # For a trimmed folder, the way to a GGUF file.
 
     def __fspath__(self) -> str:
         return self.output
@@ -53,11 +61,14 @@ def prune(options: PruneOptions) -> PruneResult:
 
     With `trim`, the tokenizer and the embedding lose the other tokens too. `model` may then be a GGUF file.
     """
-    _check(options)
     placement = Placement.choose(options.device, options.dtype)
     checkpoint = open_model(options.model, options.trust_remote_code)
     if isinstance(checkpoint, GgufCheckpoint) and not options.trim:
         raise SurgeryError(f"{options.model} holds GGUF weights, which prune can only trim. Pass --trim. {_GGUF_TOOLS}")
+    if isinstance(checkpoint, GgufCheckpoint) and (options.rescue or options.quantize):
+        raise SurgeryError(f"{_GGUF_TOOLS} Trim it with neither flag.")
+    if options.trim or not (options.rescue or options.keep_all):
+        check_keepset_exists(options.keepset)  # The weights may take long to download.
     refuse_encoder_decoder(checkpoint)
     folder = _checked_output(options.output, options.model, checkpoint, "trimmed" if options.trim else "pruned")
     # A dry run of an ordinary model reads only tensor headers, so a Hub model's weights are not downloaded.
@@ -79,38 +90,12 @@ def prune(options: PruneOptions) -> PruneResult:
     return _result(job, plan, built)
 
 
-def _check(options: PruneOptions) -> None:
-    keep_all, quantize, rescue, trim, fill = (
-        options.keep_all,
-        options.quantize,
-        options.rescue,
-        options.trim,
-        options.fill,
-    )
-    has_scheme_options = options.calibration or options.group_size is not None or not options.symmetric
-    refuse_any(
-        (keep_all and options.keepset is not None, "--keep-all and --keepset exclude each other."),
-        (keep_all and not quantize and not rescue, "--keep-all changes nothing without --quantize."),
-        (has_scheme_options and not quantize, "--calibration, --group-size and --asymmetric need --quantize."),
-        (options.calibration_tokens < 1, f"--calibration-tokens {options.calibration_tokens} must be 1 or more."),
-        (fill not in FILLS, f"--fill {fill} is unknown. Use {' or '.join(FILLS)}."),
-        (rescue and quantize, "--rescue excludes --quantize, because it rescores from the original rows."),
-        (rescue and fill != "-inf", "--fill does not apply to --rescue, which drops no token."),
-        (trim and (keep_all or fill != "-inf"), "--trim excludes --keep-all and --fill."),
-        (
-            trim and (options.source_keepset or options.target),
-            "--trim takes an unpruned model, so no --source-keepset or --target.",
-        ),
-        (trim and is_gguf(options.model) and (rescue or quantize), f"{_GGUF_TOOLS} Trim it with neither flag."),
-    )
-
-
 def _checked_output(output: PathLike | None, model: PathLike, checkpoint: Checkpoint, ending: str) -> Path:
     folder = _default_output(model, checkpoint, ending) if output is None else Path(output)
     refuse_existing(folder)
-    if isinstance(checkpoint, GgufCheckpoint) and (not is_gguf(folder) or PART.fullmatch(folder.name)):
+    if isinstance(checkpoint, GgufCheckpoint) and (not has_gguf_suffix(folder) or PART.fullmatch(folder.name)):
         raise SurgeryError(f"The output {folder} will be a single GGUF file. Name it like small.gguf.")
-    if ending == "trimmed" and is_gguf(folder) and not isinstance(checkpoint, GgufCheckpoint):
+    if ending == "trimmed" and has_gguf_suffix(folder) and not isinstance(checkpoint, GgufCheckpoint):
         raise SurgeryError(f"prune does not convert. To get {folder}, trim the model's GGUF file.")
     check_output(folder, (), checkpoint.folder)
     return folder
@@ -125,7 +110,7 @@ def _default_output(model: PathLike, checkpoint: Checkpoint, ending: str) -> Pat
         folder = Path(folder.name if isinstance(checkpoint, GgufCheckpoint) else repository.rpartition("--")[2])
     if isinstance(checkpoint, GgufCheckpoint):
         part = PART.fullmatch(folder.name)
-        return folder.with_name(f"{part[1] if part else folder.stem}-{ending}.gguf")
+        return folder.with_name(f"{part[1] if part else folder.name.removesuffix('.gguf')}-{ending}.gguf")
     if folder.name in ("", ".."):
         folder = checkpoint.folder
     return folder.with_name(f"{folder.name}-{ending}")
@@ -140,10 +125,8 @@ def _plan(job: PruneJob, rescue: bool, trim: bool) -> Plan:
         return plan_trimmed(job, rescue)
     if drafter is None and job.target is not None:
         raise SurgeryError(f"--target is for an EAGLE-3 or DFlash drafter, and {job.checkpoint.name} is neither.")
-    if job.size is not None and (drafter or rescue or job.keep_all):
-        raise SurgeryError(
-            "--size resizes the keepset of a pruned head. It excludes --rescue, --keep-all and drafters."
-        )
+    if job.size is not None and drafter:
+        raise SurgeryError("--size resizes the keepset of a pruned head. It excludes drafters.")
     if drafter is None:
         return plan_rescued(job) if rescue else plan_pruned(job)
     if rescue:
@@ -155,17 +138,17 @@ def _plan(job: PruneJob, rescue: bool, trim: bool) -> Plan:
 
 
 def _for_handing_on(job: PruneJob, plan: Plan, built: BuiltHead) -> Changes:
-    """Adds the model card, and makes the paths in the keepset and in a copied trim map relative to their new folder."""
+    """Adds the model card, and moves what is private in the keepset and in a copied trim map into notes."""
     keepset = built.changes.keepset
     if keepset is not None:
         origin = anchored(keepset["origin"], folder_of(job.keepset or DEFAULT_KEEPSET))
-        keepset = {**keepset, "origin": portable(origin, job.output)}
+        keepset = {**keepset, "origin": for_handing_on(origin, job.output)}
     files = {**built.changes.files, CARD: model_card(job, plan.summary, built, plan.engine_limits)}
     if trim_map.FILE in plan.rewrite.copied and (copied := trim_map.read_trim_map(job.checkpoint)):
         before, after = job.checkpoint.folder, job.output
         source = source_naming(name_in(copied.source, before), copied.source.get("revision"), after)
-        corpora = portable(anchored({"sources": copied.corpora}, before), after)["sources"]
-        files[trim_map.FILE] = json.dumps(replace(copied, source=source, corpora=corpora).to_json()).encode()
+        note = note_of_sources(anchored(copied.origin, before), after)
+        files[trim_map.FILE] = json.dumps(replace(copied, source=source, corpora=[], note=note).to_json()).encode()
     return replace(built.changes, keepset=keepset, files=files)
 
 
@@ -194,4 +177,5 @@ def _result(job: PruneJob, plan: Plan, built: BuiltHead | None) -> PruneResult:
         rewritten=[*plan.rewrite.rewritten, *plan.new_files],
         copied=plan.rewrite.copied,
         warnings=warnings,
+        to_gguf=route_to_gguf(checkpoint) if plan.summary.kind == "trimmed" else None,
     )

@@ -4,22 +4,21 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from logitsurgery.errors import refuse_any
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.corpus.corpus import as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
-from logitsurgery.surgery.inference.server import Server, is_url
+from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.options.fields import part_of, takes
+from logitsurgery.surgery.options.fields import is_url, part_of, takes
 from logitsurgery.surgery.options.measuring import RecordOptions
 from logitsurgery.surgery.scoring.reference import Reference, write_reference
 from logitsurgery.surgery.scoring.scores import TopLogprobs
 from logitsurgery.surgery.scoring.texts import TextOptions
 from logitsurgery.surgery.verify.checks.served import served_checkpoint
-from logitsurgery.surgery.verify.runs.recording import BUDGET, MOST_TOP, record_model, record_server
+from logitsurgery.surgery.verify.runs.recording import BUDGET, record_model, record_server
 
 
 @dataclass(frozen=True)
@@ -39,17 +38,6 @@ class RecordResult(Readable):
 @takes(RecordOptions)
 def record(options: RecordOptions) -> RecordResult:
     """Store the logprobs that a local model, or a server's URL, gives to `corpus` and to the built-in prompts."""
-    refuse_any(
-        (not options.corpus, "Name the text to record with --corpus."),
-        (
-            options.top is not None and not 1 <= options.top <= MOST_TOP,
-            f"--top {options.top} must lie between 1 and {MOST_TOP}.",
-        ),
-        (
-            not is_url(options.model) and (options.tokenizer or options.served_model),
-            "--tokenizer and --served-model are for a URL.",
-        ),
-    )
     text = part_of(options, TextOptions, reading=part_of(options, ReadOptions), always_built_in=True)
     server = Server(str(options.model), options.served_model) if is_url(options.model) else None
     if server and options.tokenizer is None:

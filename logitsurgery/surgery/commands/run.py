@@ -8,6 +8,7 @@ from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.heads.switch import SWITCH, switched_off
+from logitsurgery.surgery.io.paths import starts_as_gguf
 from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.launch import cache
 from logitsurgery.surgery.launch.library import library_path, why_unusable
@@ -50,9 +51,9 @@ def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ())
         screens += found
     for path in named:
         try:
-            screens += cache.screens_of(path, folder)
-        except (SurgeryError, MemoryError) as error:
-            warnings.append(f"No screen was built for {path}. {str(error) or 'Memory ran out.'}")
+            screens += cache.screens_built_apart(path, folder)
+        except SurgeryError as error:
+            warnings.append(f"No screen was built for {path}. {error}")
     # The dynamic loader splits LD_PRELOAD at colons and at spaces.
     preloaded = [*os.environ.get("LD_PRELOAD", "").replace(":", " ").split(), str(library_path())]
     variables |= {cache.VARIABLE: str(folder), "LD_PRELOAD": ":".join(dict.fromkeys(preloaded))}
@@ -60,14 +61,7 @@ def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ())
 
 
 def _models_in(command: Sequence[str]) -> list[Path]:
+    """`-m` names a module to Python, and `--model` a folder to vLLM, so only GGUF files count."""
     names = [value for flag, value in pairwise(command) if flag.replace("_", "-") in _MODEL_FLAGS]
     names += [os.environ.get(variable, "") for variable in _MODEL_VARIABLES]
-    return [Path(name) for name in dict.fromkeys(names) if _is_gguf(name)]
-
-
-def _is_gguf(name: str) -> bool:
-    """`-m` names a module to Python, and `--model` a folder to vLLM."""
-    if not os.path.isfile(name) or not os.access(name, os.R_OK):
-        return False
-    with open(name, "rb") as file:
-        return file.read(4) == b"GGUF"
+    return [Path(name) for name in dict.fromkeys(names) if starts_as_gguf(name)]

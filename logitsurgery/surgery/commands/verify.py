@@ -12,11 +12,11 @@ from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.corpus.corpus import as_list
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import CannotRun, Placement
-from logitsurgery.surgery.inference.server import Server, is_url
+from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.outputs import check_output_file, check_writable
 from logitsurgery.surgery.io.paths import command
 from logitsurgery.surgery.io.storage import write_json
-from logitsurgery.surgery.options.fields import PathLike, Specs, part_of, takes
+from logitsurgery.surgery.options.fields import PathLike, Specs, is_url, part_of, takes
 from logitsurgery.surgery.options.measuring import VerifyOptions
 from logitsurgery.surgery.scoring.gates import Limits
 from logitsurgery.surgery.scoring.texts import TextOptions
@@ -57,9 +57,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
         raise SurgeryError(f"{error}\n{_through_servers(name, options.corpus)}") from error
     if card:
         record_verdict(card, summary_line(result))
-    return _write_outputs(
-        result, options.report, options.save_missed, [*as_list(options.corpus), serving.keepset or ""]
-    )
+    return _write_outputs(result, options, serving.keepset)
 
 
 def _card_of(name: str, options: VerifyOptions) -> Path:
@@ -88,7 +86,6 @@ def _check(name: str, job: VerifyJob, options: ServerOptions, served_model: str 
             not is_url(name) and (options.keepset or options.decode_steps or served_model),
             "--keepset, --decode-steps and --served-model are for a URL. A checkpoint holds its own keepset.",
         ),
-        (options.top < 1, f"--top {options.top} must be 1 or more."),
     )
     inputs = [*as_list(job.text.corpus), job.reference, options.keepset, name if is_gguf(name) else None]
     for index, output in enumerate(job.outputs):
@@ -136,14 +133,12 @@ def _verify_local(job: VerifyJob, name: str, rescue: bool) -> VerifyResult:
     return verify_drafter(job, checkpoint, drafter)
 
 
-def _write_outputs(
-    result: VerifyResult, report: PathLike | None, save_missed: PathLike | None, inputs: list[PathLike]
-) -> VerifyResult:
-    if save_missed is not None:
-        write_json(Path(save_missed), [token.id for token in result.missed_tokens], indent=None)
+def _write_outputs(result: VerifyResult, options: VerifyOptions, keepset: str | None) -> VerifyResult:
+    if options.save_missed is not None:
+        write_json(Path(options.save_missed), [token.id for token in result.missed_tokens], indent=None)
     result = replace(result, missed_tokens=result.missed_tokens[:_MISSED_SHOWN])
-    if report is not None:
-        write_report(result, Path(report), inputs)
+    if options.report is not None:
+        write_report(result, Path(options.report), as_list(options.corpus), [keepset])
     return result
 
 

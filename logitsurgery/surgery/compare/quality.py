@@ -13,15 +13,17 @@ from torch import Tensor
 
 from logitsurgery.surgery.checkpoint.schemes import Scheme
 from logitsurgery.surgery.io.blocks import RowBuffer
-from logitsurgery.surgery.io.progress import progress
+from logitsurgery.surgery.io.progress import progress, stage
 from logitsurgery.surgery.quantize.head import rounded_rows, rounded_states
 from logitsurgery.surgery.scoring.copies import CopiedValue
-from logitsurgery.surgery.scoring.copying import miss_rate, missed_values
-from logitsurgery.surgery.scoring.damage import SizeCurves
-from logitsurgery.surgery.scoring.figures import Figures, summarise_gated
+from logitsurgery.surgery.scoring.copying import Copies, missed_values
+from logitsurgery.surgery.scoring.damage import SizeCurves, of_exact_rows
+from logitsurgery.surgery.scoring.figures import Figures, summarise_gated, summarise_sources
+from logitsurgery.surgery.scoring.gates import Gate, Limits, judge_draws
 from logitsurgery.surgery.scoring.positions import Positions, kl_from_draws
 from logitsurgery.surgery.scoring.scores import DRAWS, TOP, FullLogits, TopLogprobs, chunks
 from logitsurgery.surgery.scoring.texts import Text
+from logitsurgery.surgery.scoring.trimmed import TrimmedQuality
 
 _GATHERED = 16  # The listed rows of this many positions are gathered at a time, so that they stay in the cache.
 
@@ -30,6 +32,7 @@ _GATHERED = 16  # The listed rows of this many positions are gathered at a time,
 class Quality:
     figures: Figures
     copy_miss_rate: float | None
+    gates: list[Gate]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Scored:
     values: Sequence[CopiedValue]
     logits: FullLogits
     listed: TopLogprobs
-    token_mass: np.ndarray  # [V] holds each token's mean probability over the gated positions.
+    token_mass: np.ndarray  # [S, V] holds each token's probability, summed over each source.
     of_rescue: dict[str, Tensor]  # The rescued head's columns, or none if the model can't be rescued.
 
 
@@ -48,46 +51,53 @@ class Scored:
 def score(logits: FullLogits, text: Text, values: Sequence[CopiedValue], vocab: int) -> Scored:
     """The rescued head is run here too, since it must be checked against all of the full head's logits."""
     head, device, count = logits.head, logits.device, len(text.targets)
-    targets, gated = torch.tensor(text.targets, device=device), torch.from_numpy(text.gated).to(device).float()
+    targets = torch.tensor(text.targets, device=device)
+    sources = torch.from_numpy(np.stack(list(text.gated_sources.values()))).to(device)
     random, lists, of_rescue = torch.Generator().manual_seed(0), RowBuffer(count), RowBuffer(count)
-    mass = torch.zeros(vocab, dtype=torch.float64, device=device)
+    mass = torch.zeros(len(sources), vocab, dtype=torch.float64, device=device)
     with progress("Scoring the full and the rescued head", "positions", count) as advance:
         for rows in chunks(count, vocab):
             states = logits.hidden[rows].to(device)
             dense = head(states)
             listed = TopLogprobs.of_logits(dense, targets[rows], TOP, DRAWS, random)
             lists.add(len(states), listed.tensors())
-            mass += gated[rows] @ dense.softmax(1)
+            mass += sources[:, rows].float() @ dense.softmax(1)
             if columns := logits.screen_figures(rows):
                 of_rescue.add(len(states), {"inexact": columns["inexact"].cpu()})
             advance(len(states))
-    token_mass = (mass / gated.sum()).cpu().numpy()
-    return Scored(text, values, logits, TopLogprobs(**lists.tensors), token_mass, of_rescue.tensors)
+    return Scored(text, values, logits, TopLogprobs(**lists.tensors), mass.cpu().numpy(), of_rescue.tensors)
 
 
-def of_full(scored: Scored) -> Quality:
-    return Quality(_exact_rows(1.0, 0.0), miss_rate(0, scored.values))
+def of_full(scored: Scored, limits: Limits) -> Quality:
+    figures = of_exact_rows(int(scored.text.gated.sum()), 1.0, 0.0)
+    gates = replace(limits, min_positions=0).judge(dict.fromkeys(scored.text.gated_sources, figures))
+    return Quality(figures, Copies(scored.values, []).miss_rate, gates)
 
 
-def of_rescue(scored: Scored) -> Quality:
+def of_rescue(scored: Scored, limits: Limits) -> Quality:
     """A rescued head's logprobs are the dense product's, so only its draws can differ."""
-    figures = replace(_exact_rows(1.0, 0.0), inexact_positions=int(scored.of_rescue["inexact"].sum()))
-    return Quality(figures, miss_rate(0, scored.values))
+    full = of_full(scored, limits)
+    return replace(full, gates=[*full.gates, judge_draws(int(scored.of_rescue["inexact"].sum()))])
 
 
 def size_curves(scored: Scored, ranking: np.ndarray) -> SizeCurves:
-    best = scored.listed.best.numpy()[scored.text.gated]
-    firsts = np.bincount(best, minlength=len(ranking)) / len(best)
-    return SizeCurves.measure(ranking, scored.token_mass, firsts, scored.values)
+    return SizeCurves.measure(ranking, scored.text, scored.token_mass, scored.listed.best.numpy(), scored.values)
 
 
-def of_pruned(curves: SizeCurves, size: int) -> Quality:
+def of_pruned(curves: SizeCurves, size: int, limits: Limits) -> Quality:
     at = curves.at(size)
-    return Quality(_exact_rows(at.top1_agreement, at.lost_mass), at.copy_miss_rate)
+    figures = of_exact_rows(sum(curves.positions.values()), at.top1_agreement, at.lost_mass)
+    return Quality(figures, at.copy_miss_rate, curves.gates(size, limits))
+
+
+def of_trimmed(found: TrimmedQuality, limits: Limits) -> Quality:
+    gates = [*limits.judge_trimmed(found.gated), limits.judge_copies(found.copies.gated_rates)]
+    return Quality(found.figures, found.copies.copies.miss_rate, gates)
 
 
 @torch.inference_mode()
-def of_quantized(scored: Scored, scheme: Scheme, scale_dtype: torch.dtype) -> Quality:
+@stage("Scoring a quantized head")
+def of_quantized(scored: Scored, scheme: Scheme, scale_dtype: torch.dtype, limits: Limits) -> Quality:
     head, device, ids = scored.logits.head, scored.logits.device, scored.listed.all_ids
     tokens, places = ids.unique(return_inverse=True)
     weight, bias = rounded_rows(head.module.weight, tokens, scheme, scale_dtype), head.module.bias
@@ -100,14 +110,11 @@ def of_quantized(scored: Scored, scheme: Scheme, scale_dtype: torch.dtype) -> Qu
         if bias is not None:
             product += bias[ids[rows]]
         logits[rows] = head.transform(product.float()).cpu()
-    best = ids.masked_fill(logits < logits.amax(1, keepdim=True), len(scored.token_mass)).amin(1)
-    return _quality(scored, _positions(scored.listed, best, logits))
-
-
-def _exact_rows(top1_agreement: float, lost_mass: float) -> Figures:
-    """The figures of a head whose rows are the original's, so that its kept logits are too."""
-    bounds: dict[str, tuple[float | None, float | None]] = {"lost_mass": (lost_mass, lost_mass), "kl_kept": (0.0, 0.0)}
-    return Figures(top1_agreement=top1_agreement, lost_mass=lost_mass, kl_kept=0.0, bounds=bounds)
+    best = ids.masked_fill(logits < logits.amax(1, keepdim=True), scored.token_mass.shape[1]).amin(1)
+    at = _positions(scored.listed, best, logits)
+    copies = Copies(scored.values, missed_values(scored.values, at, None))
+    gates = [*limits.judge(summarise_sources(at, scored.text)), limits.judge_copies(copies.gated_rates)]
+    return Quality(summarise_gated(at, scored.text), copies.miss_rate, gates)
 
 
 def _positions(listed: TopLogprobs, best: Tensor, logits: Tensor) -> Positions:
@@ -129,8 +136,3 @@ def _positions(listed: TopLogprobs, best: Tensor, logits: Tensor) -> Positions:
         inexact=unknown,
         rescored=unknown,
     )
-
-
-def _quality(scored: Scored, at: Positions) -> Quality:
-    missed = missed_values(scored.values, at, None)
-    return Quality(summarise_gated(at, scored.text), miss_rate(len(missed), scored.values))

@@ -1,6 +1,7 @@
 """How `compare`'s table is shown, in the terminal and in the page that `--report` writes."""
 
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -62,10 +63,16 @@ def notes(result: CompareResult) -> list[str]:
 
 
 def write_report(result: CompareResult, path: Path, private: Iterable[PathLike]) -> None:
-    """`private` are paths that the command was given. The page shows no absolute one."""
+    """`private` are paths that the command was given. The page shows no folder of theirs."""
     shown = {title: fact for title, fact in facts(result.tested).items() if title != "Tested"}
     values = {"header": HEADER, "cells": cells, "notes": notes(result), "facts": shown, "plot": _plot(result)}
-    write_page(Path(__file__).with_name("report.html"), path, [result.model, *private], result=result, **values)
+    write_page(
+        Path(__file__).with_name("report.html"),
+        path,
+        [*filter(os.path.isabs, [result.model]), *private],
+        result=result,
+        **values,
+    )
 
 
 def _plot(result: CompareResult) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.scoring.gates import Gate
+from logitsurgery.surgery.scoring.gates import Gate, is_inconclusive
 from logitsurgery.surgery.scoring.tested import Tested
 
 LEAST_GAIN = 1.02  # A smaller gain in decoding is not worth a change.
@@ -37,7 +37,7 @@ class ComparedHead:
     def verdict(self) -> str:
         if self.passed and self.copy_miss_rate:
             return f"within the gates, but miswrites {self.copy_miss_rate:.0%} of copied values"
-        return "pass" if self.passed else "FAIL"
+        return "pass" if self.passed else "too little text" if is_inconclusive(self.gates) else "FAIL"
 
     @property
     def same_answers(self) -> bool:
@@ -62,23 +62,27 @@ class CompareResult(Readable):
         return next(head for head in self.heads if head.name == self.recommended)
 
 
-def recommend(heads: Sequence[ComparedHead], max_copy_misses: float | None) -> tuple[str, str]:
-    """A head's name, and the reason. No head is recommended on an estimate, or if it misses copied values unasked."""
+def recommend(heads: Sequence[ComparedHead]) -> tuple[str, str]:
+    """A head's name, and the reason. No head is recommended on an estimate."""
     sound = [head for head in heads if head.passed and head.measured]
     gaining = [head for head in sound if head.same_answers and head.decode_speedup >= LEAST_GAIN]
     exact = gaining[0] if gaining else next(head for head in heads if head.kind == "full")
     faster = [
-        head for head in sound if not head.same_answers and head.decode_speedup >= LARGE_GAIN * exact.decode_speedup
+        head
+        for head in heads
+        if head.measured and not head.same_answers and head.decode_speedup >= LARGE_GAIN * exact.decode_speedup
     ]
-    allowed = [head for head in faster if (head.copy_miss_rate or 0) <= (max_copy_misses or 0)]
-    if allowed:
-        best = max(allowed, key=lambda head: head.decode_speedup)
+    if passing := [head for head in faster if head.passed]:
+        best = max(passing, key=lambda head: head.decode_speedup)
         gain = best.decode_speedup / exact.decode_speedup - 1
         return best.name, f"It changes some answers, but passes, and should decode {gain:.0%} faster than {exact.name}."
     reason = "It gives the model's own answers" if gaining else "No head with the same answers gains enough here"
-    if faster:
+    only_copies = [
+        one for one in faster if [gate.figure for gate in one.gates if not gate.passed] == ["copy_miss_rate"]
+    ]
+    if only_copies:
         return exact.name, (
-            f"{reason}. {faster[0].name} is within the gates and faster, but it can't write every value that an "
-            "answer copies from its prompt. To accept that, pass --max-copy-misses."
+            f"{reason}. {only_copies[0].name} is faster, but it miswrites values that an answer copies from its "
+            "prompt. If your answers copy none, pass --max-copy-misses 1."
         )
     return exact.name, f"{reason}, and no other head that was timed passes and decodes {LARGE_GAIN - 1:.0%} faster."

@@ -13,6 +13,7 @@ from logitsurgery.surgery.bench.contenders import build_contenders
 from logitsurgery.surgery.bench.head import STATES, time_heads
 from logitsurgery.surgery.bench.products import FastestDense, Product
 from logitsurgery.surgery.bench.timing import describe
+from logitsurgery.surgery.io.progress import stage
 
 _SECONDS = 2.0
 
@@ -34,6 +35,7 @@ def trimmed_name(size: int) -> str:
 
 
 @torch.inference_mode()
+@stage("Timing the heads")
 def measure_speeds(
     weight: Tensor,
     transform: Transform,

@@ -10,8 +10,6 @@ from logitsurgery.surgery.compare.quality import Quality
 from logitsurgery.surgery.compare.result import ComparedHead
 from logitsurgery.surgery.compare.speed import Speeds, pruned_name, trimmed_name
 from logitsurgery.surgery.compare.trimmed import TrimmedModel
-from logitsurgery.surgery.scoring.gates import Limits
-from logitsurgery.surgery.scoring.trimmed import TrimmedQuality
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +18,6 @@ class Table:
     stored_bytes: int  # The original's.
     tied: bool
     speeds: Speeds
-    limits: Limits
     commands: CommandLines
 
     def full(self, quality: Quality) -> ComparedHead:
@@ -38,17 +35,14 @@ class Table:
             pruned_name(size), "pruned", quality, size, read, self._added(read), self.commands.pruned(size)
         )
 
-    def trimmed(self, model: TrimmedModel, quality: TrimmedQuality) -> ComparedHead:
+    def trimmed(self, model: TrimmedModel, quality: Quality) -> ComparedHead:
         size, figures = len(model.ids.kept), quality.figures
         row = self._row(
-            trimmed_name(size), "trimmed", Quality(figures, quality.copy_miss_rate), size, size * self.cost.row,
+            trimmed_name(size), "trimmed", quality, size, size * self.cost.row,
             model.added_bytes, self.commands.pruned(size, trim=True),
         )  # fmt: skip
-        gates = self.limits.judge_trimmed(quality.gated) + self.limits.judge_copies(quality.copy_miss_rate)
         return replace(
             row,
-            passed=all(gate.passed for gate in gates),
-            gates=gates,
             decode_speedup=row.decode_speedup / (1 + (figures.token_growth or 0)),
             token_growth=figures.token_growth,
             bits_growth=figures.bits_growth,
@@ -73,8 +67,7 @@ class Table:
         added_bytes: float,
         commands: tuple[str | None, str | None],
     ) -> ComparedHead:
-        figures = quality.figures
-        gates = self.limits.judge(figures) + self.limits.judge_copies(quality.copy_miss_rate)
+        figures, gates = quality.figures, quality.gates
         speedup = self.speeds.speedups.get(name, self.cost.head / read_bytes)
         return ComparedHead(
             name=name,

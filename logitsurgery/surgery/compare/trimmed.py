@@ -16,7 +16,9 @@ from logitsurgery.surgery.inference.runner import Runner
 from logitsurgery.surgery.keepset.coverage import STEP
 from logitsurgery.surgery.scoring.recut import LONGEST_WINDOW
 from logitsurgery.surgery.scoring.scorers import Predictions, local_scorer
-from logitsurgery.surgery.scoring.trimmed import Baseline, TrimmedQuality, score_trimmed, source_answers
+from logitsurgery.surgery.scoring.trimmed import Baseline, TrimmedQuality, score_trimmed
+from logitsurgery.surgery.scoring.trimmed_copies import Copier
+from logitsurgery.surgery.trim.engines import refuse_if_engines_know
 from logitsurgery.surgery.trim.folder import trim_folder
 from logitsurgery.surgery.trim.ids import IdMap
 from logitsurgery.surgery.trim.keep import rank_for_trimming
@@ -40,6 +42,7 @@ def plan_trimmed_models(
         for size in sizes:
             if least <= size < vocabulary.size:
                 ids = IdMap(sorted(ranking[:size]), vocabulary.size)
+                refuse_if_engines_know(checkpoint, vocabulary, ids)
                 models.append(TrimmedModel(ids, trim_folder(checkpoint, vocabulary, ids).added_bytes))
     except SurgeryError as error:
         return [], [f"Trimming is not offered. {error}"]
@@ -54,7 +57,9 @@ def score_trimmed_models(
     stop_ids, vocab = sorted(stop_tokens(checkpoint, vocabulary)), vocabulary.size
     context = min(checkpoint.context_length, LONGEST_WINDOW)
     predictions = Predictions(scored.listed.target_logprobs.numpy(), scored.listed.best.numpy())
-    answers = source_answers(local_scorer(runner, stop_ids, vocab), vocabulary, context)
+    answers = Copier(
+        local_scorer(runner, stop_ids, vocab).greedy, vocabulary, vocabulary.encode, context
+    ).built_in_answers()
     baseline, qualities = Baseline(scored.text, vocabulary, predictions, answers, context), []
     for model in models:
         scorer = local_scorer(runner, stop_ids, vocab, np.setdiff1d(np.arange(vocab), model.ids.kept).tolist())

@@ -102,7 +102,7 @@ class Corpus:
                 continue
             if reading.failed:
                 summary.notices["records are of requests that failed, and hold no reply"] += 1
-            summary.add_record(record, reading.fields)
+            summary.add_record(record, reading)
             self._check_framing(source.name, is_over=False)
             yield from ((place, item) for item in converted)
         summary.started = summary.finished = True

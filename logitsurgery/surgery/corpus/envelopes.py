@@ -1,6 +1,7 @@
 """Opens envelopes. An envelope is a message, a list of messages or an API response: it holds a reply, but is none.
 
-It is found at any depth, as an object or as JSON in a string. Any other JSON is itself what the model wrote.
+It is found at any depth, as an object or as JSON in a string. But a model can write JSON of that shape too, so where an
+answer is expected, an envelope is opened only if something shows that a program made it.
 """
 
 import re
@@ -9,7 +10,9 @@ from typing import Any
 
 from logitsurgery.surgery.corpus.embedded import unpack
 from logitsurgery.surgery.corpus.messages import (
+    BODY_KEYS,
     CALL_PARTS,
+    OTHER_KEYS,
     Message,
     first_filled,
     is_conversation,
@@ -28,6 +31,11 @@ _NOT_OPENED = re.compile(r"rejected|non_preferred")  # Preference data holds the
 _REPLY_KEYS = ("message", "delta", "content", "text")
 # One of these tells a generated text from any other object with a `text`.
 _GENERATION_KEYS = frozenset(("finish_reason", "finishreason", "stop_reason", "token_ids", "generation_info"))
+_SERVER_KEYS = _GENERATION_KEYS | {
+    *("prompt_tokens", "input_tokens", "usagemetadata", "eval_count", "done_reason"),
+    *("response_metadata", "additional_kwargs"),
+}
+_ENVELOPE_KEYS = frozenset((*BODY_KEYS, *OTHER_KEYS, "model", "created_at", "timestamp", "tools", "annotations"))
 _PART_TYPES = ("text", "output_text", "thinking", "reasoning", *CALL_PARTS)
 
 
@@ -36,12 +44,46 @@ def open_envelopes(value: Any) -> list[Conversation]:
     return [[_innermost(message) for message in conversation] for conversation in _conversations(value)]
 
 
-def open_answer(value: Any) -> list[Conversation]:
-    """The same, for a value that is known to be the assistant's. It may then also be a bare list of content parts."""
+def open_answer(value: Any, prompt: Conversation) -> list[Conversation]:
+    """The same, for a value in the place of the answer to `prompt`. It is empty if the value is itself the answer."""
     parts = unpack(value)
     if isinstance(parts, list) and parts and all(map(_is_part, parts)):
         return [[read_reply(parts)]]
-    return open_envelopes(value)
+    found = open_envelopes(value)
+    if not found or is_from_a_server(value):
+        return found
+    turns = [turn for conversation in found for turn in conversation]
+    asked = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
+    questions = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
+    is_other_dialogue = asked and questions and not any(asked[-1] in question for question in questions)
+    has_reply = any(turn["role"] == "assistant" for turn in turns)
+    return found if has_reply and not is_other_dialogue and not has_other_words(value) else []
+
+
+def is_from_a_server(stored: Any) -> bool:
+    """Whether a value holds, at any depth, a field that only an API or a chat library writes."""
+    value = unpack(stored)
+    if joined(value) is not value:  # It is a stream.
+        return True
+    if isinstance(value, dict):
+        keys = {str(key).lower() for key in value}
+        is_response = str(value.get("object")).startswith(("chat.completion", "text_completion", "response"))
+        return is_response or not keys.isdisjoint(_SERVER_KEYS) or any(map(is_from_a_server, value.values()))
+    return isinstance(value, list) and any(map(is_from_a_server, value))
+
+
+def has_other_words(stored: Any, is_written: bool = False) -> bool:
+    """Whether opening a value would lose text beside its messages. In an object, one word is taken for a label."""
+    value = unpack(stored)
+    is_written = is_written or value is not stored
+    if isinstance(value, dict):
+        others = (inner for key, inner in lower_keys(value).items() if key not in _ENVELOPE_KEYS)
+        inside = [inner for key, inner in lower_keys(value).items() if key in _ENVELOPE_KEYS and not is_message(value)]
+        nested = (inner for inner in inside if not isinstance(unpack(inner), str))
+        return any(has_other_words(inner, is_written) for inner in (*others, *nested))
+    if isinstance(value, list):
+        return any(has_other_words(inner, is_written) for inner in value)
+    return isinstance(value, str) and len(value.split()) > (not is_written) and not _TRANSCRIPT_TURN.match(value)
 
 
 def read_conversation(value: Any) -> Conversation:
@@ -159,8 +201,10 @@ def _transcript(text: str) -> Iterator[Conversation]:
 
 
 def _innermost(message: Message) -> Message:
-    """A logger may store a whole response as the content of a message. The reply inside it is what was written."""
-    if message["role"] != "assistant" or not message["content"].startswith(("{", "[", "data:", "event:")):
+    """A logger may store a whole API response as a message's content. Any other JSON there is what the model wrote."""
+    content = message["content"]
+    if message["role"] != "assistant" or not content.startswith(("{", "[", "data:", "event:")):
         return message
-    replies = [inner for found in open_answer(message["content"]) for inner in found if inner["role"] == "assistant"]
+    found = open_envelopes(content) if is_from_a_server(content) else []
+    replies = [inner for conversation in found for inner in conversation if inner["role"] == "assistant"]
     return {**message, **replies[-1]} if replies else message

@@ -3,11 +3,13 @@
 import io
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
 from logitsurgery.surgery.corpus import columnar
+from logitsurgery.surgery.corpus.bookkeeping import without_bookkeeping
 from logitsurgery.surgery.corpus.json_files import opening_fields, parse_json, read_json_lines, read_json_values
 from logitsurgery.surgery.corpus.messages import is_conversation
 from logitsurgery.surgery.corpus.plain import read_plain
@@ -39,7 +41,7 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
         start = stream.read(1 << 16)
         start += stream.readline(MAX_RECORD + 1)
         if suffix in (".csv", ".tsv"):
-            yield from read_table(_lines(start, stream), suffix, is_field)
+            yield from read_table(_lines(start, stream), suffix, is_field, partial(_lines_again, path, encoding))
             return
         if in_folder and suffix == ".json" and _is_settings(start, is_field):
             yield 1, Notice("JSON files hold no known field, and were counted as plain text")
@@ -53,9 +55,15 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
         if values is None:
             yield from read_plain(start, stream)
             return
-        yield from with_streams_joined(
-            (line, record) for line, value in values for record in _unwrapped(value, is_field)
-        )
+        records = ((line, record) for line, value in values for record in _unwrapped(value, is_field))
+        yield from without_bookkeeping(with_streams_joined(records))
+
+
+def _lines_again(path: Path, encoding: str | None) -> Iterator[str]:
+    """A pipe can't be read twice, and gives none."""
+    if path.is_file():
+        with open_text(path, encoding) as stream:
+            yield from _lines("", stream)
 
 
 def _is_settings(start: str, is_field: IsField) -> bool:

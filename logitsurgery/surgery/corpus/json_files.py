@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from logitsurgery.surgery.corpus.records import (
+from logitsurgery.runtime_patch.format.limits import (
     MAX_DEPTH,
+    is_too_deep,
+)
+from logitsurgery.surgery.corpus.records import (
     MAX_RECORD,
     NOT_UNICODE,
     TOO_DEEP,
@@ -40,17 +43,9 @@ def parse_json(text: str) -> Any:
         return Unreadable(f"this is not valid JSON ({getattr(error, 'msg', error)})")
     if has_undecodable(text):
         return Unreadable(NOT_UNICODE)
-    if text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(value):
+    if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
         return Unreadable(TOO_DEEP)
     return value
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inner if isinstance(item, dict | list)]
-    return bool(level)
 
 
 def read_json_lines(lines: Iterator[str]) -> Records:

@@ -17,10 +17,17 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
 }
-_TYPES_THAT_ARE_ROLES = ("human", "ai", "system", "tool")  # LangChain has no `role`.
+_TYPES_THAT_ARE_ROLES = (
+    "human",
+    "ai",
+    "user",
+    "assistant",
+    "system",
+    "tool",
+)  # LangChain and some logs have no `role`.
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "refusal")
-_BODY_KEYS = frozenset((*_CONTENT_KEYS, *REASONING_KEYS, "tool_calls", "function_call"))
-_OTHER_KEYS = ("role", "from", "type", "name", "id", "tool_call_id")
+BODY_KEYS = frozenset((*_CONTENT_KEYS, *REASONING_KEYS, "tool_calls", "function_call"))
+OTHER_KEYS = ("role", "from", "type", "name", "id", "tool_call_id")
 CALL_PARTS = ("tool_use", "server_tool_use", "function_call", "tool_call")
 
 
@@ -46,7 +53,7 @@ def is_message(value: Any) -> bool:
     """A message has both a known role and a place for words. `{"name": "Ann", "role": "user"}` is none."""
     if not isinstance(value, dict) or _speaker(lower_keys(value)) not in _ROLES:
         return False
-    return any(str(key).strip().lower() in _BODY_KEYS for key in value)
+    return any(str(key).strip().lower() in BODY_KEYS for key in value)
 
 
 def is_conversation(value: Any) -> bool:
@@ -105,7 +112,7 @@ def read_message(stored: dict[Any, Any]) -> Message:
 
 def _refuse_unread_words(turn: dict[str, Any]) -> None:
     for key, value in turn.items():
-        if key not in _OTHER_KEYS and isinstance(value, str) and value:
+        if key not in OTHER_KEYS and isinstance(value, str) and value:
             raise BadRecord(f"the assistant's turn has no content. To count its {key!r}, give --field the path to it")
 
 

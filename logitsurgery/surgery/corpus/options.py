@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.options.shared import ReadingText
 
 
@@ -12,14 +11,6 @@ class ReadOptions(ReadingText):
     shard: tuple[int, int] = (0, 1)  # With (i, n), only records i, i + n, i + 2n and so on are read.
     by_line: bool = False  # Each line of plain text is a sample of its own.
     wanted: Callable[[int], bool] | None = None  # Given a sample's key, this tells whether to read it.
-
-    def __post_init__(self) -> None:
-        if not self.encoding:
-            return
-        try:
-            "a".encode(self.encoding)
-        except (LookupError, ValueError) as error:
-            raise SurgeryError(f"--encoding {self.encoding} is unknown. Try utf-8, utf-16 or cp1252.") from error
 
     @property
     def field_names(self) -> list[str]:

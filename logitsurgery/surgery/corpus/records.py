@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_DEPTH,
+)
+
 MAX_RECORD = 16 << 20  # A record may have this many characters.
-MAX_DEPTH = 64
 PIECE = 4000  # Plain text is cut into documents of this many characters.
 TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD:,} characters"
 TOO_DEEP = f"a record is nested deeper than the limit of {MAX_DEPTH} levels"

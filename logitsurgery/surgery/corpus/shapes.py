@@ -10,7 +10,9 @@ from typing import Any
 from logitsurgery.surgery.corpus.embedded import as_written, unpack
 from logitsurgery.surgery.corpus.envelopes import (
     Conversation,
+    has_other_words,
     is_failure,
+    is_from_a_server,
     open_answer,
     open_envelopes,
     read_conversation,
@@ -37,6 +39,7 @@ _ANSWER = (
     *("output", "outputs", "response", "responses", "completion", "generated_text", "generation", "generations"),
     *("solution", "answer", "answers", "chosen", "preferred_output", "targets", "ground_truth"),
 )
+_OWN_TEXT = ("completion", "generated_text", "generation", "solution", "answer", "answers", "targets")
 _TEXT = ("text", "content", "document", "body", "code")
 _IDS = ("input_ids", "token_ids", "ids", "tokens", "output_ids")
 _OTHER = ("target_token_ids", "output_token_ids", "choices", "candidates", "qas")
@@ -122,7 +125,8 @@ def _samples_of(value: Any) -> list[Sample]:
         return [Sample(ids=value)]
     if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() >= {"role", "content"}:
         return [Sample(messages=read_conversation(value))]
-    conversations = open_envelopes(value)
+    is_json_text = isinstance(value, str) and has_other_words(value) and not is_from_a_server(value)
+    conversations = [] if is_json_text else open_envelopes(value)
     if isinstance(value, list) and not (conversations and isinstance(value[0], dict)):
         return [sample for item in value for sample in _samples_of(item)]
     if conversations:
@@ -254,9 +258,10 @@ def _exchange(record: Record, prompt: Conversation, read: list[str]) -> Reading:
     if key is None:
         return Reading([Sample(messages=prompt, tools=tools)], read)
     statuses = (record.get("status"), record.get("status_code"))
-    if is_failure(record[key]) or any(type(status) is int and 400 <= status < 600 for status in statuses):
+    is_error = is_failure(record[key]) and not _is_own_text(key, record[key])
+    if is_error or any(type(status) is int and 400 <= status < 600 for status in statuses):
         return Reading([Sample(messages=prompt, tools=tools)], [*read, key], failed=True)
-    answers = _answers(key, record[key], tools)
+    answers = _answers(key, record[key], prompt, tools)
     reasoning_key = first_filled(record, REASONING_KEYS)
     if reasoning_key and isinstance(record[reasoning_key], str) and len(answers) == 1:
         *earlier, reply = answers[0]
@@ -279,7 +284,7 @@ def _key_of_reply(record: Record, read: list[str]) -> str | None:
     return None
 
 
-def _answers(key: str, value: Any, tools: Tools) -> list[Conversation]:
+def _answers(key: str, value: Any, prompt: Conversation, tools: Tools) -> list[Conversation]:
     value = joined(value)
     is_list = isinstance(value, list)
     if key == "ground_truth" and tools and is_list and all(isinstance(call, dict) for call in value):
@@ -290,8 +295,14 @@ def _answers(key: str, value: Any, tools: Tools) -> list[Conversation]:
         if spans or list(_follow(value, "answer_start")):
             return [[read_reply(text)] for text in dict.fromkeys(map(as_written, spans))]
     if is_list and all(isinstance(item, str) for item in value):
-        return [answer for item in value for answer in _answers("", item, tools)]
-    return open_answer(value) or [[{"role": "assistant", "content": as_written(value)}]]
+        return [answer for item in value for answer in _answers(key, item, prompt, tools)]
+    found = [] if _is_own_text(key, value) else open_answer(value, prompt)
+    return found or [[{"role": "assistant", "content": as_written(value)}]]
+
+
+def _is_own_text(key: str, value: Any) -> bool:
+    """Whether a value is JSON in a field that data sets keep for the model's own text, and no server's response."""
+    return key in _OWN_TEXT and isinstance(value, str) and unpack(value) is not value and not is_from_a_server(value)
 
 
 def _accepted(arguments: Any) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 from logitsurgery.surgery.corpus.embedded import unpack
 from logitsurgery.surgery.corpus.framing import FramingTally, framing_in
+from logitsurgery.surgery.corpus.messages import REASONING_KEYS
 from logitsurgery.surgery.corpus.records import size_of
-from logitsurgery.surgery.corpus.shapes import PROMPT_FIELDS
+from logitsurgery.surgery.corpus.shapes import PROMPT_FIELDS, Reading
 from logitsurgery.surgery.corpus.sources import CorpusSource
 from logitsurgery.surgery.corpus.text import UNMARKED_UTF16
 
@@ -28,15 +29,18 @@ class ReadSummary:
     finished: bool = False
     cut_off: bool = False  # A limit on tokens ended the reading at one of this source's documents.
     fields: set[str] = field(default_factory=set)  # The fields that were read.
+    shapes: Counter[str] = field(default_factory=Counter)  # The records that gave samples, by their shape.
     characters: Counter[str] = field(default_factory=Counter)  # By top-level field, read or not.
     notices: Counter[str] = field(default_factory=Counter)  # Each is a sentence that lacks its opening number.
     framing: FramingTally = field(default_factory=FramingTally)
     not_replies: set[str] = field(default_factory=set)  # Top-level fields that hold something other than plain text.
     first_text: str | None = None  # The start of the first text that counted.
 
-    def add_record(self, record: Any, fields: list[str]) -> None:
+    def add_record(self, record: Any, reading: Reading) -> None:
         self.records += 1
-        self.fields.update(fields)
+        self.fields.update(reading.fields)
+        if reading.samples:
+            self.shapes[_shape_of(reading)] += 1
         if self.records <= _SURVEYED and isinstance(record, dict):
             self.characters.update({str(key).strip().lower(): size_of(value) for key, value in record.items()})
             self.not_replies.update(
@@ -60,6 +64,9 @@ class ReadSummary:
                 f"{source.name}: left out {len(source.left_out)} binary files or broken links "
                 f"({names}{', ...' if len(source.left_out) > _NAMED else ''}). {UNMARKED_UTF16}"
             )
+        if len(self.shapes) > 1:
+            counted = ", ".join(f"{number:,} as {shape}" for shape, number in self.shapes.most_common(_NAMED))
+            warnings.append(f"{source.name} has records of several shapes, and all were counted: {counted}.")
         if self.skipped:
             warnings.append(f"Skipped {self.skipped} bad records. The first: {self.first_problem}.")
         if self.framing.framed:
@@ -78,6 +85,13 @@ class ReadSummary:
         if name in self.not_replies or name in PROMPT_FIELDS or _NO_REPLY.search(name):
             return "It does not look like the model's replies."
         return f"If the model wrote it, pass --field {name}."
+
+
+def _shape_of(reading: Reading) -> str:
+    sample = reading.samples[0]
+    kind = "text" if sample.text is not None else "token ids" if sample.ids is not None else "conversations"
+    fields = [name for name in reading.fields if name not in (*PROMPT_FIELDS, *REASONING_KEYS) and "." not in name]
+    return f"{kind} in {fields[-1]!r}" if fields else kind
 
 
 def _may_be_reply(value: Any) -> bool:

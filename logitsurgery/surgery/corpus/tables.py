@@ -1,9 +1,8 @@
 """CSV and TSV as people save them: any usual delimiter, and perhaps a title above the header."""
 
 import csv
-import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 
 from logitsurgery.surgery.corpus.records import (
     MAX_RECORD,
@@ -18,10 +17,11 @@ from logitsurgery.surgery.corpus.records import (
 from logitsurgery.surgery.corpus.text import has_undecodable
 
 _SEARCHED_LINES = 30  # The header is one of these first lines.
-_TEXT_AFTER_QUOTES = re.compile(r'(^|\t)"([^"]|"")*"[^"\t\n]')
+Lines = Callable[[], Iterator[str]]
 
 
-def read_table(lines: Iterator[str], suffix: str, is_field: IsField) -> Records:
+def read_table(lines: Iterator[str], suffix: str, is_field: IsField, again: Lines) -> Records:
+    """`again` gives the same lines once more. It is called only if the cells are parted by tabs."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     top = _first_lines(lines)
     if not top:
@@ -32,8 +32,7 @@ def read_table(lines: Iterator[str], suffix: str, is_field: IsField) -> Records:
     if len(set(known)) < len(known):
         yield header + 1, Unreadable(f"the header names a column twice ({', '.join(names)})")
         return
-    # A TSV's quotes are often just text. Only whole quoted cells, as spreadsheets write them, count as quoting.
-    quotes_are_text = delimiter == "\t" and any(_TEXT_AFTER_QUOTES.search(line[: 1 << 20]) for line in top)
+    quotes_are_text = delimiter == "\t" and _quotes_are_text(lambda: islice(again(), header + 1, None), len(names))
     rows = csv.reader(
         chain(top[header + 1 :], lines),
         delimiter=delimiter,
@@ -58,6 +57,28 @@ def read_table(lines: Iterator[str], suffix: str, is_field: IsField) -> Records:
             yield line, _record(cells, names, delimiter)
 
 
+def _quotes_are_text(lines: Lines, columns: int) -> bool:
+    """Spreadsheets quote the cells of a TSV, and many other programs never do. Only the whole file tells which.
+
+    It is unquoted if each line is a row, and some line has quotes that no quoting would write.
+    """
+    if columns == 1:  # Any line looks like a row.
+        return not _is_quoted(lines())
+    has_stray_quote = False
+    for line in filter(str.strip, lines()):
+        if line.count("\t") != columns - 1:
+            return False
+        has_stray_quote = has_stray_quote or not _is_quoted([line], columns)
+    return has_stray_quote
+
+
+def _is_quoted(lines: Iterable[str], columns: int | None = None) -> bool:
+    try:
+        return all(columns in (None, len(row)) for row in csv.reader(lines, delimiter="\t", strict=True))
+    except csv.Error:
+        return False
+
+
 def _first_lines(lines: Iterator[str]) -> list[str]:
     top: list[str] = []
     for line in lines:
@@ -79,9 +100,7 @@ def _find_header(top: list[str], delimiters: str, is_field: IsField) -> tuple[in
         cells = _cells(top[index], delimiter)
         widths_above = [sum(map(bool, _cells(line, delimiter))) for line in top[:index]]
         # A title is narrower than the header, or set apart from it. Rows as wide as this one are the table itself.
-        below_title = (
-            all(width < len(cells) for width in widths_above) or not widths_above[-1] or (len(cells) == index == 1)
-        )
+        below_title = all(width < len(cells) for width in widths_above) or not widths_above[-1] or len(cells) == 1
         return below_title and any(map(is_field, cells)), -index if any(cells) else -len(top)
 
     header = max(range(len(top)), key=lambda index: max(score(index, delimiter) for delimiter in delimiters))

@@ -13,6 +13,10 @@ from typing import Any, TextIO
 from xopen import xopen
 
 from logitsurgery.errors import SurgeryError, first_line
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_SMALL_FILE,
+    read_stream,
+)
 
 STDIN = Path("-")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
@@ -63,7 +67,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
 
 def read_text(path: Path) -> str:
     with open_text(path) as stream:
-        text = stream.read()
+        text = read_stream(stream, MAX_SMALL_FILE, path)
     undecodable = UNDECODABLE.search(text)
     if undecodable:
         line = text.count("\n", 0, undecodable.start()) + 1

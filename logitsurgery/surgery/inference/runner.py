@@ -24,6 +24,7 @@ from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint
 from logitsurgery.surgery.inference.gguf_loading import load_gguf
 from logitsurgery.surgery.inference.rescue import check_draws
+from logitsurgery.surgery.io.progress import progress, stage
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -45,8 +46,6 @@ class Placement:
             torch.zeros(1, device=chosen).cpu()
         except (RuntimeError, AssertionError, ImportError) as error:
             raise SurgeryError(f"--device {device} is not usable: {first_line(error)} Try cpu or cuda.") from error
-        if dtype not in (None, "auto", *DTYPES):
-            raise SurgeryError(f"--dtype {dtype} is unknown. Use auto, {', '.join(DTYPES)}.")
         default = "float32" if chosen.type == "cpu" else "auto"
         return cls(chosen, DTYPES.get(dtype or default, "auto"))
 
@@ -103,13 +102,26 @@ class _HeadReached(Exception):
     """Stops a forward pass at the head."""
 
 
+@dataclass
+class _StepCounter:
+    """A streamer for `generate`. It is given the prompts as a matrix, and then each step's tokens as a vector."""
+
+    advance: Callable[[int], None]
+
+    def put(self, tokens: Tensor) -> None:
+        self.advance(int(tokens.ndim == 1))
+
+    def end(self) -> None:
+        pass
+
+
 class Runner:
     """With `rescue`, the screen serves `greedy` and `Head.check_draws`, however many states they have."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, rescue: RescueSettings | None = None) -> None:
         self.name, self.device = checkpoint.name, placement.device
         checkpoint = checkpoint.with_weights()
-        with self._failures():
+        with self._failures(), stage(f"Loading {checkpoint.name}"):
             self.model, missing = _load(checkpoint, placement)
             if missing:
                 raise CannotRun(f"transformers found no weights for {min(missing)} in {checkpoint.name}.")
@@ -189,8 +201,8 @@ class Runner:
             generate, width = partial(GenerationMixin.generate, model), 1  # Its answer starts with one fixed token.
             if model.main_input_name != "input_ids":
                 inputs = {"encoder_outputs": decoder_inputs(model, ids)["encoder_outputs"]}
-        with self._failures():
-            output = generate(**inputs, max_new_tokens=limit, do_sample=False)
+        with self._failures(), progress(f"Decoding {len(prompts)} answers", "steps", limit) as advance:
+            output = generate(**inputs, max_new_tokens=limit, do_sample=False, streamer=_StepCounter(advance))
         return [_through_first(row, stop_ids.__contains__) for row in output[:, width:].tolist()]
 
 

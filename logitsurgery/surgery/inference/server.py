@@ -20,6 +20,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.kernels.sampling import Sampling
 from logitsurgery.surgery.inference.apis import DROPPED, Call, LlamaApi, Logprobs, api_for
 from logitsurgery.surgery.inference.served_head import ServedHead
+from logitsurgery.surgery.options.fields import is_url
 
 KEY_VARIABLES = ("LOGITSURGERY_API_KEY", "VLLM_API_KEY")
 _PAUSES = (0.5, 1.0, 2.0)  # The seconds to wait before each retry.
@@ -32,10 +33,6 @@ _LEAST_TOP_LOGPROB = -15.0  # The likeliest of V tokens has at least 1 / V, and 
 
 class RequestRefused(SurgeryError):
     """The server refused this one request, as it does a prompt that is too long. It may well answer others."""
-
-
-def is_url(name: object) -> bool:
-    return isinstance(name, str) and name.lower().startswith(("http://", "https://"))
 
 
 class Server:

@@ -15,7 +15,7 @@ from logitsurgery.surgery.options.fields import PathLike
 
 
 def write_page(template: Path, path: Path, private: Iterable[PathLike], **values: Any) -> None:
-    """`template` extends page.html. Of the `private` paths, the page shows none that is absolute."""
+    """`template` extends page.html. Of the `private` paths, the page shows only the last parts."""
     private = list(private)
 
     def finalize(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Paths as they go into files that are handed on, and into commands that are printed."""
+"""Paths as users give them, as they go into files that are handed on, and into commands that are printed."""
 
 import os
 import re
@@ -7,6 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from logitsurgery.surgery.options.fields import PathLike
+
+
+def starts_as_gguf(path: PathLike) -> bool:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def relative_to(path: PathLike, folder: PathLike) -> str:
@@ -35,18 +42,34 @@ def shareable(path: PathLike) -> str:
     return Path(name).name if os.path.isabs(name) else name
 
 
+def without_folders(names: Iterable[str]) -> dict[str, str]:
+    """The last part of each name, numbered where two are alike."""
+    shown: dict[str, str] = {}
+    for name in names:
+        last = Path(name).name or "folder"
+        if name not in shown:
+            shown[name] = f"{last} ({len(shown) + 1})" if last in shown.values() else last
+    return shown
+
+
 def without_paths(text: str, paths: Iterable[PathLike]) -> str:
-    """`text`, with each of these absolute paths replaced by its shareable name."""
-    absolute = sorted({os.fspath(path) for path in paths if os.path.isabs(path)}, key=len, reverse=True)
-    if not absolute:
+    """`text`, with only the last part of each of these paths, whether it is spelt in full, in short or in a command."""
+    given = [os.fspath(path) for path in paths if "/" in os.fspath(path)]
+    last_of = without_folders(map(os.path.abspath, given))
+    shown: dict[str, str] = {}
+    for path in given:
+        for spelling in (path, os.path.abspath(path), short(os.path.abspath(path))):
+            last = last_of[os.path.abspath(path)]
+            shown |= {spelling: last, _quoted(spelling): _quoted(last)}
+    if not shown:
         return text
-    pattern = r"(?<![\w./])(?:" + "|".join(map(re.escape, absolute)) + ")"
-    return re.sub(pattern, lambda match: shareable(match[0]), text)
+    pattern = r"(?<![\w./])(?:" + "|".join(map(re.escape, sorted(shown, key=len, reverse=True))) + ")"
+    return re.sub(pattern, lambda match: shown[match[0]], text)
 
 
 def without_any_path(message: str) -> str:
-    """One of our own messages, with whatever looks like an absolute path replaced by its shareable name."""
-    return re.sub(r"(?<![^\s(`])(?:/[^\s/`]+){2,}", lambda match: shareable(match[0]), message)
+    """One of our own messages, with whatever looks like a local path cut down to its last part."""
+    return re.sub(r"(?<![^\s(`'])(?:\.\.?|~|/[^\s/`]+)(?:/[^\s/`]+)+", lambda match: Path(match[0]).name, message)
 
 
 def new_output(model: str, ending: str) -> str:

@@ -12,10 +12,13 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import TextIO
 
+from logitsurgery.surgery.io.printable import printable
+
 _LOG_EVERY = 3.0  # A log gets a line after this many seconds.
 _LONGEST_SILENCE = 4.0
 _quiet = ContextVar("quiet", default=False)
 _silent_since = time.monotonic()  # Infinite while a bar is on the terminal.
+_stages = ["Working"]  # What the program is doing, with the innermost stage last.
 
 
 def write_to(stream: TextIO, text: str) -> None:
@@ -69,19 +72,29 @@ def hidden_if_quiet() -> Iterator[None]:
 def announce(text: str) -> None:
     """Say that something slow is starting."""
     if not _quiet.get():
-        write_to(sys.stderr, f"{text}\n")
+        write_to(sys.stderr, printable(f"{text}\n"))
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Names what a block or a function does, for the heartbeat."""
+    _stages.append(name)
+    try:
+        yield
+    finally:
+        _stages.remove(name)
 
 
 @contextmanager
 def heartbeat() -> Iterator[None]:
-    """Write a line whenever this block has been silent for a few seconds, as while torch or a model loads."""
+    """Name the current stage whenever this block has been silent for a few seconds, as while torch or a model loads."""
     start, stream, is_over = time.monotonic(), sys.stderr, threading.Event()
 
     def beat() -> None:
         while not is_over.wait(_LONGEST_SILENCE / 8):
             if time.monotonic() - max(_silent_since, start) >= _LONGEST_SILENCE:
                 with suppress(OSError):
-                    write_to(stream, f"Still working, after {time.monotonic() - start:.0f} s.\n")
+                    write_to(stream, printable(f"{_stages[-1]}, {time.monotonic() - start:.0f} s into the run.\n"))
 
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()
@@ -131,4 +144,5 @@ def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callab
             )
             write_to(sys.stderr, f"{label}: {done:,}{of_total} {unit}{left}\n")
 
-    yield advance
+    with stage(label):
+        yield advance

@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_SMALL_FILE,
+    load_json,
+    read_limited,
+)
 from logitsurgery.surgery.io.outputs import descriptor_of, is_stream, refuse_existing
 
 
 def read_json(path: Path) -> Any:
     """JSON in any Unicode encoding, with or without a byte-order mark."""
     try:
-        return json.loads(path.read_bytes())
+        return load_json(read_limited(path, MAX_SMALL_FILE), path)
     except OSError as error:
         raise SurgeryError(f"Can't read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise SurgeryError(f"{path} is not valid JSON: {error}.") from error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -13,6 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from logitsurgery.errors import SurgeryError, check_format_version
+from logitsurgery.runtime_patch.format.limits import (
+    load_json,
+)
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.documents import Document
@@ -152,7 +155,7 @@ def write_counts(counts: Counts, path: Path) -> None:
 def read_counts(path: Path, vocabulary: Vocabulary) -> Counts:
     try:
         with safe_open(path, "numpy") as file:
-            header = json.loads(file.metadata()["logitsurgery"])
+            header = load_json(file.metadata()["logitsurgery"], path)
             if header["format"] != "counts":
                 raise SurgeryError(f"{path} holds a {header['format']}, not counts.")
             check_format_version(header["format_version"], FORMAT_VERSION, str(path))

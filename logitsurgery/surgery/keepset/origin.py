@@ -16,12 +16,16 @@ import numpy as np
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import files_read, read_keepset
+from logitsurgery.runtime_patch.format.limits import (
+    MAX_VOCAB,
+)
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint
 from logitsurgery.surgery.checkpoint.gguf_tokenizer import SPACE
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.options import ReadOptions
-from logitsurgery.surgery.io.paths import relative_to, resolved_from, shareable
+from logitsurgery.surgery.io.notes import path_at, place_of, read_note, write_note
+from logitsurgery.surgery.io.paths import relative_to, shareable
 from logitsurgery.surgery.keepset.counts import SKETCH, is_held_out
 from logitsurgery.surgery.options.fields import PathLike
 
@@ -34,7 +38,11 @@ def pack(values: np.ndarray, dtype: str) -> str:
 
 def _unpack(text: Any, dtype: str) -> np.ndarray:
     try:
-        return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).astype(np.int64)
+        unpacker = zlib.decompressobj()
+        content = unpacker.decompress(base64.b64decode(text), 8 * MAX_VOCAB)
+        if not unpacker.eof:
+            raise ValueError("a list is cut short, or is longer than any vocabulary")
+        return np.frombuffer(content, dtype).astype(np.int64)
     except (ValueError, TypeError, zlib.error) as error:
         raise SurgeryError(f"The keepset's origin is damaged ({error}). Build the keepset again.") from error
 
@@ -112,16 +120,36 @@ def read_with_sources(path: PathLike, vocab: int, vocabulary: Vocabulary) -> Kee
 
 
 def anchored(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An origin that was stored in `folder`, with its locations made absolute. This undoes `portable`."""
-    sources = [dict(source) for source in origin.get("sources", ())]
+    """An origin that was stored in `folder`, with its sources at absolute locations.
+
+    This undoes `portable` and `for_handing_on`.
+    """
+    sources = [dict(source) for source in read_note(origin.get("note")).get("sources") or origin.get("sources", ())]
     for source in sources:
         if isinstance(source.get("path"), str):
-            source["location"] = resolved_from(source.pop("path"), folder)
+            source["location"] = path_at(source, folder)
+            del source["path"]
     return {**origin, "sources": sources} if sources else origin
 
 
+def note_of_sources(origin: dict[str, Any], folder: Path) -> str | None:
+    """Puts the sources of an anchored origin into a private note, for a file in `folder`."""
+    sources = [
+        {**source, **place_of(source["location"], folder)} if os.path.isabs(str(source.get("location"))) else source
+        for source in origin.get("sources", ())
+    ]
+    return write_note({"sources": sources}) if sources else None
+
+
+def for_handing_on(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """An anchored origin as a checkpoint in `folder` may hold it: with no path, and no hash of a document."""
+    public: dict[str, Any] = {key: origin[key] for key in ("form", "smoothing", "ranking") if key in origin}
+    note = note_of_sources(origin, folder)
+    return {**public, "note": note} if note else public
+
+
 def portable(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An origin to store in `folder`. It has no absolute path, and it still holds when the project is moved.
+    """An origin for a keepset file in `folder`. It has no absolute path, and it still holds when the project is moved.
 
     A local source gets a `path` relative to `folder`. Its `location` is then only for releases that know no `path`,
     which open it from the working directory.

@@ -1,6 +1,5 @@
 """The tokens that a keepset holds whatever their counts: those that the model needs, and those that the user names."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +8,15 @@ from typing import Any
 import regex
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.format.keepset_files import TENSOR_SUFFIXES, read_keepset
+from logitsurgery.runtime_patch.format.keepset_files import TENSOR_SUFFIXES, ids_written_in, read_keepset
+from logitsurgery.runtime_patch.format.limits import load_json
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, ids_under, stop_tokens
 from logitsurgery.surgery.corpus.chat import ChatTemplate
 from logitsurgery.surgery.corpus.text import read_text
 
-_ID_LIST = regex.compile(r"\s*[0-9]+(?:[\s,;]+[0-9]+)*+[\s,;]*")
+# A quoted, hexadecimal or grouped number, or a list that numpy has cut short.
+_IDS_IN_DISGUISE = regex.compile(r"""(["']\d+["'][,;]?\s*)+|0x[0-9a-fA-F]+|\d+(_\d{3})+|\w*[\[(]+[\d\s,]+(\.\.\..*)?""")
 _ID_COLUMN = regex.compile(r"(?:^|[,;\t])\s*[0-9]+\s*(?:[,;\t]|$)")
 _TOKEN_KEY = regex.compile(r".*_token_(ids?|index)")
 
@@ -64,7 +65,7 @@ def _is_file(item: str | int | Path) -> bool:
 def _entry(text: str, where: str) -> str | int:
     if regex.fullmatch(r"-?[0-9]{1,18}", text):
         return int(text)
-    if _ID_LIST.fullmatch(text):
+    if ids_written_in(text) is not None or _IDS_IN_DISGUISE.fullmatch(text):
         raise SurgeryError(f"{where}: {text!r} could be ids or text. Give each id on its own, or write text:{text}.")
     return text.removeprefix("text:")
 
@@ -77,12 +78,12 @@ def _file_entries(path: Path, vocabulary: Vocabulary) -> list[Any]:
         if not text.strip():
             raise SurgeryError(f"--keep: {path} is empty.")
         try:
-            stored = json.loads(text)
-        except (ValueError, RecursionError):
+            stored = load_json(text, path)
+        except SurgeryError:
             stored = None
         if isinstance(stored, list):
             return [entry for group in stored for entry in (group if isinstance(group, list) else [group])]
-        if not isinstance(stored, dict) and ".json" not in path.name.lower() and not _ID_LIST.fullmatch(text):
+        if not isinstance(stored, dict) and ".json" not in path.name.lower() and ids_written_in(text) is None:
             return _line_entries(path, text)
     return list(read_keepset(path, vocabulary.size, vocabulary).keep_ids)
 
@@ -95,6 +96,11 @@ def _line_entries(path: Path, text: str) -> list[str | int]:
         raise SurgeryError(
             f"--keep: {path} is a table, whose rows would be pinned as text. Save only its column of ids or of "
             "strings, or write text: before each line that is meant as text."
+        )
+    if all(regex.match(r"\d+[\s:=]", line) for line in lines[len(lines) > 2 :]):
+        raise SurgeryError(
+            f"--keep: each line of {path} starts with a number, so it may list ids beside their tokens. Save only the "
+            "ids, or write text: before each line that is meant as text."
         )
     return [_entry(line, str(path)) for line in lines]
 

@@ -8,6 +8,7 @@ import numpy as np
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.keepset import origin
 from logitsurgery.surgery.keepset.counts import HELD_OUT, USED, Counts, SourceCounts
 from logitsurgery.surgery.keepset.coverage import Curves, tokens_to_tell
@@ -15,7 +16,6 @@ from logitsurgery.surgery.keepset.pieces import Pieces
 from logitsurgery.surgery.keepset.ranking import Evidence, Smoothing, rank, scores, tokenizer_prior
 
 FEWEST_DOCUMENTS = 20  # A smaller source can't spare any to hold out.
-_GATE_COVERAGE = 0.99  # `verify` lets dropped tokens hold 1% of the probability by default.
 
 
 @dataclass(frozen=True)
@@ -68,19 +68,8 @@ class Ranked:
             )
         return warnings
 
-    def gate_warnings(self, size: int) -> list[str]:
-        """The share of held-out tokens that are dropped is about what `verify` will find as lost mass."""
-        if self.curves is None or self.curves.at(size).coverage >= _GATE_COVERAGE - 1e-9:
-            return []
-        needed = self.curves.smallest_size(_GATE_COVERAGE, self.pinned)
-        return [
-            f"K = {size:,} covers {self.curves.at(size).coverage:.1%} of the held-out text, so a head pruned to it is "
-            f"all but bound to fail verify's default gates. Coverage reaches 99% at K = {needed:,}. Only verify can "
-            "tell whether that passes, since the model's own choices differ from the text's, and quantization adds "
-            "a loss of its own. Rescue needs no keepset, and a drafter's keepset has no such gates."
-        ]
 
-
+@stage("Ranking the tokens")
 def rank_vocabulary(
     vocabulary: Vocabulary,
     counts: Counts,

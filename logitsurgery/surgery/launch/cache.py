@@ -4,10 +4,13 @@ Reading a GGUF file takes seconds. So a note for each model lists its screens, a
 A wrong note can only delay a build, because the preloaded library works out the names for itself.
 """
 
+import ctypes
 import fcntl
 import hashlib
 import json
 import os
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,7 +29,7 @@ def cache_folder() -> Path:
 
 def screens_of(model: Path, cache: Path) -> list[Path]:
     """The screens of a model's heads, built if they are missing or damaged. A head of another type has none."""
-    note = cache / "models" / f"{hashlib.sha256(bytes(model.resolve())).hexdigest()}.json"
+    note = _note_of(model, cache)
     if (screens := _noted_screens(note, cache)) is not None:
         return screens
     try:
@@ -40,8 +43,28 @@ def screens_of(model: Path, cache: Path) -> list[Path]:
         raise SurgeryError(f"Can't write to {cache}: {error.strerror}. Name another folder in {VARIABLE}.") from error
 
 
+def screens_built_apart(model: Path, cache: Path) -> list[Path]:
+    """The same, built by another process. Short of memory, a library may end its process, and that can't be caught."""
+    if (screens := _noted_screens(_note_of(model, cache), cache)) is not None:
+        return screens
+    command = [sys.executable, "-m", "logitsurgery.surgery.launch", str(model.absolute()), str(cache)]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace")
+    except OSError as error:
+        raise SurgeryError(f"The build did not start: {error.strerror}.") from error
+    if (screens := _noted_screens(_note_of(model, cache), cache)) is None:
+        raise SurgeryError(
+            done.stdout.strip() or f"The build ended with status {done.returncode}. Memory may be short."
+        )
+    return screens
+
+
+def _note_of(model: Path, cache: Path) -> Path:
+    return cache / "models" / f"{hashlib.sha256(bytes(model.resolve())).hexdigest()}.json"
+
+
 def _noted_screens(note: Path, cache: Path) -> list[Path] | None:
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, ctypes.ArgumentError):
         noted = json.loads(note.read_bytes())
         is_current = all(_stamp(file) == stamp for file, stamp in noted["files"].items())
         if is_current and all(screen_is_whole(cache / name, *shape) for name, shape in noted["screens"].items()):

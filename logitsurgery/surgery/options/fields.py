@@ -14,6 +14,10 @@ Options = TypeVar("Options")
 Result = TypeVar("Result")
 
 
+def is_url(name: object) -> bool:
+    return isinstance(name, str) and name.lower().startswith(("http://", "https://"))
+
+
 @dataclass(frozen=True)
 class Flag:
     """How an option appears on the command line."""

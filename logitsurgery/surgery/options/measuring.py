@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from logitsurgery.surgery.options.fields import PathLike, Specs, option
+from logitsurgery.errors import refuse_any
+from logitsurgery.surgery.options.fields import PathLike, Specs, is_url, option
 from logitsurgery.surgery.options.shared import (
     CORPUS,
     MODEL,
@@ -21,6 +22,7 @@ from logitsurgery.surgery.options.shared import (
 )
 
 H100_GB_PER_S = 3000.0  # About what a large product reaches on that card.
+MOST_TOP = 88  # With more listed tokens, a recorded position would take over 1 KB.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ class CompareOptions(Running, Reporting, Gates, Scoring):
     _: KW_ONLY
     sizes: Sequence[int] = option((), "Prune and trim to this K. Repeats.", "K", names=("--size",), shown="a few")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_any(
+            (self.sizes and not self.corpus, "--size needs a --corpus, from which a pruned head's rows are chosen.")
+        )
+
 
 @dataclass(frozen=True)
 class RecordOptions(Running, ScoringServer, Prompting, Scoring):
@@ -45,6 +53,20 @@ class RecordOptions(Running, ScoringServer, Prompting, Scoring):
     corpus: Specs = option(help="Text that no keepset will see. Repeats.", metavar="SRC")
     output: PathLike = option("reference.safetensors", metavar="FILE", names=OUTPUT)
     top: int | None = option(None, "Tokens listed a position.", shown="64, or 20 for a URL")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_any(
+            (not self.corpus, "Name the text to record with --corpus."),
+            (
+                self.top is not None and not 1 <= self.top <= MOST_TOP,
+                f"--top {self.top} must lie between 1 and {MOST_TOP}.",
+            ),
+            (
+                not is_url(self.model) and (self.tokenizer or self.served_model),
+                "--tokenizer and --served-model are for a URL.",
+            ),
+        )
 
 
 @dataclass(frozen=True)
@@ -59,6 +81,10 @@ class VerifyOptions(Running, Reporting, ScoringServer, Prompting, Gates, Scoring
     decode_steps: bool = option(False, "Test the server's draws as --rescue does, with no proof from /metrics.")
     save_missed: PathLike | None = option(None, "Save missed tokens for --keep.", "FILE")
     update_card: bool = option(False, "Record the result in the checkpoint's model card.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_any((self.top < 1, f"--top {self.top} must be 1 or more."))
 
 
 @dataclass(frozen=True)

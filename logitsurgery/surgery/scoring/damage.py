@@ -8,7 +8,10 @@ import numpy as np
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.keepset.coverage import STEP
 from logitsurgery.surgery.scoring.copies import CopiedValue
-from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.copying import Copies
+from logitsurgery.surgery.scoring.figures import Figures, Range
+from logitsurgery.surgery.scoring.gates import Gate, Limits
+from logitsurgery.surgery.scoring.texts import Text
 
 
 @dataclass(frozen=True)
@@ -37,36 +40,65 @@ class AtSize:
 
 @dataclass(frozen=True)
 class SizeCurves:
-    """Entry K of each curve is the figure of a head that keeps the first K tokens of the ranking."""
+    """Entry K of each curve is the figure of a head that keeps the first K tokens of the ranking.
+
+    The arrays of shape [S, ...] have a row for each source that the gates judge.
+    """
 
     ranking: np.ndarray
-    mass: np.ndarray  # [V] holds each token's mean probability under the reference.
-    agreement: np.ndarray
-    lost: np.ndarray
-    copy_sizes: np.ndarray  # Each copied value needs at least this K.
+    positions: dict[str, int]  # By source.
+    mass: np.ndarray  # [S, V] holds each token's mean probability under the reference.
+    agreement: np.ndarray  # [S, V + 1]
+    lost: np.ndarray  # [S, V + 1]
+    values: Sequence[CopiedValue]
+    value_sizes: list[float]  # Each copied value needs at least this K. Infinity means that no K mends it.
+    margins: np.ndarray | float = 0  # [S]: a recorded or served list puts the gated lost mass this far above `lost`.
 
     @classmethod
     def measure(
-        cls, ranking: np.ndarray, mass: np.ndarray, firsts: np.ndarray, values: Sequence[CopiedValue]
+        cls, ranking: np.ndarray, text: Text, mass: np.ndarray, firsts: np.ndarray, values: Sequence[CopiedValue]
     ) -> "SizeCurves":
-        """`firsts` holds, for each token, the share of positions where both heads put it first if it is kept."""
-        rank_of = np.argsort(ranking)
-        agreement = np.append(0, firsts[ranking].cumsum()).round(12)
-        lost = np.append(mass[ranking][::-1].cumsum()[::-1], 0)
-        return cls(ranking, mass, agreement, lost, np.array([rank_of[value.tokens].max() + 1 for value in values]))
+        """`mass` is summed over each source. `firsts` [N] has the token that both put first if it is kept, or -1."""
+        positions = {name: int(mask.sum()) for name, mask in text.gated_sources.items()}
+        counts, rank_of = np.array(list(positions.values()))[:, None], np.argsort(ranking)
+        wins = [
+            np.bincount(firsts[mask & (firsts >= 0)], minlength=len(ranking)) for mask in text.gated_sources.values()
+        ]
+        agreement = np.pad(np.array(wins)[:, ranking].cumsum(1), ((0, 0), (1, 0))) / counts
+        lost = np.pad(mass[:, ranking[::-1]].cumsum(1)[:, ::-1], ((0, 0), (0, 1))) / counts
+        sizes = [float(rank_of[value.tokens].max() + 1) for value in values]
+        return cls(ranking, positions, mass / counts, agreement, lost, values, sizes)
+
+    def overall(self, by_source: np.ndarray) -> np.ndarray:
+        """The mean over all positions."""
+        return np.average(by_source, axis=0, weights=list(self.positions.values()))
 
     def at(self, size: int) -> AtSize:
-        copy_miss_rate = float((self.copy_sizes > size).mean()) if len(self.copy_sizes) else None
-        return AtSize(size, float(self.agreement[size]), float(self.lost[size]), copy_miss_rate)
+        agreement, lost = (float(self.overall(curve[:, size])) for curve in (self.agreement, self.lost))
+        return AtSize(size, round(agreement, 12), lost, self.copies(size).miss_rate)
+
+    def copies(self, size: int) -> Copies:
+        return Copies(
+            self.values, [one for one, least in zip(self.values, self.value_sizes, strict=True) if least > size]
+        )
+
+    def gates(self, size: int, limits: Limits) -> list[Gate]:
+        columns = zip(self.positions.items(), self.agreement[:, size], self.lost[:, size] + self.margins, strict=True)
+        by_source = {name: of_exact_rows(count, float(top1), float(lost)) for (name, count), top1, lost in columns}
+        return [*limits.judge(by_source), limits.judge_copies(self.copies(size).gated_rates)]
 
     def passes(self, size: int, limits: Limits) -> bool:
-        at = self.at(size)
-        copies_pass = all(gate.passed for gate in limits.judge_copies(at.copy_miss_rate))
-        return at.top1_agreement >= limits.min_agreement and at.lost_mass <= limits.max_lost_mass and copies_pass
+        return all(gate.passed for gate in self.gates(size, limits))
 
     def passing_size(self, above: int, most: int, limits: Limits) -> int | None:
         larger = range(above // STEP * STEP + STEP, most + 1, STEP)
         return next((size for size in larger if self.passes(size, limits)), None)
+
+
+def of_exact_rows(positions: int, top1_agreement: float, lost_mass: float) -> Figures:
+    """The figures of a head whose rows are the original's, so that its kept logits are too."""
+    bounds: dict[str, Range] = {"lost_mass": (lost_mass, lost_mass), "kl_kept": (0.0, 0.0)}
+    return Figures(positions=positions, top1_agreement=top1_agreement, lost_mass=lost_mass, kl_kept=0.0, bounds=bounds)
 
 
 @dataclass(frozen=True)
@@ -79,7 +111,7 @@ class Damage:
 
 
 def assess(curves: SizeCurves, reference_best: np.ndarray, kept: int, limits: Limits, vocabulary: Vocabulary) -> Damage:
-    vocab, most, mass = len(curves.ranking), len(vocabulary.pieces), curves.mass
+    vocab, most, mass = len(curves.ranking), len(vocabulary.pieces), curves.overall(curves.mass)
     sizes = {kept, *(int(size) // STEP * STEP for size in np.geomspace(max(STEP, kept / 4), most, 24))}
     by_size = [curves.at(size) for size in sorted(sizes) if 0 < size <= vocab]
 
@@ -88,8 +120,9 @@ def assess(curves: SizeCurves, reference_best: np.ndarray, kept: int, limits: Li
     misses = np.bincount(reference_best[is_dropped[reference_best]], minlength=vocab)
     order = np.lexsort((-mass, -misses))
     order = order[is_dropped[order] & np.isin(order, list(vocabulary.pieces))]
-    excess = curves.lost[kept] - limits.max_lost_mass
-    needed = int(np.searchsorted(mass[order].cumsum(), excess)) + 1 if excess > 0 else 0
+    excess = curves.lost[:, kept] - limits.max_lost_mass
+    by_source = zip(curves.mass[:, order].cumsum(1), excess, strict=True)
+    needed = max((int(np.searchsorted(regained, over)) + 1 for regained, over in by_source if over > 0), default=0)
     worst = order[: max(needed, int(np.count_nonzero(misses)))].tolist()
     missed = [MissedToken(token, vocabulary.text(token), int(misses[token]), float(mass[token])) for token in worst]
     passing_size = curves.passing_size(kept, most, limits)

@@ -47,7 +47,8 @@ def gate_title(gate: Gate) -> str:
 
 
 def gate_value(gate: Gate, figures: Figures) -> str:
-    return figure(figures, gate.figure) if gate.source is None else number(gate.figure, gate.value)
+    """`figures` are those of the gate's source, which have its bounds."""
+    return figure(figures, gate.figure) if gate.figure in figures.bounds else number(gate.figure, gate.value)
 
 
 def number(name: str, value: float | None) -> str:

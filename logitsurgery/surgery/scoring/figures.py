@@ -9,7 +9,6 @@ from logitsurgery.surgery.scoring.positions import Positions
 from logitsurgery.surgery.scoring.texts import Text
 
 _SIGMAS = 5  # A figure that is estimated from tail draws gets this many standard errors of room.
-_FEW_POSITIONS = 1000
 _PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
 
 Range = tuple[float | None, float | None]
@@ -53,6 +52,11 @@ def summarise_gated(at: Positions, text: Text) -> Figures:
         return figures
     # Rescue's contract holds on any text, so the built-in prompts count too.
     return replace(figures, inexact_positions=int(at.inexact.sum()))
+
+
+def summarise_sources(at: Positions, text: Text) -> dict[str, Figures]:
+    """The figures of each source that the gates judge."""
+    return {name: summarise(at[mask], text.document_of[mask]) for name, mask in text.gated_sources.items()}
 
 
 def summarise(at: Positions, documents: np.ndarray) -> Figures:
@@ -100,12 +104,6 @@ def summarise(at: Positions, documents: np.ndarray) -> Figures:
         kl_percentiles=dict(zip(_PERCENTILES, map(finite, percentiles), strict=False)),
         **text,
     )
-
-
-def few_positions(positions: int) -> list[str]:
-    if positions >= _FEW_POSITIONS:
-        return []
-    return [f"{positions} positions are too few to trust a rate of one in a hundred."]
 
 
 def finite(value: float) -> float | None:

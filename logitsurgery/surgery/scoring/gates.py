@@ -1,12 +1,15 @@
-"""The gates. One that can't be computed does not pass, and where there are only bounds it takes the worse."""
+"""The gates. The worst source decides each. One that can't be computed does not pass."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 
-from logitsurgery.errors import refuse_any
 from logitsurgery.surgery.options.shared import Gates
 from logitsurgery.surgery.scoring.figures import Figures
+
+BySource = Mapping[str, Figures]
+# Two standard errors of a rate of 1%, as a share of that rate, are this divided by the root of the positions.
+_TWO_ERRORS = 20
 
 
 @dataclass(frozen=True)
@@ -15,29 +18,19 @@ class Gate:
     limit: float | None  # None means that there is no limit.
     value: float | None
     passed: bool
-    source: str | None = None  # A trimmed model is gated on each source, and this is its worst.
+    source: str | None = None  # The worst source, which `value` is from.
+    positions_needed: int | None = None  # Set if that source has too little text to tell.
+
+
+def is_inconclusive(gates: Sequence[Gate]) -> bool:
+    """Whether only more text stands between these gates and a verdict."""
+    not_passed = [gate for gate in gates if not gate.passed]
+    return bool(not_passed) and all(gate.positions_needed for gate in not_passed)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits(Gates):
     listed_only: bool = False  # The gates take what the listed tokens show, which is the better bound.
-
-    def __post_init__(self) -> None:
-        refuse_any(
-            (not 0 <= self.min_agreement <= 1, f"--min-agreement {self.min_agreement} must be a fraction, like 0.99."),
-            (not 0 <= self.max_lost_mass <= 1, f"--max-lost-mass {self.max_lost_mass} must be a fraction, like 0.01."),
-            (not self.max_kl >= 0, f"--max-kl {self.max_kl} must be 0 or more."),
-            (not self.max_added_bits >= 0, f"--max-added-bits {self.max_added_bits} must be 0 or more, like 0.1."),
-            (
-                not self.max_token_growth >= 0,
-                f"--max-token-growth {self.max_token_growth} must be 0 or more, like 0.1.",
-            ),
-            (not 0 <= self.max_shattered <= 1, f"--max-shattered {self.max_shattered} must be a fraction, like 0.02."),
-            (
-                not 0 <= (self.max_copy_misses or 0) <= 1,
-                f"--max-copy-misses {self.max_copy_misses} must be a fraction, like 0 or 0.05.",
-            ),
-        )
 
     def flags(self) -> list[str]:
         """The flags that ask `verify` for these limits on a checkpoint."""
@@ -47,41 +40,80 @@ class Limits(Gates):
                 flags += [f"--{name.replace('_', '-')}", str(getattr(self, name))]
         return flags
 
-    def judge(self, figures: Figures) -> list[Gate]:
-        agreement = figures.top1_agreement
-        gates = [
-            Gate(
-                "top1_agreement",
-                self.min_agreement,
-                agreement,
-                agreement is not None and agreement >= self.min_agreement,
-            )
+    def bound(self, figures: Figures, name: str) -> float | None:
+        """The end of a figure's bounds that its gate judges."""
+        return figures.bounds.get(name, (None, None))[0 if self.listed_only else 1]
+
+    def judge(self, by_source: BySource) -> list[Gate]:
+        """For a model that reads the same tokens as the original."""
+        return [
+            self._agreement(by_source),
+            self._at_most("lost_mass", self.max_lost_mass, by_source, self.bound, most=1),
+            self._at_most("kl_kept", self.max_kl, by_source, self.bound),
         ]
-        for name, limit in (("lost_mass", self.max_lost_mass), ("kl_kept", self.max_kl)):
-            value = figures.bounds.get(name, (None, None))[0 if self.listed_only else 1]
-            waived = math.isinf(limit)
-            gates.append(Gate(name, None if waived else limit, value, waived or (value is not None and value <= limit)))
-        if figures.inexact_positions is not None:
-            gates.append(Gate("inexact_positions", 0, figures.inexact_positions, figures.inexact_positions == 0))
-        return gates
 
-    def judge_trimmed(self, by_source: Mapping[str, Figures]) -> list[Gate]:
-        """Each source must pass by itself, because a mean would hide a language that the keepset lacked."""
-        gates = []
-        for name in ("added_bits", "token_growth", "shattered"):
-            values = {source: getattr(figures, name) for source, figures in by_source.items()}
-            source, value = max(values.items(), key=lambda item: math.inf if item[1] is None else item[1])
-            limit = getattr(self, f"max_{name}")
-            passed = math.isinf(limit) or (value is not None and value <= limit)
-            gates.append(Gate(name, None if math.isinf(limit) else limit, value, passed, source))
+    def judge_trimmed(self, by_source: BySource) -> list[Gate]:
+        gates = [
+            self._at_most("added_bits", self.max_added_bits, by_source, getattr),
+            self._at_most("token_growth", self.max_token_growth, by_source, getattr),
+            self._at_most("shattered", self.max_shattered, by_source, getattr, most=1),
+        ]
         if self.min_agreement != Limits.min_agreement:  # The default is for models that read the same tokens.
-            source = min(by_source, key=lambda source: by_source[source].top1_agreement or 0)
-            gates.append(replace(self.judge(by_source[source])[0], source=source))
+            gates.append(self._agreement(by_source))
         return gates
 
-    def judge_copies(self, miss_rate: float | None) -> list[Gate]:
-        """This gate exists only if it was asked for."""
+    def judge_copies(self, miss_rates: Mapping[str, float]) -> Gate:
+        """`miss_rates` has each source whose answers copy values. If it is empty, nothing was tested."""
         limit = self.max_copy_misses
-        if limit is None:
-            return []
-        return [Gate("copy_miss_rate", limit, miss_rate, miss_rate is not None and miss_rate <= limit)]
+        if not miss_rates:
+            return Gate("copy_miss_rate", limit, None, passed=limit == 1)
+        source = max(miss_rates, key=miss_rates.__getitem__)
+        return Gate("copy_miss_rate", limit, miss_rates[source], miss_rates[source] <= limit, source)
+
+    def _agreement(self, by_source: BySource) -> Gate:
+        def disagreement(figures: Figures, _name: str) -> float | None:
+            return None if figures.top1_agreement is None else round(1 - figures.top1_agreement, 12)
+
+        gate = self._at_most("top1_agreement", round(1 - self.min_agreement, 12), by_source, disagreement, most=1)
+        agreement = by_source[gate.source].top1_agreement if gate.source else None
+        return Gate(gate.figure, self.min_agreement, agreement, gate.passed, gate.source, gate.positions_needed)
+
+    def _at_most(
+        self,
+        name: str,
+        limit: float,
+        by_source: BySource,
+        value_of: Callable[[Figures, str], float | None],
+        most: float = math.inf,
+    ) -> Gate:
+        """The gate of the worst source. The figure can't exceed `most`, so such a limit waives the gate."""
+        shown_limit = None if math.isinf(limit) else limit
+        gates = []
+        for source, figures in by_source.items():
+            value = value_of(figures, name)
+            passed = True if limit >= most else self._is_within(value, limit, figures.positions)
+            gates.append(
+                Gate(name, shown_limit, value, bool(passed), source, None if passed is not None else self.min_positions)
+            )
+        return max(gates, key=_badness, default=Gate(name, shown_limit, None, limit >= most))
+
+    def _is_within(self, value: float | None, limit: float, positions: int) -> bool | None:
+        """None if there is too little text to tell. A short source decides only if it lies well clear of the limit."""
+        if value is None:
+            return False
+        if positions >= self.min_positions:
+            return value <= limit
+        doubt = _TWO_ERRORS / math.sqrt(max(1, positions))
+        if value > limit * (1 + doubt):
+            return False
+        return True if doubt <= 1 and value <= limit * (1 - doubt) else None
+
+
+def judge_draws(inexact_positions: int) -> Gate:
+    """For a rescued head, which may draw no wrong token on any text."""
+    return Gate("inexact_positions", 0, inexact_positions, inexact_positions == 0)
+
+
+def _badness(gate: Gate) -> tuple[bool, bool, float]:
+    """A failure is worse than too little text, and that is worse than a pass."""
+    return not gate.passed, gate.positions_needed is None, math.inf if gate.value is None else gate.value

@@ -39,21 +39,22 @@ class Positions:
 
 @torch.inference_mode()
 def compare_positions(
-    reference: Scores, candidate: Scores, targets: Tensor, gated: Tensor, kept: Tensor | None, vocab: int
+    reference: Scores, candidate: Scores, targets: Tensor, sources: Tensor, kept: Tensor | None, vocab: int
 ) -> tuple[Positions, np.ndarray]:
-    """Also returns the reference's probability for each token, summed over the `gated` positions.
+    """Also returns the reference's probability for each token, summed over each source, as [S, V].
 
-    `kept` ([V] bool, on the device to work on) is what the candidate can emit; None if that is unknown.
+    `sources` ([S, N] bool) marks each source's positions. `kept` ([V] bool, on the device to work on) is what the
+    candidate can emit; None if that is unknown.
     """
     device = targets.device
     # Allocate the columns first: small results kept between large buffers fragment the heap by gigabytes.
     arrays = {field.name: np.zeros(len(targets)) for field in fields(Positions)}
     arrays.update({name: np.full(len(targets), np.nan) for name in ("logit_error", "inexact", "rescored")})
-    token_mass = torch.zeros(vocab, dtype=torch.float64, device=device)
+    token_mass = torch.zeros(len(sources), vocab, dtype=torch.float64, device=device)
     with progress("Comparing", "positions", len(targets)) as advance:
         for rows in chunks(len(targets), vocab):
             ours, theirs = reference[rows].to(device), candidate[rows].to(device)
-            found, mass = _read_reference(ours, targets[rows], gated[rows].float(), kept, vocab)
+            found, mass = _read_reference(ours, targets[rows], sources[:, rows].float(), kept, vocab)
             token_mass += mass
             if isinstance(candidate, FullLogits) and isinstance(theirs, Tensor):
                 found |= candidate.screen_figures(rows)
@@ -66,21 +67,22 @@ def compare_positions(
 
 
 def _read_reference(
-    reference: Tensor | TopLogprobs, targets: Tensor, gated: Tensor, kept: Tensor | None, vocab: int
+    reference: Tensor | TopLogprobs, targets: Tensor, sources: Tensor, kept: Tensor | None, vocab: int
 ) -> tuple[Columns, Tensor]:
-    """The columns that need no candidate, and each token's probability summed over the gated positions."""
+    """The columns that need no candidate, and each token's probability summed over each source."""
     if isinstance(reference, TopLogprobs):
         found = {"reference_best": reference.best, "reference_logprob": reference.target_logprobs}
         if kept is not None:
             found |= _lost_from_list(reference, kept)
         ids, weights = _weighted_tokens(reference)
-        return found, gated.new_zeros(vocab).index_add_(0, ids.flatten(), (weights * gated[:, None]).flatten())
+        by_source = (sources[:, :, None] * weights).flatten(1)
+        return found, sources.new_zeros(len(sources), vocab).index_add_(1, ids.flatten(), by_source)
     logprobs = reference.log_softmax(1)
     found = {"reference_best": reference.max(1).indices, "reference_logprob": _at(logprobs, targets)}
     probabilities = logprobs.exp_()
     if kept is not None:
         found["lost_low"] = found["lost_high"] = probabilities @ (~kept).float()
-    return found, gated @ probabilities
+    return found, sources @ probabilities
 
 
 def _compare_chunk(

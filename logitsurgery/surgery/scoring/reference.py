@@ -1,6 +1,7 @@
 """The reference: what the original model says about some text, from a local model, a server or a recorded file."""
 
 import json
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,15 +12,21 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from logitsurgery.errors import SurgeryError, check_format_version
+from logitsurgery.runtime_patch.format.limits import (
+    check_vocab,
+    load_json,
+)
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.inference.server import Server
+from logitsurgery.surgery.io.notes import read_note, write_note
+from logitsurgery.surgery.io.paths import without_folders
 from logitsurgery.surgery.io.storage import staged_file
 from logitsurgery.surgery.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
 from logitsurgery.surgery.scoring.texts import BUILT_IN, Text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 holds the paths and the hashes that are now in a private note.
 _SAMPLE = 48  # The whole model is checked against its head on this many tokens.
 
 
@@ -84,22 +91,24 @@ def write_reference(reference: Reference, path: Path) -> int:
     """Returns the number of bytes, which a stream such as /dev/null can't be asked for afterwards."""
     assert isinstance(reference.scores, TopLogprobs)
     text, windows = reference.text, reference.text.windows
-    sources = text.sources
+    sources, keys = text.sources, list(dict.fromkeys(window.key for window in windows))
+    number_of = {key: number for number, key in enumerate(keys)}
+    private = {"model": reference.model, "locations": text.locations, "keys": keys}
     header = {
         "format": "reference",
         "format_version": FORMAT_VERSION,
-        "model": reference.model,
+        "model": Path(reference.model).name if os.path.isabs(reference.model) else reference.model,
         "full_vocab": reference.full_vocab,
         "tokenizer_fingerprint": reference.fingerprint,
         "body_digest": reference.body_digest,
-        "sources": sources,
-        "locations": text.locations,
+        "sources": list(without_folders(sources).values()),
+        "note": write_note(private),
         "greedy": {"new_tokens": text.new_tokens, "prompts": text.prompts, "answers": reference.answers},
     }
     tensors = {
         "token_ids": torch.tensor([token for window in windows for token in window.ids], dtype=torch.int32),
         "scored": torch.from_numpy(np.concatenate([window.mask for window in windows])),
-        "windows": torch.tensor([[len(window.ids), sources.index(window.source), window.key] for window in windows]),
+        "windows": torch.tensor([[len(one.ids), sources.index(one.source), number_of[one.key]] for one in windows]),
         **{name: tensor.contiguous() for name, tensor in reference.scores.tensors().items()},
     }
     with staged_file(path) as partial:
@@ -113,12 +122,15 @@ def write_reference(reference: Reference, path: Path) -> int:
 def read_reference(path: Path) -> Reference:
     try:
         with safe_open(path, "pt") as file:
-            header, names = json.loads(file.metadata()["logitsurgery"]), file.keys()
+            header, names = load_json(file.metadata()["logitsurgery"], path), file.keys()
             if header["format"] != "reference":
                 raise SurgeryError(f"{path} holds {header['format']}, not a reference.")
             check_format_version(header["format_version"], FORMAT_VERSION, str(path))
             tensors = {name: file.get_tensor(name) for name in names}
         lengths, sources, keys = tensors.pop("windows").T.tolist()
+        header |= read_note(header.get("note"))
+        check_vocab(header["full_vocab"], path)
+        keys = [header["keys"][number] for number in keys] if "keys" in header else keys
         columns = (tensors.pop("token_ids").split(lengths), tensors.pop("scored").split(lengths), sources, keys)
         windows = [
             Document(ids.tolist(), scored.numpy(), header["sources"][source], key)
@@ -127,7 +139,7 @@ def read_reference(path: Path) -> Reference:
         if {len(tensor) for tensor in tensors.values()} != {sum(len(window.positions) for window in windows)}:
             raise ValueError("its logprobs and its text differ in length")
         greedy = header["greedy"]
-        text = Text(windows, greedy["prompts"], greedy["new_tokens"], header["locations"])
+        text = Text(windows, greedy["prompts"], greedy["new_tokens"], header.get("locations", []))
         identity = (header["model"], header["full_vocab"], header["tokenizer_fingerprint"])
         return Reference(*identity, text, TopLogprobs(**tensors), greedy["answers"], header["body_digest"])
     except SurgeryError:

@@ -14,6 +14,7 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus, share_windows
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.corpus.options import ReadOptions
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.keepset.origin import reopen, sources_of
 from logitsurgery.surgery.options.fields import Specs
 from logitsurgery.surgery.options.shared import Prompting
@@ -34,10 +35,6 @@ class TextOptions:
     new_tokens: int = Prompting.new_tokens
     always_built_in: bool = False  # The built-in prompts are added to a corpus too.
     limits_built_in: bool = False  # `max_tokens` limits them as well, and the corpus comes first.
-
-    def __post_init__(self) -> None:
-        if self.prompts < 0 or self.new_tokens < 1 or (self.max_tokens is not None and self.max_tokens < 1):
-            raise SurgeryError("--max-tokens and --new-tokens must be 1 or more, and --prompts 0 or more.")
 
 
 @dataclass(frozen=True)
@@ -72,10 +69,17 @@ class Text:
         built_in = np.array([name.startswith(BUILT_IN) for name in self.sources])
         return ~built_in[self.source_of] | built_in.all()
 
+    @cached_property
+    def gated_sources(self) -> dict[str, np.ndarray]:
+        """The positions of each source that the gates judge. The built-in prompts are too short to be judged apart."""
+        own = {name: self.source_of == at for at, name in enumerate(self.sources) if not name.startswith(BUILT_IN)}
+        return own or {f"{BUILT_IN}prompts": self.gated}
+
     def _by_position(self, by_window: list[int]) -> np.ndarray:
         return np.repeat(by_window, [len(window.positions) for window in self.windows])
 
 
+@stage("Reading the text")
 def choose_text(
     options: TextOptions, model: Checkpoint, vocabulary: Vocabulary, context: int, keepset: Keepset | None
 ) -> Text:

@@ -7,18 +7,16 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
-from logitsurgery.surgery.corpus.chat import ChatTemplate
-from logitsurgery.surgery.scoring.copies import copying_records
-from logitsurgery.surgery.scoring.copying import CopyMiss
+from logitsurgery.surgery.scoring.copies import BUILT_IN_VALUES, CopiedValue, find_copied_values, words_of
 from logitsurgery.surgery.scoring.figures import Figures, finite, interval_by_document
-from logitsurgery.surgery.scoring.recut import Encode, Recut, recut
+from logitsurgery.surgery.scoring.recut import Recut, recut
 from logitsurgery.surgery.scoring.scorers import Predictions, Scorer
 from logitsurgery.surgery.scoring.texts import Text
+from logitsurgery.surgery.scoring.trimmed_copies import Copier, TrimmedCopies, check_copies
 from logitsurgery.surgery.trim.ids import IdMap
 
 SHATTERED = 0.25  # A document is shattered if its tokens grow by more than this share, and by 10 or more.
 _LEAST_GROWTH = 10
-_ANSWER_TOKENS = 48  # The length of the source's answer that copies values. The trimmed model gets twice that.
 
 
 @dataclass(frozen=True)
@@ -37,28 +35,8 @@ class TrimmedQuality:
     figures: Figures  # For all gated text.
     by_source: dict[str, Figures]
     gated: dict[str, Figures]  # The sources that the gates apply to.
-    copied_values: int  # The number of values that the source copies right.
-    copy_misses: list[CopyMiss]  # The trimmed model does not copy these of them.
+    copies: TrimmedCopies
     unscored_share: float  # The share of positions that could not be lined up, or no longer fit the context.
-
-    @property
-    def copy_miss_rate(self) -> float | None:
-        return len(self.copy_misses) / self.copied_values if self.copied_values else None
-
-
-def source_answers(scorer: Scorer, vocabulary: Vocabulary, context: int) -> dict[str, str]:
-    return _answers(scorer, vocabulary, vocabulary.encode, _ANSWER_TOKENS, context)
-
-
-def _answers(scorer: Scorer, vocabulary: Vocabulary, encode: Encode, limit: int, context: int) -> dict[str, str]:
-    """Each answer is begun for the model, up to its first value. A small model would often refuse the request."""
-    template, encoded = ChatTemplate(vocabulary), {}
-    for record in copying_records():
-        opening = record["completion"].partition(record["copied"][0])[0].rstrip()
-        encoded[record["prompt"]] = encode(template.prompt([{"role": "user", "content": record["prompt"]}]) + opening)
-    fitting = {prompt: ids for prompt, ids in encoded.items() if len(ids) + limit <= context}
-    answers = scorer.greedy(list(fitting.values()), limit)
-    return {prompt: vocabulary.text(*answer) for prompt, answer in zip(fitting, answers, strict=True)}
 
 
 def score_trimmed(baseline: Baseline, scorer: Scorer, tokenizer: Tokenizer, ids: IdMap, label: str) -> TrimmedQuality:
@@ -71,28 +49,32 @@ def score_trimmed(baseline: Baseline, scorer: Scorer, tokenizer: Tokenizer, ids:
 
     text, vocabulary = baseline.text, baseline.vocabulary
     cut = recut(text, vocabulary, encode, baseline.context)
-    spans = _Spans.of(text, cut, baseline.predictions, scorer.run(cut.windows, label))
+    predictions = scorer.run(cut.windows, label)
+    spans = _Spans.of(text, cut, baseline.predictions, predictions)
     is_shattered = _shattered_positions(text, cut, spans)
 
-    def summarise(of_spans: np.ndarray, of_positions: np.ndarray) -> Figures:
-        figures = spans.summarise(of_spans)
+    def summarise(of_positions: np.ndarray) -> Figures:
+        figures = spans.summarise(of_positions[spans.first])
         return replace(figures, shattered=float(is_shattered[of_positions].mean())) if figures.positions else figures
 
-    by_source = {name: summarise(spans.source == at, text.source_of == at) for at, name in enumerate(text.sources)}
-    gated = {text.sources[index] for index in text.source_of[text.gated]}
-
-    values = [(value, record["prompt"]) for record in copying_records() for value in record["copied"]]
-    copied = [(value, prompt) for value, prompt in values if value in baseline.answers.get(prompt, "")]
-    answers = _answers(scorer, vocabulary, encode, 2 * _ANSWER_TOKENS, baseline.context) if copied else {}
-    wrote = [CopyMiss(value, prompt, answers.get(prompt, ""), respelt=False) for value, prompt in copied]
+    by_source = {name: summarise(text.source_of == at) for at, name in enumerate(text.sources)}
+    copier = Copier(scorer.greedy, vocabulary, encode, baseline.context)
+    own = [value for value in find_copied_values(text, vocabulary) if _is_written(value, baseline.predictions)]
+    is_wrong = predictions.best != [token for window in cut.windows for token in window.targets]
+    wrong_spans = [-1, *cut.span_of_trimmed[is_wrong]]
+    doubtful = [value for value in own if np.isin(cut.span_of_source[value.positions], wrong_spans).any()]
     return TrimmedQuality(
-        figures=summarise(spans.gated, text.gated),
+        figures=summarise(text.gated),
         by_source=by_source,
-        gated={name: figures for name, figures in by_source.items() if name in gated},
-        copied_values=len(copied),
-        copy_misses=[one for one in wrote if one.value not in one.wrote],
+        gated={name: summarise(mask) for name, mask in text.gated_sources.items()},
+        copies=check_copies(copier, words_of(text, vocabulary), baseline.answers, own, doubtful),
         unscored_share=float((cut.span_of_source[text.gated] < 0).mean()),
     )
+
+
+def _is_written(value: CopiedValue, predictions: Predictions) -> bool:
+    """Whether this is a value of the user's that the source would have written just there."""
+    return value.source != BUILT_IN_VALUES and predictions.best[value.positions].tolist() == value.tokens
 
 
 def _shattered_positions(text: Text, cut: Recut, spans: "_Spans") -> np.ndarray:
@@ -111,9 +93,8 @@ def _shattered_positions(text: Text, cut: Recut, spans: "_Spans") -> np.ndarray:
 class _Spans:
     """One value a span. Where there are two rows, the source's comes first."""
 
-    source: np.ndarray
+    first: np.ndarray  # The span's first position in the source's text.
     document: np.ndarray
-    gated: np.ndarray
     bytes: np.ndarray
     tokens: np.ndarray  # [2, spans]
     bits: np.ndarray  # [2, spans]
@@ -126,9 +107,8 @@ class _Spans:
         first, first_after = (np.unique(spans, return_index=True)[1] for spans, _ in sides)
         first = scored[first]
         return cls(
-            source=text.source_of[first],
+            first=first,
             document=text.document_of[first],
-            gated=text.gated[first],
             bytes=cut.span_bytes,
             tokens=np.array([np.bincount(spans) for spans, _ in sides]),
             bits=np.array([np.bincount(spans, -logprobs / math.log(2)) for spans, logprobs in sides]),

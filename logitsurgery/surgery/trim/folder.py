@@ -13,6 +13,7 @@ from logitsurgery.surgery.checkpoint.layout import HEAD_NAMES
 from logitsurgery.surgery.checkpoint.saving import Tensors
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.io.storage import write_json
 from logitsurgery.surgery.trim.ids import IdMap
 from logitsurgery.surgery.trim.side_files import SideFiles, refuse_ids_in_code, trimmed_side_files
@@ -38,6 +39,7 @@ class TrimmedFolder:
         return next((table for table in by_name if table.layout.head.rpartition(".")[2] in HEAD_NAMES), by_name[0])
 
 
+@stage("Working out the trimmed files")
 def trim_folder(checkpoint: Checkpoint, vocabulary: Vocabulary, ids: IdMap) -> TrimmedFolder:
     if checkpoint.setting("norm_head"):
         raise SurgeryError(f"Can't trim {checkpoint.name}: with norm_head, engines normalise its head over all rows.")

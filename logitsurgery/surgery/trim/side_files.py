@@ -12,9 +12,12 @@ from typing import Any
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.card import CARD
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.sentencepiece_model import FILE as SENTENCEPIECE
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.io.storage import read_json_object
 from logitsurgery.surgery.trim.ids import IdMap
+from logitsurgery.surgery.trim.named import code_of
+from logitsurgery.surgery.trim.sentencepiece import trimmed_sentencepiece
 from logitsurgery.surgery.trim.settings import Renumbering, with_defaults
 from logitsurgery.surgery.trim.tokenizer import trimmed_definition
 
@@ -24,10 +27,6 @@ _SETTINGS = re.compile(
 )
 _HOLDS_NO_IDS = re.compile(
     r"(?i)(.*/)?((licen[cs]e|notice|copying|use_policy)[^/]*|[^/]+\.(md|jinja|py|png|jpe?g|gif|svg|pdf|safetensors))"
-)
-# vLLM or SGLang has token ids of these model types in its own code. For gpt-oss it has a whole tokenizer.
-_IDS_IN_ENGINE_CODE = re.compile(
-    r"gpt_oss|hunyuan_v1_moe|phi3_v|phi4.?(mm|multimodal|siglip)|ovis2_5|inkling.*|deepseek_v4.*|(kimi|moss)_audio"
 )
 
 
@@ -46,10 +45,15 @@ def settings_files(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     return {**configs, "config.json": checkpoint.hf_config.to_dict() if checkpoint.hf_config else checkpoint.config}
 
 
+def renumbered_settings(checkpoint: Checkpoint, vocabulary: Vocabulary, ids: IdMap) -> dict[str, dict[str, Any]]:
+    """`settings_files` as the trimmed model has them."""
+    added = vocabulary.tokenizer.added_tokens_decoder.keys()
+    return {name: _renumbered(one, Renumbering(ids, added, name)) for name, one in settings_files(checkpoint).items()}
+
+
 def trimmed_side_files(checkpoint: Checkpoint, vocabulary: Vocabulary, ids: IdMap) -> SideFiles:
     added = vocabulary.tokenizer.added_tokens_decoder.keys()
-    before = settings_files(checkpoint)
-    after = {name: _renumbered(config, Renumbering(ids, added, name)) for name, config in before.items()}
+    before, after = settings_files(checkpoint), renumbered_settings(checkpoint, vocabulary, ids)
     stated = Renumbering(ids, added, "config.json").config(checkpoint.config)
     config = with_defaults(stated, before.pop("config.json"), after.pop("config.json"))
     changed = {name: settings for name, settings in after.items() if settings != before[name]}
@@ -61,6 +65,8 @@ def trimmed_side_files(checkpoint: Checkpoint, vocabulary: Vocabulary, ids: IdMa
     path = checkpoint.folder / "tokenizer.json"
     definition = trimmed_definition(read_json_object(path) if path.exists() else vocabulary.definition, ids)
     rewritten[path.name] = json.dumps(definition, ensure_ascii=False).encode()
+    if checkpoint.sentencepiece:
+        rewritten[SENTENCEPIECE] = trimmed_sentencepiece(checkpoint, vocabulary, ids)
     others = [name for name in checkpoint.companions if name not in (*rewritten, "config.json", CARD)]
     copied = [name for name in others if name in after or _HOLDS_NO_IDS.fullmatch(name)]
     return SideFiles(config, rewritten, copied, [name for name in others if name not in copied])
@@ -75,15 +81,9 @@ def _renumbered(config: dict[str, Any], renumbering: Renumbering) -> dict[str, A
 
 def refuse_ids_in_code(checkpoint: Checkpoint, model: Any, vocabulary: Vocabulary, ids: IdMap) -> None:
     """Refuse a model whose code names a special token by a number that would change."""
-    kind = str(checkpoint.config.get("model_type"))
-    if _IDS_IN_ENGINE_CODE.fullmatch(kind):
-        raise SurgeryError(
-            f"Can't trim {checkpoint.name}: engines have token ids for its model_type, {kind}, in their own code. "
-            "Rescue and pruning keep every id as it is."
-        )
     moved = {token for token in vocabulary.tokenizer.added_tokens_decoder if ids.new(token) != token}
     # A config class's defaults don't count, because the new config states each of them.
-    paths = {checkpoint.folder / name for name in checkpoint.files if re.fullmatch(r"(?!config)\w+\.py", name)}
+    paths = set(code_of(checkpoint))
     modules = {type(part).__module__ for part in model.modules()}
     paths |= {Path(inspect.getfile(sys.modules[name])) for name in modules if ".modeling_" in name}
     for path in sorted(paths):

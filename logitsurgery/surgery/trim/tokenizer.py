@@ -6,6 +6,7 @@ from typing import Any
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.chat import ChatTemplate
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.keepset.pieces import merge_parts
 from logitsurgery.surgery.trim.ids import IdMap
 
@@ -56,6 +57,7 @@ def _post_processor(processor: dict[str, Any], ids: IdMap) -> dict[str, Any]:
     return processor
 
 
+@stage("Checking the trimmed tokenizer")
 def tokenizer_fault(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> str | None:
     """The first way in which `trimmed` breaks a promise of trimming, if it does."""
     expected = {piece: ids.new(token) for piece, token in source.tokenizer.get_vocab().items() if token in ids}
@@ -66,8 +68,8 @@ def tokenizer_fault(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> str 
     is_same_form = type(source.checkpoint) is type(trimmed.checkpoint)  # A GGUF file names fewer special tokens.
     if is_same_form and trimmed.tokenizer.special_tokens_map != source.tokenizer.special_tokens_map:
         return "its special tokens differ from the source's"
-    if is_same_form and source.tokenizer.chat_template and not trimmed.tokenizer.chat_template:
-        return "it lacks the source's chat template"
+    if is_same_form and source.tokenizer.chat_template != trimmed.tokenizer.chat_template:
+        return "its chat template is not the source's"
     tokens = list(source.pieces)[:: max(1, len(source.pieces) // _SAMPLED_TOKENS)]
     texts = [*_SAMPLES, *ChatTemplate(source).own_text(), *map(source.text, [*tokens, *ids.kept])]
     cuts = (vocabulary.backend.encode_batch_fast(texts) for vocabulary in (source, trimmed))

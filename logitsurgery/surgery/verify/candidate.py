@@ -14,6 +14,7 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.inference.apis import DROPPED
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.inference.server import Server
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.scoring.copying import Greedy
 from logitsurgery.surgery.scoring.reference import Reference, sample_ids
 from logitsurgery.surgery.scoring.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
@@ -32,6 +33,7 @@ class Candidate:
     reachable: Reachable  # The tokens that it can emit, or None if that is unknown.
     kind: str  # "pruned", "rescue", "full" or "server".
     findings: Findings
+    is_rescued: bool
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class ServerQuery:
     is_rescued: bool
 
 
+@stage("Checking the candidate as it loads")
 def from_checkpoint(
     checkpoint: Checkpoint,
     reference: Reference,
@@ -72,6 +75,7 @@ def from_checkpoint(
         marker.keep_ids if marker and marker.drops_tokens else range(checkpoint.vocab_size),
         "rescue" if rescue else kind_of(checkpoint),
         findings,
+        is_rescued=rescue is not None,
     )
 
 
@@ -106,7 +110,7 @@ def from_server(
     stop_problems = structure.check_stop_tokens([token for token in stop_ids if token in probe.dropped], vocabulary)
     greedy = partial(server.greedy, stop_ids=stop_ids)
     answers = greedy(reference.text.prompts, reference.text.new_tokens)
-    return Candidate(scores, greedy, answers, reachable, "server", Findings(stop_problems) + findings)
+    return Candidate(scores, greedy, answers, reachable, "server", Findings(stop_problems) + findings, query.is_rescued)
 
 
 def _read_probe(probe: TokenProbe, keepset: Keepset | None, vocab: int, is_rescued: bool) -> tuple[Reachable, Findings]:

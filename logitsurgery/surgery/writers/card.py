@@ -1,7 +1,10 @@
 """What a new checkpoint's model card says about it."""
 
+import re
+
 from logitsurgery import __version__
 from logitsurgery.surgery.checkpoint.card import NOT_VERIFIED, card_with_section
+from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.origin import name_to_credit, revision_of
 from logitsurgery.surgery.checkpoint.trim_map import FILE as TRIM_MAP
 from logitsurgery.surgery.writers.plan import BuiltHead, PruneJob, Summary
@@ -13,8 +16,7 @@ _PLUGIN = (
 _SERVE = "```sh\nvllm serve MODEL\npython -m sglang.launch_server --model-path MODEL\n```"
 _NEW_IDS = (
     "**Its token ids differ from the original's.** So drafters, adapters, `logit_bias` tables and stored token ids "
-    f"don't carry over. `{TRIM_MAP}` has each token's old id. llama.cpp's converter knows a tokenizer by its ids, so "
-    "for a GGUF file, trim the original's with the same keepset."
+    f"don't carry over. `{TRIM_MAP}` has each token's old id."
 )
 
 
@@ -23,9 +25,9 @@ def model_card(job: PruneJob, summary: Summary, built: BuiltHead, warnings: list
     name = name_to_credit(checkpoint)
     is_local = name is None or name.startswith("/")
     revision = revision_of(checkpoint)
-    model = f"`{name}`" + (f" at revision `{revision}`" if revision else "")
+    model = _code(str(name)) + (f" at revision {_code(str(revision))}" if revision else "")
     if is_local:
-        model = f"the local model `{name.rpartition('/')[2]}`" if name else "a model that it does not name"
+        model = f"the local model {_code(name.rpartition('/')[2])}" if name else "a model that it does not name"
     done, cost, serving = _describe(summary, built.calibration_tokens)
     is_trimmed = summary.kind == "trimmed" or TRIM_MAP in checkpoint.files
     paragraphs = [
@@ -33,12 +35,26 @@ def model_card(job: PruneJob, summary: Summary, built: BuiltHead, warnings: list
         f"logitsurgery {__version__} made this checkpoint from {model}. {done}",
         f"**What it costs.** {cost}",
         NOT_VERIFIED,
-        *([_NEW_IDS] if is_trimmed else []),
+        *([f"{_NEW_IDS} {route_to_gguf(checkpoint)}"] if is_trimmed else []),
         f"**How to serve it.** {serving}",
         *warnings,
         "The original's licence still applies. Its card follows, and any results there are the original's.",
     ]
     return card_with_section(checkpoint, "\n\n".join(paragraphs), None if is_local else name)
+
+
+def route_to_gguf(source: Checkpoint) -> str:
+    if source.sentencepiece:
+        return "llama.cpp's converter can make a GGUF file of it, from its trimmed tokenizer.model."
+    return (
+        "llama.cpp's converter knows such a tokenizer by its ids, so it can't convert this folder. For a GGUF file, "
+        "convert the original, and trim that file with the same keepset."
+    )
+
+
+def _code(name: str) -> str:
+    """A Markdown code span. What could end it, its line or this section of the card is written as an escape."""
+    return "`" + re.sub(r"[`<\n]", lambda match: f"\\x{ord(match[0]):02x}", name) + "`"
 
 
 def _describe(summary: Summary, calibration_tokens: int) -> tuple[str, str, str]:

@@ -1,12 +1,14 @@
 """What `prune` is asked for, and the plan that it makes of that before it writes anything."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.keepset_files import read_keepset
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
+from logitsurgery.surgery.checkpoint.origin import home_of, source_field
 from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.options import ReadOptions
@@ -41,6 +43,12 @@ class PruneJob:
     source_keepset: PathLike | None
     target: PathLike | None
     placement: Placement
+    dry_run: bool
+
+    @cached_property
+    def source(self) -> dict[str, str | None]:
+        """What the output says of the model that it was made from. A dry run leaves no note."""
+        return {} if self.dry_run else source_field(self.checkpoint, home_of(self.checkpoint, self.output))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,12 +93,17 @@ class Plan:
         raise NotImplementedError
 
 
+def check_keepset_exists(path: PathLike | None) -> None:
+    if path is None and not Path(DEFAULT_KEEPSET).exists():
+        raise SurgeryError("There is no keepset.json here. Run `logitsurgery build-keepset` first, or pass --keepset.")
+    if path is not None and not Path(path).exists():
+        raise SurgeryError(f"There is no keepset at {path}.")
+
+
 def load_keepset(
     path: PathLike | None, checkpoint: Checkpoint, vocab: int, vocabulary: Vocabulary | None = None
 ) -> tuple[Keepset, Vocabulary | None, list[str]]:
     """The keepset, checked against the tokenizer of `checkpoint`. One that names no tokenizer can do without."""
-    if path is None and not Path(DEFAULT_KEEPSET).exists():
-        raise SurgeryError("There is no keepset.json here. Run `logitsurgery build-keepset` first, or pass --keepset.")
     path = DEFAULT_KEEPSET if path is None else path
     try:
         vocabulary = vocabulary or load_vocabulary(checkpoint)

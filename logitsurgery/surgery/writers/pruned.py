@@ -12,7 +12,6 @@ from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.head_use import reads_head_rows
-from logitsurgery.surgery.checkpoint.origin import source_field
 from logitsurgery.surgery.checkpoint.quantization import check_quantizable, with_quantized_head
 from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite, Tensors, patched_config
 from logitsurgery.surgery.checkpoint.schemes import Scheme, choose_scheme
@@ -107,8 +106,7 @@ def plan_pruned(job: PruneJob, chosen: tuple[Keepset, Vocabulary] | None = None)
         raise SurgeryError(f"Engines pack zero points 8 rows at a time, and K = {len(rows)}. Use a multiple of 8.")
 
     label = _quantization_label(checkpoint, head, scheme)
-    source = source_field(checkpoint, job.output)
-    marker = Marker(keepset.keep_ids, checkpoint.vocab_size, head.layout.head, job.fill, label, None, source)
+    marker = Marker(keepset.keep_ids, checkpoint.vocab_size, head.layout.head, job.fill, label, None, job.source)
     rewrite = Rewrite(checkpoint, set(filter(head.layout.owns, checkpoint.tensors)), adds_tensors=True)
     warnings += _quality_warnings(head, scheme, corpus)
     return PrunedPlan(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.marker import Marker, RescueSpec
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
-from logitsurgery.surgery.checkpoint.origin import source_field
 from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite, Tensors, patched_config
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows
 from logitsurgery.surgery.writers.plan import BuiltHead, Plan, PruneJob, Summary
@@ -35,8 +34,7 @@ def plan_rescued(job: PruneJob) -> RescuedPlan:
         )
     if len(head) != checkpoint.vocab_size:
         raise SurgeryError(f"--rescue needs every original row, and the head of {checkpoint.name} is pruned.")
-    source = source_field(checkpoint, job.output)
-    marker = Marker((), checkpoint.vocab_size, head.layout.head, rescue=RescueSpec(), source=source)
+    marker = Marker((), checkpoint.vocab_size, head.layout.head, rescue=RescueSpec(), source=job.source)
     # A rescued checkpoint of format 1 stores only its kept rows as the head, so it gets the whole head back.
     is_format_1 = checkpoint.marker is not None and checkpoint.marker.replaces_head
     removed = set(filter(head.layout.owns, checkpoint.tensors)) if is_format_1 else set()

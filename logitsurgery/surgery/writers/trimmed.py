@@ -15,12 +15,13 @@ from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, as_checkpoint
 from logitsurgery.surgery.checkpoint.gguf_file import Field, write_gguf
 from logitsurgery.surgery.checkpoint.gguf_model import GgufModel, open_gguf
-from logitsurgery.surgery.checkpoint.origin import home_of, source_field
+from logitsurgery.surgery.checkpoint.origin import home_of
 from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite, Tensors, patched_config
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_file
-from logitsurgery.surgery.keepset.origin import anchored, folder_of, portable
+from logitsurgery.surgery.keepset.origin import anchored, folder_of, note_of_sources
+from logitsurgery.surgery.trim.engines import refuse_if_engines_know
 from logitsurgery.surgery.trim.folder import TrimmedFolder, trim_folder
 from logitsurgery.surgery.trim.gguf import trimmed_gguf
 from logitsurgery.surgery.trim.ids import IdMap
@@ -60,8 +61,9 @@ def _cut(job: PruneJob) -> _Cut:
     if len(kept) == vocab:
         raise SurgeryError(f"{path} keeps all {vocab:,} tokens, so there is nothing to trim.")
     ids, home = IdMap(sorted(kept), vocab), home_of(checkpoint, job.output)
-    corpora = portable(anchored(keepset.origin, folder_of(path)), home).get("sources", [])
-    stored = trim_map.TrimMap(list(ids.kept), vocab, vocabulary.fingerprint, source_field(checkpoint, home), corpora)
+    refuse_if_engines_know(checkpoint, vocabulary, ids)
+    note = None if job.dry_run else note_of_sources(anchored(keepset.origin, folder_of(path)), home)
+    stored = trim_map.TrimMap(list(ids.kept), vocab, vocabulary.fingerprint, job.source, [], note)
     return _Cut(vocabulary, ids, stored, warnings)
 
 

@@ -21,12 +21,21 @@ static const struct {
     [ERROR] = {"error", "memory ran out"},
 };
 
+/* A model's file name may hold a terminal's controls, as single bytes or in UTF-8. Each becomes a question mark. */
+static void mask_controls(char *text) {
+    for (unsigned char *at = (unsigned char *)text; *at; at++) {
+        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) at[0] = at[1] = '?';
+        if (*at < ' ' || *at == 0x7f) *at = '?';
+    }
+}
+
 void log_line(const char *format, ...) {
     char text[8192];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
+    mask_controls(text);
     fprintf(stderr, "logitsurgery: %s\n", text);
 }
 

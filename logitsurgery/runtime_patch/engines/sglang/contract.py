@@ -69,6 +69,7 @@ _RISKY_SETTINGS: Terms = (
 PRUNED: Terms = (
     *_RISKY_SETTINGS,
     Attributes(f"{_CONTEXT}:get_lora()", "enable_lora lora_target_modules"),
+    Attributes(f"{_CONTEXT}:get_exec().features", "enable_custom_logit_processor"),
     Attributes("sglang.srt.environ:envs", "SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION"),
 )
 NVFP4: Terms = (

@@ -114,6 +114,7 @@ def attach(model: Any, model_config: Any, is_drafter: bool = False) -> HeadState
     state.choice.explain()
     if marker := state.choice.pruned:
         report_short_head(marker, is_drafter)
+        pruned.attach(state)
     if is_drafter:
         drafters.attach(state, model, model_config, *(_TARGET.get() or (state, model_config)))
     else:

@@ -6,8 +6,15 @@ from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.common.hooks import Original
-from logitsurgery.runtime_patch.engines.common.state import scatter_of, state_of
+from logitsurgery.runtime_patch.engines.common.state import HeadState, scatter_of, state_of
 from logitsurgery.runtime_patch.engines.sglang.limits import OTHER_ENGINE
+
+
+def attach(state: HeadState) -> None:
+    from sglang.srt.runtime_context import get_exec
+
+    if state.scatter and get_exec().features.enable_custom_logit_processor:
+        state.scatter.allow_mixing()
 
 
 def get_logits(

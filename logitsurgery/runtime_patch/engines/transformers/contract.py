@@ -19,6 +19,7 @@ _ANY_MODEL: Terms = (
 PRUNED: Terms = (
     *_ANY_MODEL,
     Attributes(_MODEL, "resize_token_embeddings save_pretrained"),
+    Attributes("transformers:GenerationMixin", "_get_logits_processor"),
     Attributes("transformers:LlamaConfig", "tie_word_embeddings hidden_size"),
     Attributes("transformers.modeling_outputs:MoeCausalLMOutputWithPast", "aux_loss"),
     Attributes("transformers.loss.loss_utils", "ForCausalLMLoss"),

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.engines.transformers.guidance import mended
 from logitsurgery.runtime_patch.engines.transformers.pruned_rows import WAY_OUT
 from logitsurgery.runtime_patch.engines.transformers.row_guard import PrunedLinear, check_replacement
 from logitsurgery.runtime_patch.format.config import levels
@@ -105,6 +106,10 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
                 raise SurgeryError(f"This model's forward pass went round its pruned head. {WAY_OUT}")
             return output
 
+        def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+            processors = super()._get_logits_processor(*args, **kwargs)
+            return mended(processors, marker) if self.has_pruned_head else processors
+
         def __reduce__(self) -> tuple[Any, ...]:
             return _new_pruned, (base, marker, files), self.__getstate__()
 
@@ -124,7 +129,7 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
                 shutil.copyfile(keepset, target)
 
     if marker.rescue:  # Format 1 gets its whole head back, and rescue needs transformers' own forward pass.
-        del Pruned.forward, Pruned.__call__
+        del Pruned.forward, Pruned.__call__, Pruned._get_logits_processor
     # transformers finds weight renames, losses and the saved `architectures` by these.
     Pruned.__name__, Pruned.__qualname__, Pruned.__module__ = base.__name__, base.__qualname__, base.__module__
     return Pruned

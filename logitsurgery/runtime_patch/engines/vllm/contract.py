@@ -74,7 +74,7 @@ _RISKY_SETTINGS: Terms = (
 PRUNED: Terms = (
     *(RELOAD_WEIGHTS, START_WEIGHT_UPDATE, *_RISKY_SETTINGS),
     Attributes(_WORKER, "get_model model_config"),
-    Attributes("vllm.config:ModelConfig", "convert_type"),
+    Attributes("vllm.config:ModelConfig", "convert_type logits_processors"),
     Attributes("vllm.config:SpeculativeConfig", "draft_lm_head_quantization", since=_NEW),
     Attributes("vllm.config:LoRAConfig", "target_modules"),
     Attributes("vllm.config:LoRAConfig", "enable_embedding_modules", since=_NEW),

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from importlib.metadata import entry_points
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,8 @@ def attach(state: HeadState, model: Any, model_config: Any) -> None:
     install({contract.RELOAD_WEIGHTS: _reload_weights, contract.START_WEIGHT_UPDATE: _start_weight_update})
     scatter = state.scatter
     if scatter and scatter.drops_tokens and model_config.runner_type == "generate":
+        if model_config.logits_processors or entry_points(group="vllm.logits_processors"):
+            scatter.allow_mixing()
         check = scatter.remask if _revives_dropped_tokens(model, scatter, model_config) else scatter.check_width
         wrap(model, "compute_logits", functools.partial(_checked_logits, check))
 

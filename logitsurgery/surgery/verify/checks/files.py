@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.origin import local_original
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.verify.checks import structure
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.checks.rows import check_rows
@@ -16,6 +17,7 @@ class FileCheck:
     same_body: bool  # Whether one run of the body can serve both models.
 
 
+@stage("Comparing the files with the source's")
 def against_model(checkpoint: Checkpoint, head: StoredHead, reference: Checkpoint) -> FileCheck:
     difference = _body_difference(checkpoint, head, reference)
     same_body = not difference and not structure.changed_settings(checkpoint, reference)
@@ -29,6 +31,7 @@ def against_model(checkpoint: Checkpoint, head: StoredHead, reference: Checkpoin
     return FileCheck(_other_body(original) + _against_original(checkpoint, head, original), same_body)
 
 
+@stage("Comparing the files with the reference")
 def against_recording(checkpoint: Checkpoint, head: StoredHead, model: str, body_digest: str | None) -> FileCheck:
     """A recorded reference holds a digest of the body, and no rows. But the original may still be at hand."""
     if checkpoint.marker is None:

@@ -1,6 +1,7 @@
 """`verify --report`: one HTML page with no script and no outside file."""
 
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from logitsurgery.surgery.verify.verdict.result import VerifyResult
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 230  # The edges of the plot's frame.
 
 
-def write_report(result: VerifyResult, path: Path, private: Iterable[PathLike]) -> None:
-    """`private` are paths that the command was given. The page shows no absolute one."""
-    paths = [result.candidate, result.reference, *result.by_source, *private]
+def write_report(result: VerifyResult, path: Path, corpora: Iterable[PathLike], models: Iterable[str | None]) -> None:
+    """`corpora` and `models` are what the command was given or found. The page shows no folder of theirs."""
+    local = [name for name in (result.candidate, result.reference, *models) if name and os.path.exists(name)]
+    paths = [*local, *result.by_source, *corpora]
     write_page(Path(__file__).with_name("report.html"), path, paths, result=result, show=display, plot=_plot(result))
 
 

@@ -20,8 +20,6 @@ _NO_GATES = (
 
 
 def verify_drafter(job: VerifyJob, checkpoint: Checkpoint, drafter: Drafter) -> VerifyResult:
-    if job.limits.max_copy_misses is not None:
-        raise SurgeryError(f"{checkpoint.name} is a drafter, which writes no answers. Leave out --max-copy-misses.")
     rows = None
     try:
         tokens = drafter_tokens(checkpoint, drafter)

@@ -20,7 +20,7 @@ from logitsurgery.surgery.verify.checks.structure import body_digest
 
 # A listed or drawn token takes 8 bytes. 96 of them leave a quarter of a position's budget for the text and its prompts.
 BUDGET = 1000
-LEAST_TOP, MOST_TOP = 16, 88
+LEAST_TOP = 16
 _ALREADY_PRUNED = "This model's head is already pruned. A reference should come from the original."
 
 

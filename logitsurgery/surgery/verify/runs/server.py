@@ -58,10 +58,8 @@ def verify_server(job: VerifyJob, server: Server, options: ServerOptions) -> Ver
     if not job.limits.listed_only and not math.isinf(job.limits.max_kl):
         announce(NEEDS_LISTED_ONLY)
 
-    # The built-in prompts show what a head that drops tokens can't copy. Any other has no need of them.
-    drops_tokens = keepset is not None and not query.is_rescued
-    checks_copies = drops_tokens or head.kind == "pruned" or job.limits.max_copy_misses is not None
-    job = replace(job, text=replace(job.text, limits_built_in=not checks_copies))
+    # The built-in prompts show what a head can't copy. A rescued one has no need of them.
+    job = replace(job, text=replace(job.text, limits_built_in=query.is_rescued))
     reference = score_reference(job, original, vocabulary, keepset, stop_ids, served.window_length(server))
     candidate = from_server(server, reference, vocabulary, keepset, stop_ids, query)
     findings, scored = (

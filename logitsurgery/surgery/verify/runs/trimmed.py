@@ -8,26 +8,28 @@ from pathlib import Path
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
-from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, open_model
+from logitsurgery.surgery.checkpoint.gguf_checkpoint import GgufCheckpoint, is_gguf, open_model
 from logitsurgery.surgery.checkpoint.origin import home_of, name_in, original_name
 from logitsurgery.surgery.checkpoint.trim_map import TrimMap, read_trim_map
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary, stop_tokens
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import CannotRun, Runner
-from logitsurgery.surgery.inference.server import Server, is_url
+from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.outputs import check_output_file
 from logitsurgery.surgery.io.paths import command, short
 from logitsurgery.surgery.keepset.origin import anchored, sources_of
+from logitsurgery.surgery.options.fields import is_url
 from logitsurgery.surgery.scoring.recut import LONGEST_WINDOW
 from logitsurgery.surgery.scoring.scorers import Scorer, in_old_ids, local_scorer, served_scorer
 from logitsurgery.surgery.scoring.tested import Tested, today
 from logitsurgery.surgery.scoring.texts import choose_text
-from logitsurgery.surgery.scoring.trimmed import Baseline, score_trimmed, source_answers
+from logitsurgery.surgery.scoring.trimmed import Baseline, score_trimmed
+from logitsurgery.surgery.scoring.trimmed_copies import Copier
 from logitsurgery.surgery.trim.ids import IdMap
 from logitsurgery.surgery.trim.tokenizer import tokenizer_fault
 from logitsurgery.surgery.verify.checks.findings import Findings
 from logitsurgery.surgery.verify.checks.served import check_tokenizer
-from logitsurgery.surgery.verify.checks.trimmed import check_trimmed
+from logitsurgery.surgery.verify.checks.trimmed import check_kept, check_trimmed
 from logitsurgery.surgery.verify.runs.job import VerifyJob
 from logitsurgery.surgery.verify.verdict.cautions import overlap_warnings
 from logitsurgery.surgery.verify.verdict.result import VerifyResult
@@ -81,7 +83,7 @@ def verify_trimmed(job: VerifyJob, model: Checkpoint, server: Server | None) -> 
     candidate = _Side(model, load_vocabulary(model), server)
     if (reference.vocabulary.size, reference.vocabulary.fingerprint) != (ids.vocab, trim_map.source_fingerprint):
         raise SurgeryError(f"{model.name} was trimmed from a model with another tokenizer than {source.name}.")
-    keepset = Keepset(tuple(ids.kept), ids.vocab, origin=anchored({"sources": trim_map.corpora}, home_of(model)))
+    keepset = Keepset(tuple(ids.kept), ids.vocab, origin=anchored(trim_map.origin, home_of(model)))
     inputs = [source.folder, model.folder, *(corpus.get("location") for corpus in sources_of(keepset))]
     for output in job.outputs:
         check_output_file(output, inputs, source.folder)
@@ -100,7 +102,7 @@ def verify_trimmed(job: VerifyJob, model: Checkpoint, server: Server | None) -> 
     try:
         scorer = reference.scorer(job)
         predictions = scorer.run(text.windows, "Running the reference")
-        answers = source_answers(scorer, reference.vocabulary, context)
+        answers = Copier(scorer.greedy, reference.vocabulary, reference.vocabulary.encode, context).built_in_answers()
         del scorer
         quality = score_trimmed(
             Baseline(text, reference.vocabulary, predictions, answers, context),
@@ -122,7 +124,9 @@ def _open_source(job: VerifyJob, model: Checkpoint, trim_map: TrimMap) -> Checkp
     if job.reference and not is_url(job.reference):
         name, revision = job.reference, None
     try:
-        return open_model(name or "", job.trust_remote_code, revision).with_weights()
+        if name is None:
+            raise SurgeryError("Only the machine that trimmed it knows where that lies.")
+        return open_model(name, job.trust_remote_code, revision).with_weights()
     except SurgeryError as error:
         raise SurgeryError(
             f"The model that {model.name} was trimmed from is not at hand. Name it with --reference. {error}"
@@ -139,6 +143,7 @@ def _check(candidate: _Side, reference: _Side, ids: IdMap) -> tuple[Findings, bo
     if candidate.vocabulary.size != len(ids.kept):
         message = f"The model has {candidate.vocabulary.size:,} tokens, and its trim map {len(ids.kept):,}."
         return findings + Findings.of_problem("structure", message), False
+    findings += check_kept(reference.model, reference.vocabulary, ids)
     if type(candidate.model) is type(reference.model):
         findings += check_trimmed(candidate.model, reference.model, reference.vocabulary, ids)
     else:
@@ -178,7 +183,7 @@ def _through_servers(model: Checkpoint, source: Checkpoint) -> str:
 def served_trimmed_model(job: VerifyJob, server: Server, named: str | None) -> Checkpoint | None:
     """The folder or the file that the server has loaded, if it is here and was trimmed."""
     path = Path(os.path.expanduser(named or server.root))
-    if not (os.path.isfile(path / "config.json") or (path.suffix.lower() == ".gguf" and path.is_file())):
+    if not (os.path.isfile(path / "config.json") or (path.is_file() and is_gguf(path))):
         return None
     model = open_model(path, job.trust_remote_code)
     return model if read_trim_map(model) else None

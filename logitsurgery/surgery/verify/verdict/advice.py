@@ -7,7 +7,7 @@ from logitsurgery.surgery.checkpoint.schemes import GROUP_SIZES, SCHEMES
 from logitsurgery.surgery.io.paths import command, new_output
 from logitsurgery.surgery.scoring.damage import AtSize, Damage, Disagreement, MissedToken
 from logitsurgery.surgery.scoring.figures import Figures
-from logitsurgery.surgery.scoring.gates import Gate
+from logitsurgery.surgery.scoring.gates import BySource, Gate
 from logitsurgery.surgery.verify.verdict.setup import Setup
 
 # The Unicode names of these characters do not start with their script.
@@ -16,6 +16,7 @@ _SCRIPT_OF = {"CJK": "Han", "IDEOGRAPHIC": "Han", "FULLWIDTH": "Latin"}
 
 def advise(
     figures: Figures,
+    by_source: BySource,
     gates: list[Gate],
     setup: Setup,
     damage: Damage | None,
@@ -23,12 +24,14 @@ def advise(
     misses_copies: bool,
 ) -> list[str]:
     """A command is printed only if its result is known to pass on the text that was scored."""
-    unsure = [gate.figure for gate in gates if not gate.passed and _only_unsure(figures, gate)]
-    failed = {gate.figure: gate for gate in gates if not gate.passed and gate.figure not in unsure}
+    not_passed = [gate for gate in gates if not gate.passed and not gate.positions_needed]
+    unsure = [gate for gate in not_passed if _only_unsure(by_source.get(gate.source or "", figures), gate)]
+    failed = {gate.figure: gate for gate in not_passed if gate not in unsure}
     advice, quantization = [], setup.tested.quantization
     if (setup.keepset is not None or quantization) and (failed or misses_copies):
         advice.append(_rescue_advice(setup))
-    advice += [_bounds_advice(figures, name) for name in unsure]
+    advice += [_bounds_advice(by_source.get(gate.source or "", figures), gate.figure) for gate in unsure]
+    advice += text_advice(gates, by_source)
     if not failed:
         return advice
 
@@ -39,16 +42,35 @@ def advise(
             f"dropped tokens, and {causes.changed_logits:.2%} from quantization. All lost mass is from dropped tokens, "
             "and all KL over kept tokens from quantization."
         )
+    if copies := failed.get("copy_miss_rate"):
+        advice.append(copy_advice(copies))
     agreement = failed.get("top1_agreement")
     fails_by_dropping = "lost_mass" in failed or (agreement is not None and 1 - misses < (agreement.limit or 0))
     if damage and damage.missed_tokens and (fails_by_dropping or (agreement and misses and not quantization)):
         advice += _pruning_advice(figures, damage.missed_tokens, misses)
     if damage:
         advice.append(_size_advice(damage.passing, setup))
-    is_unexplained = agreement is not None and (agreement.value or 0) + misses < (agreement.limit or 0)
+    is_unexplained = agreement is not None and (figures.top1_agreement or 0) + misses < (agreement.limit or 0)
     if failed.keys() & {"kl_kept", "inexact_positions"} or is_unexplained:
         advice += _logit_advice(setup)
     return advice
+
+
+def text_advice(gates: list[Gate], by_source: BySource) -> list[str]:
+    """For each source that has too little text to tell."""
+    needed = {gate.source: gate.positions_needed for gate in gates if gate.source and gate.positions_needed}
+    return [
+        f"{source} has {by_source[source].positions:,} positions, which is too few to tell. It takes {count:,}, or "
+        f"{count - by_source[source].positions:,} more. Give --corpus more such text, or raise --max-tokens."
+        for source, count in needed.items()
+    ]
+
+
+def copy_advice(gate: Gate) -> str:
+    way_out = "If your answers never copy from a prompt, say so with --max-copy-misses 1."
+    if gate.value is None:
+        return f"No copied value could be tested. A reference from an earlier release must be recorded anew. {way_out}"
+    return f"It misses {gate.value:.0%} of the names and identifiers that answers copy, in {gate.source}. {way_out}"
 
 
 def _only_unsure(figures: Figures, gate: Gate) -> bool:

@@ -2,8 +2,9 @@
 
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.keepset.origin import seen_sources
-from logitsurgery.surgery.scoring.figures import Figures, few_positions
+from logitsurgery.surgery.scoring.figures import Figures
 from logitsurgery.surgery.scoring.gates import Limits
 from logitsurgery.surgery.scoring.reference import Reference
 from logitsurgery.surgery.scoring.scores import TopLogprobs
@@ -33,6 +34,7 @@ def unavailable(figures: Figures, reference: Reference, candidate: Candidate, ha
     return missing
 
 
+@stage("Looking for text that the keepset has seen")
 def overlap_warnings(keepset: Keepset | None, text: Text, vocabulary: Vocabulary) -> list[str]:
     keys = {window.key for window in text.windows if not window.source.startswith(BUILT_IN)}
     if keepset is None or not keys:
@@ -57,10 +59,6 @@ def cautions(result: VerifyResult, limits: Limits) -> list[str]:
             "Perplexity fell, but only because the dropped tokens' probability was shared out among the kept ones. "
             "Renormalising flatters it; it is no sign of quality."
         )
-    failing = [name for name, one in result.by_source.items() if not all(gate.passed for gate in limits.judge(one))]
-    if result.passed and failing:
-        found.append(f"The text passes as a whole, but {', '.join(failing)} alone would fail.")
-    found += few_positions(result.positions)
     if limits.listed_only:
         found.append("--listed-only: the gates took the better bounds, which see only the listed tokens.")
     return found

@@ -8,12 +8,13 @@ import torch
 
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.keepset.origin import ranking_of
 from logitsurgery.surgery.scoring.copies import CopiedValue, find_copied_values
-from logitsurgery.surgery.scoring.copying import miss_rate, missed_values, show_misses
+from logitsurgery.surgery.scoring.copying import Copies, missed_values, show_misses
 from logitsurgery.surgery.scoring.damage import Damage, Disagreement, SizeCurves, assess
-from logitsurgery.surgery.scoring.figures import Figures, summarise, summarise_gated
-from logitsurgery.surgery.scoring.gates import Limits
+from logitsurgery.surgery.scoring.figures import Figures, summarise, summarise_gated, summarise_sources
+from logitsurgery.surgery.scoring.gates import BySource, Gate, Limits, is_inconclusive, judge_draws
 from logitsurgery.surgery.scoring.positions import Positions, compare_positions
 from logitsurgery.surgery.scoring.reference import Reference
 from logitsurgery.surgery.scoring.texts import BUILT_IN, Text
@@ -47,31 +48,32 @@ def unscored(setup: Setup, limits: Limits, findings: Findings) -> VerifyResult:
         candidate=setup.candidate,
         reference=setup.reference,
         tested=setup.tested,
-        gates=limits.judge(Figures()) + limits.judge_copies(None),
+        gates=[*limits.judge({}), limits.judge_copies({})],
         problems=findings.problems,
         warnings=findings.warnings,
     )
 
 
+@stage("Working out the figures")
 def reach_verdict(case: Case) -> VerifyResult:
     reference, candidate, text, limits = case.reference, case.candidate, case.reference.text, case.limits
     findings, vocabulary = case.findings + candidate.findings, case.vocabulary
     at, token_mass = _compare(case)
     figures, each = summarise_gated(at, text), _by_source(at, text)
     reachable = None if candidate.reachable is None else set(candidate.reachable)
-    values = find_copied_values(text, vocabulary)
-    missed = missed_values(values, at, reachable)
-    copy_miss_rate = miss_rate(len(missed), values)
-    gates = limits.judge(figures) + limits.judge_copies(copy_miss_rate)
+    values, gated = find_copied_values(text, vocabulary), summarise_sources(at, text)
+    copies = Copies(values, missed_values(values, at, reachable))
+    gates = _gates(case, figures, gated, copies)
     # If the head is wrong, the figures describe that fault, and advice on keepsets or schemes would mislead.
     head_is_sound = all(problem.cause == "dropped stop token" for problem in findings.problems)
-    damage = _damage(case, figures, at[text.gated], token_mass, values) if head_is_sound else None
+    damage = _damage(case, gated, at, token_mass, values) if head_is_sound else None
     causes = _causes(at[text.gated], reachable)
     answers = zip(text.prompts, reference.answers, candidate.answers, strict=True)
     is_perplexity_lower = (figures.perplexity or np.inf) < (figures.reference_perplexity or 0)
     result = VerifyResult(
         **vars(figures),
         passed=not findings.problems and all(gate.passed for gate in gates),
+        inconclusive=not findings.problems and is_inconclusive(gates),
         candidate=case.setup.candidate,
         reference=case.setup.reference,
         tested=case.setup.tested,
@@ -81,19 +83,27 @@ def reach_verdict(case: Case) -> VerifyResult:
         by_source={name: one for name, one in each.items() if not name.startswith(BUILT_IN)},
         built_in={name.removeprefix(BUILT_IN): one for name, one in each.items() if name.startswith(BUILT_IN)},
         copied_values=len(values),
-        copy_miss_rate=copy_miss_rate,
-        copy_misses=show_misses(missed, candidate.greedy, vocabulary),
+        copy_miss_rate=copies.miss_rate,
+        copy_misses=show_misses(copies.missed, candidate.greedy, vocabulary),
         perplexity_flattered=bool(figures.lost_mass and is_perplexity_lower),
-        unavailable=unavailable(figures, reference, candidate, has_copies=bool(values)),
+        unavailable=unavailable(figures, reference, candidate, has_copies=bool(copies.gated_rates)),
         greedy=[pair_up(prompt, ours, theirs, reachable, vocabulary) for prompt, ours, theirs in answers],
         missed_tokens=damage.missed_tokens if damage else [],
         by_size=damage.by_size if damage else [],
         disagreement=causes,
         passing_size=damage.passing.size if damage and damage.passing else None,
-        advice=advise(figures, gates, case.setup, damage, causes, bool(missed)) if head_is_sound else [],
+        advice=advise(figures, gated, gates, case.setup, damage, causes, bool(copies.missed)) if head_is_sound else [],
     )
     overlap = overlap_warnings(case.keepset, text, vocabulary)
     return replace(result, warnings=[*text.warnings, *findings.warnings, *overlap, *cautions(result, limits)])
+
+
+def _gates(case: Case, figures: Figures, by_source: BySource, copies: Copies) -> list[Gate]:
+    if not case.candidate.is_rescued:
+        return [*case.limits.judge(by_source), case.limits.judge_copies(copies.gated_rates)]
+    # Rescue has no rate to estimate, and no value to lose: its logits are the dense head's. One wrong draw fails it.
+    gates = replace(case.limits, min_positions=0).judge(by_source)
+    return gates if figures.inexact_positions is None else [*gates, judge_draws(figures.inexact_positions)]
 
 
 def _compare(case: Case) -> tuple[Positions, np.ndarray]:
@@ -101,8 +111,9 @@ def _compare(case: Case) -> tuple[Positions, np.ndarray]:
     if case.candidate.reachable is not None:
         kept = torch.zeros(vocab, dtype=torch.bool, device=device)
         kept[torch.tensor(case.candidate.reachable, device=device)] = True
-    targets, gated = torch.tensor(text.targets, device=device), torch.from_numpy(text.gated).to(device)
-    return compare_positions(case.reference.scores, case.candidate.scores, targets, gated, kept, vocab)
+    targets, sources = torch.tensor(text.targets), torch.from_numpy(np.stack(list(text.gated_sources.values())))
+    scores = case.reference.scores, case.candidate.scores
+    return compare_positions(*scores, targets.to(device), sources.to(device), kept, vocab)
 
 
 def _causes(at: Positions, reachable: set[int] | None) -> Disagreement | None:
@@ -118,20 +129,27 @@ def _by_source(at: Positions, text: Text) -> dict[str, Figures]:
 
 
 def _damage(
-    case: Case, figures: Figures, at: Positions, token_mass: np.ndarray, values: Sequence[CopiedValue]
+    case: Case, by_source: BySource, at: Positions, token_mass: np.ndarray, values: Sequence[CopiedValue]
 ) -> Damage | None:
-    keepset, vocab, count = case.keepset, case.vocabulary.size, figures.positions
+    keepset, limits, text = case.keepset, case.limits, case.reference.text
     if keepset is None or not isinstance(case.candidate.reachable, tuple):
         return None
     # A larger K wins a position whose first choice is dropped, but not one where the kept logits disagree. The advice
     # on a quantized head is for unquantized rows, which lose no such position.
-    is_quantized = case.setup.tested.quantization is not None
+    kept, is_quantized = len(keepset.keep_ids), case.setup.tested.quantization is not None
     winnable = ~np.isin(at.reference_best, keepset.keep_ids) | (at.reference_best == at.candidate_best) | is_quantized
-    firsts = np.bincount(at.reference_best[winnable], minlength=vocab) / count
-    curves = SizeCurves.measure(ranking_of(keepset, vocab), token_mass / count, firsts, values)
-    damage = assess(curves, at.reference_best, len(keepset.keep_ids), case.limits, case.vocabulary)
-    if is_quantized and curves.passes(len(keepset.keep_ids), case.limits):
-        return replace(damage, passing=curves.at(len(keepset.keep_ids)))
-    if not is_quantized and (figures.bounds["kl_kept"][0] or 0) > case.limits.max_kl:
+    firsts = np.where(winnable, at.reference_best, -1)
+    curves = SizeCurves.measure(ranking_of(keepset, case.vocabulary.size), text, token_mass, firsts, values)
+    is_lost = ~winnable & (at.reference_best == text.targets)
+    sizes = [
+        np.inf if is_lost[one.positions].any() else size for one, size in zip(values, curves.value_sizes, strict=True)
+    ]
+    gated_lost = np.array([limits.bound(figures, "lost_mass") or 0 for figures in by_source.values()])
+    curves = replace(curves, value_sizes=sizes, margins=np.maximum(gated_lost - curves.lost[:, kept], 0))
+
+    damage = assess(curves, at.reference_best[text.gated], kept, limits, case.vocabulary)
+    if is_quantized and curves.passes(kept, limits):
+        return replace(damage, passing=curves.at(kept))
+    if not is_quantized and any((one.bounds["kl_kept"][0] or 0) > limits.max_kl for one in by_source.values()):
         return replace(damage, passing=None)  # No K mends the kept logits.
     return damage

@@ -16,6 +16,7 @@ from logitsurgery.surgery.verify.verdict.greedy import GreedyPair
 @dataclass(frozen=True, kw_only=True)
 class VerifyResult(Figures, Readable):
     passed: bool
+    inconclusive: bool = False  # It did not pass, but only because a source has too little text to tell.
     candidate: str
     reference: str
     tested: Tested
@@ -26,7 +27,7 @@ class VerifyResult(Figures, Readable):
     by_source: dict[str, Figures] = field(default_factory=dict)
     # The built-in prompts are reported apart, and gated only if there is no other text.
     built_in: dict[str, Figures] = field(default_factory=dict)
-    copied_values: int = 0  # The number of values that the built-in answers copy from their prompts.
+    copied_values: int = 0  # The number of values that the built-in answers and the user's copy from their prompts.
     copy_miss_rate: float | None = None
     copy_misses: list[CopyMiss] = field(default_factory=list)  # Examples of missed values.
     perplexity_flattered: bool = False
@@ -39,8 +40,14 @@ class VerifyResult(Figures, Readable):
     advice: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def figures_of(self, gate: Gate) -> Figures:
+        return self.by_source.get(gate.source or "", self)
+
     @property
     def verdict(self) -> str:
+        if self.inconclusive:
+            needed = max(gate.positions_needed or 0 for gate in self.gates)
+            return f"INCONCLUSIVE: too little text to tell. It takes {needed:,} positions of each source"
         if not self.passed:
             return "FAILED"
         if not self.copy_miss_rate:

@@ -1,0 +1,38 @@
+"""Guidance on a pruned head. It subtracts logits from each other, which turns -inf into NaN, and NaN can win."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.format.marker import Marker
+
+
+def mended(processors: Any, marker: Marker) -> Any:
+    """`generate`'s logits processors, with a repair after each one that may mix logits."""
+    with_repairs = type(processors)()
+    for processor in processors:
+        with_repairs.append(processor)
+        kind = type(processor)
+        if "Guidance" in kind.__name__ or not kind.__module__.startswith("transformers."):
+            with_repairs.append(_Repair(kind.__name__, torch.tensor(marker.keep_ids)))
+    return with_repairs
+
+
+class _Repair:
+    """Drops the dropped tokens again. It stops the run if the processor has spread their NaN to the kept ones."""
+
+    def __init__(self, processor: str, keep_ids: Tensor) -> None:
+        self.processor, self.keep_ids = processor, keep_ids
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        is_broken = scores.isnan() | scores.isposinf()
+        self.keep_ids = self.keep_ids.to(scores.device)
+        if scores[:, self.keep_ids].isnan().any():
+            raise SurgeryError(
+                f"{self.processor} turned the -inf of this pruned head's dropped tokens into NaN for kept tokens too. "
+                "Prune the model with --fill finite."
+            )
+        return scores.masked_fill(is_broken.index_fill_(1, self.keep_ids, False), -math.inf)
