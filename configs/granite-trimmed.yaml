@@ -1,4 +1,4 @@
-# granite-4.0-350m with a vocabulary of 87,808 tokens, as a smaller model that needs no plugin.
+# granite-4.0-350m with a vocabulary of 75,264 tokens, as a smaller model that needs no plugin.
 #
 #   logitsurgery build-keepset --config configs/granite-trimmed.yaml --corpus chats.jsonl --corpus code/
 #   logitsurgery prune --config configs/granite-trimmed.yaml
@@ -10,7 +10,7 @@
 model: ibm-granite/granite-4.0-350m
 
 build-keepset:
-  size: 87808
+  size: 75264
   trim: true
   output: granite-keepset.json
 
