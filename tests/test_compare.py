@@ -84,7 +84,7 @@ def test_the_table_leaves_out_what_prune_would_refuse(cli, saved, texts, tmp_pat
     few = tiny.write_jsonl(tmp_path / "few.jsonl", [{"text": text} for text in tiny.sentences(5)])
     output = cli("compare", model, "--corpus", few)
     assert "rescue " in output.stdout and "w8a8" not in output.stdout and "pruned-" not in output.stdout
-    assert "Quantization is not offered" in output.stderr and "no document could be held out" in output.stderr
+    assert "Quantization is not offered" in output.stderr and "no document held out" in output.stderr
     edit_json(model / "config.json", lambda config: config.update(norm_head=True))
     assert "pruned-" not in cli("compare", model, "--corpus", texts.seen, "--max-tokens", 50).stdout
 

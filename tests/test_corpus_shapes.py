@@ -164,6 +164,38 @@ def test_a_json_answer_is_counted_whole_or_refused(counted, name, field):
     assert counted(record, allow_framing=True) == answer + END
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"summary": "The disk was full.", "stop_reason": "error", "message": "retry"},
+        {"explanation": "It costs little.", "input_tokens": 120, "example": REPLY},
+        [{"type": "text", "text": "Hello", "caption": "A red heading"}],
+        {"error": {"type": "validation", "message": "No name"}},
+    ],
+)
+def test_an_answer_with_an_apis_words_is_counted_whole(counted, answer):
+    assert counted({"prompt": "Q", "output": json.dumps(answer)}, allow_framing=True) == json.dumps(answer) + END
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response": {**REPLY, "created": "2024-01-01 10:00:00"}},
+        {"response": json.dumps({"output": {"message": REPLY}, "stopReason": "end", "usage": {"inputTokens": 1}})},
+        {"response": json.dumps({"system_fingerprint": "fp_1", "choices": [{"message": REPLY}]})},
+        {"input": "the text", "chosen": [{"role": "user", "content": "Q the text"}, REPLY]},
+    ],
+)
+def test_a_log_with_labels_beside_its_reply_is_opened(counted, fields):
+    assert counted({"prompt": "Q", **fields}) == f"A{END}"
+
+
+def test_a_text_whose_type_is_a_role_makes_no_log(vocabulary, tmp_path):
+    records = [{"type": "tool", "content": "A"}, {"type": "toy", "content": "T"}]
+    corpus = Corpus(tiny.write_jsonl(tmp_path / "a.jsonl", records), vocabulary)
+    assert [vocabulary.text(*one.counted_ids) for one in corpus.documents(corpus.sources[0])][-1] == "T"
+
+
 def test_a_logs_bookkeeping_is_not_counted_and_mixed_shapes_are_named(saved, tmp_path):
     def build(records):
         corpus = tiny.write_jsonl(tmp_path / "a.jsonl", records)

@@ -81,6 +81,8 @@ def test_guidance_of_the_users_own_gives_the_right_token_or_stops(saved, prune):
     model = logitsurgery.load_model(prune("llama"))
     expected = stock(saved()).generate(IDS, suppress_tokens=DROPPED, **GREEDY)  # `mix` keeps the order of logits.
     assert model.generate(IDS, logits_processor=[mix], **GREEDY).equal(expected)
+    hides_nan = [lambda ids, scores: (mix(ids, scores) - 1e3).nan_to_num()]
+    assert model.generate(IDS, logits_processor=hides_nan, **GREEDY).equal(expected)
     with pytest.raises(logitsurgery.SurgeryError, match="--fill finite"):
         model.generate(IDS, logits_processor=[lambda ids, scores: mix(ids, scores).log_softmax(1)], **GREEDY)
 

@@ -39,7 +39,24 @@ def test_a_tsv_is_read_as_it_was_written(tmp_path_factory, cells, plain_rows, is
         content = "".join(f"{prompt}\t{text}\n" for prompt, text in [("prompt", "text"), *rows])
     path = tmp_path_factory.mktemp("tsv") / "a.tsv"
     path.write_text(content)
-    assert rows_of(path) == [{"prompt": prompt, "text": text} for prompt, text in rows]
+    found = rows_of(path)
+    may_be_rows = is_quoted and any("\n" in cell and "\t" in cell for row in cells for cell in row)
+    if not (may_be_rows and "CSV" in str(found[0])):
+        assert found == [{"prompt": prompt, "text": text} for prompt, text in rows]
+
+
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        ('a\t"def f():\n\treturn 1"\nb\t"say ""hi"""\n', ["def f():\n\treturn 1", 'say "hi"']),
+        ('a\t"Hello," she said.\nb\tplain\t\nc\n', ['"Hello," she said.', "plain", ""]),
+        ('a\t"Never give up\nb\tplain\nc\tIt is 27"\n', None),
+    ],
+)
+def test_a_tsv_whose_lines_all_look_like_rows(tmp_path, rows, texts):
+    (tmp_path / "a.tsv").write_text(f"prompt\ttext\n{rows}")
+    found = rows_of(tmp_path / "a.tsv")
+    assert [row["text"] for row in found] == texts if texts else "save the table as CSV" in str(found)
 
 
 def test_one_column_under_two_titles(tmp_path):
@@ -69,12 +86,31 @@ def test_ids_in_a_keep_file_are_ids(vocabulary, tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    "content", ["700 the\n801 of\n", '"700"\n"801"\n', "0x2bc\n", str(np.arange(1001)), "[700, 80"]
+    "content",
+    [
+        "the 700\nof 801\n",
+        "700-801",
+        "['a', 'b']",
+        "700 the\n801 of\n",
+        '"700"\n"801"\n',
+        "0x2bc\n",
+        str(np.arange(1001)),
+        "[700, 80",
+    ],
 )
 def test_what_may_be_ids_is_never_pinned_as_text(vocabulary, tmp_path, content):
     (tmp_path / "keep.txt").write_text(content)
     with pytest.raises(logitsurgery.SurgeryError, match="text:"):
         named_tokens([tmp_path / "keep.txt"], vocabulary)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "entries"),
+    [("keep.txt", "#include\n//TODO\n404\n", ["#include", "//TODO", 404]), ("keep.csv", '"Beta Inc"\n', ["Beta Inc"])],
+)
+def test_strings_in_a_keep_file(vocabulary, tmp_path, name, content, entries):
+    (tmp_path / name).write_text(content)
+    assert named_tokens([tmp_path / name], vocabulary) == named_tokens(entries, vocabulary)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,20 @@ def test_too_little_text_is_inconclusive_and_the_amount_that_it_names_is_enough(
     assert cli(*command, "--max-tokens", short["gates"][0]["positions_needed"], "--json")["passed"]
 
 
+@pytest.mark.parametrize("how", [[], ["--trim"]], ids=["pruned", "trimmed"])
+def test_a_source_with_no_held_out_text_is_inconclusive(cli, trained, texts, tmp_path, how):
+    (tmp_path / "Big Bank").mkdir()
+    small = jsonl(tmp_path / "Big Bank/small.jsonl", tiny.sentences(3, 8, "russian"))
+    cli("build-keepset", trained, "--corpus", texts.seen, "--corpus", small, "--size", 896, "--trim")
+    cli("prune", trained, *how, "-o", "out")
+    flags = ("--min-positions", 1, "--max-copy-misses", 1, "--prompts", 0, "--report", "report.html", "--json")
+    result = cli("verify", "out", *flags, code=1)
+    assert result["inconclusive"] and "small.jsonl gave no held-out text" in " ".join(result["advice"])
+    assert "Bank" not in (tmp_path / "report.html").read_text()
+    seen = logitsurgery.verify("out", corpus=small.rename("copy.jsonl"), prompts=0)
+    assert "were used to build the keepset (small.jsonl)" in " ".join(seen.warnings)
+
+
 @given(st.integers(1, 2999))
 def test_a_short_source_seldom_passes_a_head_at_its_limit(positions):
     def passes(misses):

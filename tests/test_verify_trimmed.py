@@ -93,15 +93,21 @@ def swap_roles(settings):
     settings["pad_token"], settings["eos_token"] = settings["eos_token"], settings["pad_token"]
 
 
-def add_stale_stop(settings):
-    settings["eos_token_id"] = [*np.ravel(settings["eos_token_id"]).tolist(), tiny.VOCAB - 1]
+def add_stop(settings, token=tiny.VOCAB - 1):
+    settings["eos_token_id"] = [*np.ravel(settings["eos_token_id"]).tolist(), token]
 
 
 FAULTS = {
     "token rows": swap_rows,
     "changed body": lambda folder: edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][3].add_(1e-3)),
     "settings": lambda folder: edit_json(folder / "generation_config.json", lambda old: old.update(eos_token_id=7)),
-    "settings, a stale id": lambda folder: edit_json(folder / "generation_config.json", add_stale_stop),
+    "settings, a stale id": lambda folder: edit_json(folder / "generation_config.json", add_stop),
+    "settings, a stop at a word": lambda folder: edit_json(
+        folder / "generation_config.json", lambda old: add_stop(old, 400)
+    ),
+    "tokenizer, a second template": lambda folder: (folder / "chat_template.json").write_text(
+        '{"chat_template": "{{ messages[0].content }}"}'
+    ),
     "settings, with no id": lambda folder: edit_json(folder / "config.json", lambda old: old.update(rms_norm_eps=1e-4)),
     "settings, of sampling": lambda folder: edit_json(
         folder / "generation_config.json", lambda old: old.update(repetition_penalty=1.5)

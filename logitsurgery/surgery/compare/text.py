@@ -30,12 +30,12 @@ def read_workload(options: TextOptions, checkpoint: Checkpoint, vocabulary: Voca
     counts = use_small_sources_whole(count(corpus, BuildKeepsetOptions.holdout))
     weights = {source.name: 1.0 for source in counts.sources}
     ranked = rank_vocabulary(vocabulary, counts, weights, required_tokens(checkpoint, vocabulary))
-    if ranked.curves is None:
-        text = choose_text(options, checkpoint, vocabulary, CONTEXT, None)
-        too_small = (
-            f"Pruning is not offered, because no document could be held out. A source needs {FEWEST_DOCUMENTS} or more."
-        )
-        return Workload(text, None, [*text.warnings, too_small])
     keepset = ranked.keepset(ranked.pinned, checkpoint.name)
     text = choose_text(replace(options, corpus=()), checkpoint, vocabulary, CONTEXT, keepset)
+    if ranked.curves is None or text.unscored:
+        text = choose_text(options, checkpoint, vocabulary, CONTEXT, None)
+        too_small = (
+            f"Pruning is not offered, because a source has no document held out. Each needs {FEWEST_DOCUMENTS} or more."
+        )
+        return Workload(text, None, [*text.warnings, too_small])
     return Workload(text, keepset, [*corpus.warnings(), *ranked.warnings(None), *text.warnings])

@@ -22,11 +22,11 @@ def without_bookkeeping(records: Records) -> Records:
             continue
         ahead.append((line, record))
         size += size_of(record)
-        is_log = _is_logged_message(record)
+        is_log = _shows_a_log(record)
         if is_log or len(ahead) == _LOOKED_AHEAD or size > MAX_RECORD:
             break
     for line, record in chain(ahead, records):
-        is_log = is_log or _is_logged_message(record)
+        is_log = is_log or _shows_a_log(record)
         if is_log and _is_bookkeeping(record):
             yield line, Notice(f"records of the type {_type_of(record)!r} are no messages, and were not counted")
         else:
@@ -36,6 +36,13 @@ def without_bookkeeping(records: Records) -> Records:
 def _type_of(record: Any) -> str | None:
     kind = record.get("type") if isinstance(record, dict) else None
     return kind[:40] if isinstance(kind, str) else None
+
+
+def _shows_a_log(record: Any) -> bool:
+    """A text's `type` may be "tool" or "system" by chance. A log wraps its messages, or has the assistant's."""
+    if not _is_logged_message(record):
+        return False
+    return _type_of(record) in ("assistant", "ai") or any(map(is_message, record.values()))
 
 
 def _is_logged_message(record: Any) -> bool:

@@ -31,10 +31,19 @@ _NOT_OPENED = re.compile(r"rejected|non_preferred")  # Preference data holds the
 _REPLY_KEYS = ("message", "delta", "content", "text")
 # One of these tells a generated text from any other object with a `text`.
 _GENERATION_KEYS = frozenset(("finish_reason", "finishreason", "stop_reason", "token_ids", "generation_info"))
-_SERVER_KEYS = _GENERATION_KEYS | {
-    *("prompt_tokens", "input_tokens", "usagemetadata", "eval_count", "done_reason"),
-    *("response_metadata", "additional_kwargs"),
-}
+_SERVER_KEYS = frozenset(
+    [
+        "token_ids",
+        "generation_info",
+        "usagemetadata",
+        "eval_count",
+        "system_fingerprint",
+        "response_metadata",
+        "additional_kwargs",
+    ]
+)
+_STOP_KEYS = frozenset(("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason"))
+_WORDS = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]")  # Two words, so not a label or a date in figures.
 _ENVELOPE_KEYS = frozenset((*BODY_KEYS, *OTHER_KEYS, "model", "created_at", "timestamp", "tools", "annotations"))
 _PART_TYPES = ("text", "output_text", "thinking", "reasoning", *CALL_PARTS)
 
@@ -48,28 +57,42 @@ def open_answer(value: Any, prompt: Conversation) -> list[Conversation]:
     """The same, for a value in the place of the answer to `prompt`. It is empty if the value is itself the answer."""
     parts = unpack(value)
     if isinstance(parts, list) and parts and all(map(_is_part, parts)):
-        return [[read_reply(parts)]]
+        is_written = parts is not value and any(has_other_words(part) for part in parts if part["type"] == "text")
+        return [] if is_written else [[read_reply(parts)]]
     found = open_envelopes(value)
     if not found or is_from_a_server(value):
         return found
     turns = [turn for conversation in found for turn in conversation]
     asked = [turn["content"].strip() for turn in prompt if turn["role"] == "user"]
     questions = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
-    is_other_dialogue = asked and questions and not any(asked[-1] in question for question in questions)
+    is_other_dialogue = asked and questions and not any(_is_same_question(asked[-1], one) for one in questions)
     has_reply = any(turn["role"] == "assistant" for turn in turns)
     return found if has_reply and not is_other_dialogue and not has_other_words(value) else []
 
 
+def _is_same_question(prompt: str, question: str) -> bool:
+    """Either may have more around it, such as a template or the record's `input`."""
+    return prompt.partition("\n")[0].strip() in question or question in prompt
+
+
 def is_from_a_server(stored: Any) -> bool:
-    """Whether a value holds, at any depth, a field that only an API or a chat library writes."""
+    """Whether a value holds, at any depth, a field that only an API or a chat library writes.
+
+    A model's own JSON may name a reason to stop too, so that counts only with no other text beside it.
+    """
     value = unpack(stored)
     if joined(value) is not value:  # It is a stream.
         return True
-    if isinstance(value, dict):
-        keys = {str(key).lower() for key in value}
-        is_response = str(value.get("object")).startswith(("chat.completion", "text_completion", "response"))
-        return is_response or not keys.isdisjoint(_SERVER_KEYS) or any(map(is_from_a_server, value.values()))
-    return isinstance(value, list) and any(map(is_from_a_server, value))
+    if not isinstance(value, dict):
+        return isinstance(value, list) and any(map(is_from_a_server, value))
+    fields = {str(key).lower(): inner for key, inner in value.items()}
+    return (
+        str(fields.get("object")).startswith(("chat.completion", "text_completion", "response"))
+        or not _SERVER_KEYS.isdisjoint(fields)
+        or (isinstance(fields.get("usage"), dict) and any("token" in str(key).lower() for key in fields["usage"]))
+        or (not _STOP_KEYS.isdisjoint(fields) and not has_other_words(value))
+        or any(map(is_from_a_server, value.values()))
+    )
 
 
 def has_other_words(stored: Any, is_written: bool = False) -> bool:
@@ -83,7 +106,9 @@ def has_other_words(stored: Any, is_written: bool = False) -> bool:
         return any(has_other_words(inner, is_written) for inner in (*others, *nested))
     if isinstance(value, list):
         return any(has_other_words(inner, is_written) for inner in value)
-    return isinstance(value, str) and len(value.split()) > (not is_written) and not _TRANSCRIPT_TURN.match(value)
+    if not isinstance(value, str) or _TRANSCRIPT_TURN.match(value):
+        return False
+    return bool(value.strip() if is_written else _WORDS.search(value[:1000]))
 
 
 def read_conversation(value: Any) -> Conversation:
@@ -113,6 +138,8 @@ def is_failure(value: Any) -> bool:
     is_api_error = (
         isinstance(error, dict) and "message" in error and ("type" in error or error.keys() >= {"code", "status"})
     )
+    if is_api_error and response is not value:  # A model may write an error too, but not with an API's own fields.
+        is_api_error = response.get("type") == "error" or not {"param", "status"}.isdisjoint(response["error"])
     return is_api_error or response.get("object") == "error" or response.get("type") == "errored"
 
 

@@ -1,7 +1,8 @@
 """CSV and TSV as people save them: any usual delimiter, and perhaps a title above the header."""
 
 import csv
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
 from logitsurgery.surgery.corpus.records import (
@@ -17,6 +18,10 @@ from logitsurgery.surgery.corpus.records import (
 from logitsurgery.surgery.corpus.text import has_undecodable
 
 _SEARCHED_LINES = 30  # The header is one of these first lines.
+_EITHER_WAY = (
+    "a cell of this table opens a quote that a later line closes, and the lines between look like rows, so the quotes "
+    "may enclose a cell or be text; save the table as CSV or JSONL"
+)
 Lines = Callable[[], Iterator[str]]
 
 
@@ -33,6 +38,9 @@ def read_table(lines: Iterator[str], suffix: str, is_field: IsField, again: Line
         yield header + 1, Unreadable(f"the header names a column twice ({', '.join(names)})")
         return
     quotes_are_text = delimiter == "\t" and _quotes_are_text(lambda: islice(again(), header + 1, None), len(names))
+    if quotes_are_text is None:
+        yield header + 1, Unreadable(_EITHER_WAY)
+        return
     rows = csv.reader(
         chain(top[header + 1 :], lines),
         delimiter=delimiter,
@@ -57,26 +65,35 @@ def read_table(lines: Iterator[str], suffix: str, is_field: IsField, again: Line
             yield line, _record(cells, names, delimiter)
 
 
-def _quotes_are_text(lines: Lines, columns: int) -> bool:
+def _quotes_are_text(lines: Lines, columns: int) -> bool | None:
     """Spreadsheets quote the cells of a TSV, and many other programs never do. Only the whole file tells which.
 
-    It is unquoted if each line is a row, and some line has quotes that no quoting would write.
+    None if it can be read either way, with different rows.
     """
-    if columns == 1:  # Any line looks like a row.
-        return not _is_quoted(lines())
-    has_stray_quote = False
-    for line in filter(str.strip, lines()):
-        if line.count("\t") != columns - 1:
-            return False
-        has_stray_quote = has_stray_quote or not _is_quoted([line], columns)
-    return has_stray_quote
-
-
-def _is_quoted(lines: Iterable[str], columns: int | None = None) -> bool:
+    can_be_quoted, would_join_rows = True, False
     try:
-        return all(columns in (None, len(row)) for row in csv.reader(lines, delimiter="\t", strict=True))
+        for row in csv.reader(lines(), delimiter="\t", strict=True):
+            with_tabs = [cell for cell in row if "\t" in cell]
+            can_be_quoted = can_be_quoted and (len(row) == columns or not with_tabs)
+            would_join_rows = would_join_rows or (columns > 1 and any("\n" in cell for cell in with_tabs))
     except csv.Error:
+        can_be_quoted = False
+    if can_be_quoted and not would_join_rows:
         return False
+    widths: Counter[int] = Counter()
+    for line in filter(str.strip, lines()):
+        cells = line.rstrip("\r\n").split("\t")
+        if any(map(_has_escaped_quote, cells)) and can_be_quoted:
+            return False
+        widths[len(cells)] += 1
+    if 2 * sum(count for width, count in widths.items() if width >= columns) <= widths.total():
+        return False  # Most lines are no rows, so cells run over several lines.
+    return None if can_be_quoted else True
+
+
+def _has_escaped_quote(cell: str) -> bool:
+    inside = cell[1:-1]
+    return cell == f'"{inside}"' and '""' in inside and '"' not in inside.replace('""', "")
 
 
 def _first_lines(lines: Iterator[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The tokens that a keepset holds whatever their counts: those that the model needs, and those that the user names."""
 
+import csv
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,14 +10,18 @@ import regex
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.format.keepset_files import TENSOR_SUFFIXES, ids_written_in, read_keepset
-from logitsurgery.runtime_patch.format.limits import load_json
+from logitsurgery.runtime_patch.format.limits import MAX_VOCAB, load_json
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, ids_under, stop_tokens
 from logitsurgery.surgery.corpus.chat import ChatTemplate
 from logitsurgery.surgery.corpus.text import read_text
 
-# A quoted, hexadecimal or grouped number, or a list that numpy has cut short.
-_IDS_IN_DISGUISE = regex.compile(r"""(["']\d+["'][,;]?\s*)+|0x[0-9a-fA-F]+|\d+(_\d{3})+|\w*[\[(]+[\d\s,]+(\.\.\..*)?""")
+# A quoted, hexadecimal or grouped number, a range, or a list that numpy has cut short.
+_IDS_IN_DISGUISE = regex.compile(
+    r"""(["']\d+["'][,;]?\s*)+|0x[0-9a-fA-F]+|\d+(_\d{3})+|\d+ ?(-|\.\.) ?\d+|\w*[\[(]+[\d\s,]+(\.\.\..*)?"""
+)
+_PRINTED_LIST = regex.compile(r"""\[["'].*["']\]""")
+_NO_COMMENT = regex.compile(r"(?m)^\s*(#+|//)[^\s#]")  # Such as #include. A comment's mark has a space after it.
 _ID_COLUMN = regex.compile(r"(?:^|[,;\t])\s*[0-9]+\s*(?:[,;\t]|$)")
 _TOKEN_KEY = regex.compile(r".*_token_(ids?|index)")
 
@@ -65,6 +70,8 @@ def _is_file(item: str | int | Path) -> bool:
 def _entry(text: str, where: str) -> str | int:
     if regex.fullmatch(r"-?[0-9]{1,18}", text):
         return int(text)
+    if _PRINTED_LIST.fullmatch(text):
+        raise SurgeryError(f"{where}: {text!r} is a list. Give each string on its own, or write text:{text}.")
     if ids_written_in(text) is not None or _IDS_IN_DISGUISE.fullmatch(text):
         raise SurgeryError(f"{where}: {text!r} could be ids or text. Give each id on its own, or write text:{text}.")
     return text.removeprefix("text:")
@@ -77,13 +84,16 @@ def _file_entries(path: Path, vocabulary: Vocabulary) -> list[Any]:
         text = read_text(path)
         if not text.strip():
             raise SurgeryError(f"--keep: {path} is empty.")
+        if text.count("\n") > MAX_VOCAB:
+            raise SurgeryError(f"--keep: {path} has more than the limit of {MAX_VOCAB:,} lines.")
         try:
             stored = load_json(text, path)
         except SurgeryError:
             stored = None
         if isinstance(stored, list):
             return [entry for group in stored for entry in (group if isinstance(group, list) else [group])]
-        if not isinstance(stored, dict) and ".json" not in path.name.lower() and ids_written_in(text) is None:
+        has_text = _NO_COMMENT.search(text) or ids_written_in(text) is None
+        if has_text and not isinstance(stored, dict) and ".json" not in path.name.lower():
             return _line_entries(path, text)
     return list(read_keepset(path, vocabulary.size, vocabulary).keep_ids)
 
@@ -97,11 +107,17 @@ def _line_entries(path: Path, text: str) -> list[str | int]:
             f"--keep: {path} is a table, whose rows would be pinned as text. Save only its column of ids or of "
             "strings, or write text: before each line that is meant as text."
         )
-    if all(regex.match(r"\d+[\s:=]", line) for line in lines[len(lines) > 2 :]):
+    below_header = lines[len(lines) > 2 :]
+    starts_with_ids = all(regex.match(r"\d+[\s:=]", line) for line in below_header)
+    if starts_with_ids or (
+        len(lines) > 1 and all(regex.fullmatch(r"(?!text:).*[\s:=]\d+", one) for one in below_header)
+    ):
         raise SurgeryError(
-            f"--keep: each line of {path} starts with a number, so it may list ids beside their tokens. Save only the "
-            "ids, or write text: before each line that is meant as text."
+            f"--keep: each line of {path} starts or ends with a number, so it may list ids beside their tokens. Save "
+            "only the ids, or write text: before each line that is meant as text."
         )
+    if path.suffix.lower() == ".csv":
+        lines = [",".join(row) for row in csv.reader(lines)]
     return [_entry(line, str(path)) for line in lines]
 
 

@@ -91,8 +91,8 @@ class SizeCurves:
         return all(gate.passed for gate in self.gates(size, limits))
 
     def passing_size(self, above: int, most: int, limits: Limits) -> int | None:
-        larger = range(above // STEP * STEP + STEP, most + 1, STEP)
-        return next((size for size in larger if self.passes(size, limits)), None)
+        larger = [*range(above // STEP * STEP + STEP, most, STEP), most]
+        return next((size for size in larger if size > above and self.passes(size, limits)), None)
 
 
 def of_exact_rows(positions: int, top1_agreement: float, lost_mass: float) -> Figures:

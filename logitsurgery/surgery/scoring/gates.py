@@ -31,6 +31,7 @@ def is_inconclusive(gates: Sequence[Gate]) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Limits(Gates):
     listed_only: bool = False  # The gates take what the listed tokens show, which is the better bound.
+    unscored: tuple[str, ...] = ()  # These sources belong to the workload, and have no text to score.
 
     def flags(self) -> list[str]:
         """The flags that ask `verify` for these limits on a checkpoint."""
@@ -75,7 +76,7 @@ class Limits(Gates):
             return None if figures.top1_agreement is None else round(1 - figures.top1_agreement, 12)
 
         gate = self._at_most("top1_agreement", round(1 - self.min_agreement, 12), by_source, disagreement, most=1)
-        agreement = by_source[gate.source].top1_agreement if gate.source else None
+        agreement = by_source[gate.source].top1_agreement if gate.source in by_source else None
         return Gate(gate.figure, self.min_agreement, agreement, gate.passed, gate.source, gate.positions_needed)
 
     def _at_most(
@@ -95,6 +96,8 @@ class Limits(Gates):
             gates.append(
                 Gate(name, shown_limit, value, bool(passed), source, None if passed is not None else self.min_positions)
             )
+        if limit < most:
+            gates += [Gate(name, shown_limit, None, False, source, self.min_positions) for source in self.unscored]
         return max(gates, key=_badness, default=Gate(name, shown_limit, None, limit >= most))
 
     def _is_within(self, value: float | None, limit: float, positions: int) -> bool | None:

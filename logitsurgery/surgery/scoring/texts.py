@@ -14,6 +14,7 @@ from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus, share_windows
 from logitsurgery.surgery.corpus.documents import Document
 from logitsurgery.surgery.corpus.options import ReadOptions
+from logitsurgery.surgery.io.paths import without_paths
 from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.keepset.origin import reopen, sources_of
 from logitsurgery.surgery.options.fields import Specs
@@ -44,6 +45,7 @@ class Text:
     new_tokens: int
     locations: list[str] = field(default_factory=list)  # The corpus was read from these.
     warnings: list[str] = field(default_factory=list)
+    unscored: tuple[str, ...] = ()  # The keepset's sources that gave no held-out text, though others did.
 
     @cached_property
     def targets(self) -> list[int]:
@@ -95,14 +97,14 @@ def choose_text(
             warnings.append(f"Only the first {limit:,} positions were scored. Raise --max-tokens to score more.")
         prompts = _prompts(windows, options.prompts, context - new_tokens)
         return Text(_with_built_in(windows, built_in, options), prompts, new_tokens, locations, warnings)
-    windows, warnings = _held_out(keepset, vocabulary, limit, context)
+    windows, unscored, warnings = _held_out(keepset, vocabulary, limit, context)
     if not windows:
         warnings.append(
             "There is no held-out text, so the verdict rests on a few built-in prompts. Pass --corpus with text "
             "like your workload's."
         )
     windows = _with_built_in(windows, built_in, options)
-    return Text(windows, _prompts(windows, options.prompts, context - new_tokens), new_tokens, [], warnings)
+    return Text(windows, _prompts(windows, options.prompts, context - new_tokens), new_tokens, [], warnings, unscored)
 
 
 def _with_built_in(windows: list[Document], built_in: list[Document], options: TextOptions) -> list[Document]:
@@ -115,17 +117,19 @@ def _with_built_in(windows: list[Document], built_in: list[Document], options: T
 
 def _held_out(
     keepset: Keepset | None, vocabulary: Vocabulary, limit: int, context: int
-) -> tuple[list[Document], list[str]]:
+) -> tuple[list[Document], tuple[str, ...], list[str]]:
+    """The held-out windows, the sources that gave none while others did, and warnings."""
     found, warnings = [], []
-    for source in sources_of(keepset) if keepset else ():
-        if not source["holdout"] or not source["weight"]:
-            continue
+    sources = [source for source in (sources_of(keepset) if keepset else ()) if source["weight"]]
+    for source in (source for source in sources if source["holdout"]):
         try:
-            corpus = reopen(source, vocabulary, held_out_only=True)
-            found.append(corpus.windows(limit, context))
+            found.append(reopen(source, vocabulary, held_out_only=True).windows(limit, context))
         except SurgeryError as error:
-            warnings.append(f"The held-out documents of {source['name']} can't be read again. {error}")
-    return share_windows([iter(windows) for windows in found], limit)[0], warnings
+            warning = f"The held-out documents of {source['name']} can't be read again. {error}"
+            warnings.append(without_paths(warning, [source["name"], source["location"]]))
+    windows = share_windows([iter(windows) for windows in found], limit)[0]
+    scored = {window.source for window in windows}
+    return windows, tuple(source["name"] for source in sources if scored and source["name"] not in scored), warnings
 
 
 def _built_in(vocabulary: Vocabulary, context: int) -> list[Document]:

@@ -36,6 +36,7 @@ _CHECKED_ARCHITECTURES = """
 _DEEPSEEK2 = re.compile(r"deepseek2|mistral4|deepseek_v[23]|glm4_moe_lite|kimi_k2.*")
 _CONVERTED_AS_LLAMA = re.compile(r"llama|mistral|mixtral")
 _CODEBOOK = 2048  # So many numbered tags, or rows with no token, are the codes of sounds or pictures.
+_PADDED_TO = 4096  # DeepSeek rounds its vocabulary up to a multiple of this.
 
 
 def refuse_if_engines_know(checkpoint: Checkpoint, vocabulary: Vocabulary, ids: IdMap) -> None:
@@ -79,8 +80,10 @@ def _known_by_size(checkpoint: Checkpoint, ids: IdMap) -> str | None:
 
 def _codebook(vocabulary: Vocabulary, ids: IdMap) -> str | None:
     """Programs turn the codes of a sound or a picture into ids by adding a fixed offset."""
-    if ids.vocab - len(vocabulary.pieces) >= _CODEBOOK:
-        return f"{ids.vocab - len(vocabulary.pieces):,} of its rows have no token, so a program may use them by id"
+    spare = ids.vocab - len(vocabulary.pieces)
+    is_padding = ids.vocab % _PADDED_TO == 0 and spare < _PADDED_TO
+    if spare >= _CODEBOOK and not is_padding:
+        return f"{spare:,} of its rows have no token, so a program may use them by id"
     families = defaultdict(list)
     for token, piece in vocabulary.pieces.items():
         if TAG.fullmatch(piece) and not SPARE_TAG.fullmatch(piece):

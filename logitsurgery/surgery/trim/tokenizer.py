@@ -1,6 +1,7 @@
 """Trims the definition in a `tokenizer.json`, and checks a trimmed tokenizer against its source."""
 
 import copy
+import re
 from typing import Any
 
 from logitsurgery.errors import SurgeryError
@@ -68,10 +69,12 @@ def tokenizer_fault(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> str 
     is_same_form = type(source.checkpoint) is type(trimmed.checkpoint)  # A GGUF file names fewer special tokens.
     if is_same_form and trimmed.tokenizer.special_tokens_map != source.tokenizer.special_tokens_map:
         return "its special tokens differ from the source's"
-    if is_same_form and source.tokenizer.chat_template != trimmed.tokenizer.chat_template:
+    template_text = ChatTemplate(source).own_text()
+    is_other_template = is_same_form and source.tokenizer.chat_template != trimmed.tokenizer.chat_template
+    if is_other_template or _without_figures(template_text) != _without_figures(ChatTemplate(trimmed).own_text()):
         return "its chat template is not the source's"
     tokens = list(source.pieces)[:: max(1, len(source.pieces) // _SAMPLED_TOKENS)]
-    texts = [*_SAMPLES, *ChatTemplate(source).own_text(), *map(source.text, [*tokens, *ids.kept])]
+    texts = [*_SAMPLES, *template_text, *map(source.text, [*tokens, *ids.kept])]
     cuts = (vocabulary.backend.encode_batch_fast(texts) for vocabulary in (source, trimmed))
     for text, before, after in zip(texts, *cuts, strict=True):
         as_old_ids = list(map(ids.old, after.ids))
@@ -83,6 +86,11 @@ def tokenizer_fault(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> str 
         if is_comparable and trimmed.backend.decode(after.ids) != source.backend.decode(before.ids):
             return f"it decodes {text[:80]!r} otherwise"
     return None
+
+
+def _without_figures(texts: list[str]) -> list[str]:
+    """A template may write the time of day."""
+    return [re.sub(r"\d+", "", text) for text in texts]
 
 
 def check_tokenizer(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> None:

@@ -28,11 +28,13 @@ class _Repair:
         self.processor, self.keep_ids = processor, keep_ids
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        is_broken = scores.isnan() | scores.isposinf()
         self.keep_ids = self.keep_ids.to(scores.device)
-        if scores[:, self.keep_ids].isnan().any():
+        kept = scores[:, self.keep_ids]
+        if kept.isnan().any():
             raise SurgeryError(
                 f"{self.processor} turned the -inf of this pruned head's dropped tokens into NaN for kept tokens too. "
                 "Prune the model with --fill finite."
             )
-        return scores.masked_fill(is_broken.index_fill_(1, self.keep_ids, False), -math.inf)
+        # A processor that rules out every kept token forces a dropped one on purpose.
+        is_forced = kept.isneginf().all(1, keepdim=True) & scores.isfinite()
+        return scores.where(is_forced.index_fill_(1, self.keep_ids, True), -math.inf)

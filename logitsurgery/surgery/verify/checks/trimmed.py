@@ -125,8 +125,9 @@ def _check_side_files(candidate: Checkpoint, source: Checkpoint, vocabulary: Voc
     ignored = _NO_EFFECT | (_OF_THE_HEAD if candidate.marker else set())
     ignored |= _OF_QUANTIZING if _quantization_of(candidate) != _quantization_of(source) else set()
     found, problems = settings_files(candidate), []
+    special = {ids.new(token) for token in vocabulary.tokenizer.added_tokens_decoder if token in ids}
     for name, expected in renumbered_settings(source, vocabulary, ids).items():
-        problems += _wrong_settings(name, found.get(name, {}), expected, len(ids.kept), ignored)[:1]
+        problems += _wrong_settings(name, found.get(name, {}), expected, special, ignored)[:1]
     if source.sentencepiece:
         problems += _check_sentencepiece(candidate, trimmed_sentencepiece(source, vocabulary, ids))
     for name in filter(source.files.__contains__, candidate.files):
@@ -153,13 +154,13 @@ def _same_file(candidate: Checkpoint, source: Checkpoint, name: str) -> bool:
 
 
 def _wrong_settings(
-    name: str, ours: dict[str, Any], expected: dict[str, Any], vocab: int, ignored: set[str]
+    name: str, ours: dict[str, Any], expected: dict[str, Any], special: set[int], ignored: set[str]
 ) -> list[Problem]:
-    """A setting may have gained an id, such as another stop token. Nothing else may differ."""
+    """A setting may have gained a special token, such as another stop token. Nothing else may differ."""
     found_ids, expected_ids, problems = id_settings(ours), id_settings(expected), []
     for key, tokens in expected_ids.items():
         gained = set(found_ids.get(key, ())) - set(tokens)
-        if not set(tokens) <= set(found_ids.get(key, ())) or any(token >= vocab for token in gained):
+        if not set(tokens) <= set(found_ids.get(key, ())) or not gained <= special:
             problems.append(Problem("settings", f"{key} in {name} should hold {tokens[:8]}. {_AGAIN}"))
     found, wanted = dict(settings_in(ours)), dict(settings_in(expected))
     # The tokenizer's own check covers its special tokens, which a tool that saves it again may write in another way.

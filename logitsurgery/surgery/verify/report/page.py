@@ -17,7 +17,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 230  # The edges of the plot's frame
 def write_report(result: VerifyResult, path: Path, corpora: Iterable[PathLike], models: Iterable[str | None]) -> None:
     """`corpora` and `models` are what the command was given or found. The page shows no folder of theirs."""
     local = [name for name in (result.candidate, result.reference, *models) if name and os.path.exists(name)]
-    paths = [*local, *result.by_source, *corpora]
+    paths = [*local, *result.by_source, *(gate.source for gate in result.gates if gate.source), *corpora]
     write_page(Path(__file__).with_name("report.html"), path, paths, result=result, show=display, plot=_plot(result))
 
 

@@ -115,7 +115,7 @@ def verify_trimmed(job: VerifyJob, model: Checkpoint, server: Server | None) -> 
         if findings.problems:
             return judge_trimmed(setup, job.limits, findings, None)
         raise SurgeryError(f"{error}\n{_through_servers(model, source)}") from error
-    return judge_trimmed(setup, job.limits, findings, quality)
+    return judge_trimmed(setup, replace(job.limits, unscored=text.unscored), findings, quality)
 
 
 def _open_source(job: VerifyJob, model: Checkpoint, trim_map: TrimMap) -> Checkpoint:

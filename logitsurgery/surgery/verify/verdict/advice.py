@@ -62,6 +62,9 @@ def text_advice(gates: list[Gate], by_source: BySource) -> list[str]:
     return [
         f"{source} has {by_source[source].positions:,} positions, which is too few to tell. It takes {count:,}, or "
         f"{count - by_source[source].positions:,} more. Give --corpus more such text, or raise --max-tokens."
+        if source in by_source
+        else f"{source} gave no held-out text. It takes {count:,} positions to tell. Give --corpus unseen text for "
+        "each source."
         for source, count in needed.items()
     ]
 

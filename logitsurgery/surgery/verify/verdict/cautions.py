@@ -2,6 +2,7 @@
 
 from logitsurgery.runtime_patch.format.keepset import Keepset
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
+from logitsurgery.surgery.io.paths import without_paths
 from logitsurgery.surgery.io.progress import stage
 from logitsurgery.surgery.keepset.origin import seen_sources
 from logitsurgery.surgery.scoring.figures import Figures
@@ -49,7 +50,7 @@ def overlap_warnings(keepset: Keepset | None, text: Text, vocabulary: Vocabulary
             f"{count} of these {len(keys):,} documents were used to build the keepset ({', '.join(overlap.sources)}), "
             "so the figures are too good. Verify on unseen text, or omit --corpus to use the held-out documents."
         )
-    return warnings
+    return [without_paths(warning, [*overlap.sources, *overlap.unknown]) for warning in warnings]
 
 
 def cautions(result: VerifyResult, limits: Limits) -> list[str]:

@@ -100,7 +100,8 @@ def reach_verdict(case: Case) -> VerifyResult:
 
 def _gates(case: Case, figures: Figures, by_source: BySource, copies: Copies) -> list[Gate]:
     if not case.candidate.is_rescued:
-        return [*case.limits.judge(by_source), case.limits.judge_copies(copies.gated_rates)]
+        limits = replace(case.limits, unscored=case.reference.text.unscored)
+        return [*limits.judge(by_source), limits.judge_copies(copies.gated_rates)]
     # Rescue has no rate to estimate, and no value to lose: its logits are the dense head's. One wrong draw fails it.
     gates = replace(case.limits, min_positions=0).judge(by_source)
     return gates if figures.inexact_positions is None else [*gates, judge_draws(figures.inexact_positions)]
