@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo wheel test lint test-vllm test-sglang test-llama test-engines test-gpu bench-gpu gpu-report
+.PHONY: demo wheel test lint test-vllm test-sglang test-llama test-arm test-engines test-gpu bench-gpu gpu-report
 
 # The demo needs the package alone. Most modules of its dependencies are never imported, so pip does not compile them.
 .venv/package: pyproject.toml $(shell find logitsurgery -name '*.[ch]')
@@ -44,11 +44,17 @@ test-sglang:
 
 test-llama: .venv/installed
 	tests/llama_engine/install.sh .venv-llama b9222
+	tests/llama_engine/install.sh .venv-llama ollama
 	$(if $(SELECT),,PYTHON=$(BIN)/python tests/llama_engine/install.sh .venv-llama 1.0)
+	$(if $(SELECT),,tests/arm/install.sh && tests/llama_engine/install.sh .venv-llama aarch64)
 	$(BIN)/pytest tests/llama_engine $(SELECT)
 
+test-arm: .venv/installed
+	tests/arm/install.sh
+	$(BIN)/pytest tests/arm
+
 test-engines: SELECT =
-test-engines: test test-vllm test-sglang test-llama
+test-engines: test test-arm test-vllm test-sglang test-llama
 
 # These three install nothing. They run from the checkout, with the Python at hand.
 test-gpu:

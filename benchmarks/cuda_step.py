@@ -15,9 +15,11 @@ import torch
 
 from benchmarks.common import table, target
 from benchmarks.stub_card import StubCard, count_step, on_the_cpu, run_step, unchecked
-from logitsurgery.runtime_patch.kernels.cost import CUDA_LAUNCHES, step_traffic, typical_rescored
+from logitsurgery.runtime_patch.kernels.cost import CUDA_LAUNCHES, cpu_step_bytes, step_traffic, typical_rescored
 from logitsurgery.runtime_patch.kernels.sampling import Sampling
+from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.bench.contenders import drawing_plan, random_weight
+from logitsurgery.surgery.checkpoint.gpu_cost import GpuCost
 from tests.screens import rescued
 
 MOST_BYTES = {1: 0.18, 8: 0.18, 32: 0.25}  # By the number of states, as a share of the dense head's.
@@ -38,6 +40,13 @@ def share_of_dense_bytes(weight, bits, batch, rescored):
     """The dense head also writes its logits. The passes of the engine's sampler over those are left out."""
     logits = batch * len(weight) * weight.itemsize
     return (step_traffic(*weight.shape, weight[0].nbytes, bits, batch, rescored)) / (weight.nbytes + logits)
+
+
+def saved_by_a_first_plane(weight, batch):
+    """The microseconds that the CPU's way would save on an H100. Reading the second plane takes one more launch."""
+    bytes_now = screen_bytes(*weight.shape)
+    saved = bytes_now - cpu_step_bytes(*weight.shape, 0, batch)
+    return GpuCost(3350).microseconds(saved, launches=-1)
 
 
 def measure(card, weight, kernel):
@@ -62,6 +71,7 @@ def measure(card, weight, kernel):
             "host us if requests differ": round(host_microseconds(head, states, mixed)),
             "bytes": round(share_of_dense_bytes(weight, bits, batch, typical_rescored(vocab, bits) + SEEDS), 3),
             "bytes with no rescoring": round(share_of_dense_bytes(weight, bits, batch, 0), 3),
+            "us that a first plane would save": round(saved_by_a_first_plane(weight, batch)),
             "registers": " ".join(map(str, registers)),
             "spilled bytes": sum(spills),
         }

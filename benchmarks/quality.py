@@ -8,8 +8,8 @@ import torch
 import logitsurgery
 from benchmarks.common import GRANITE, parser, scratch, split_corpora, table, target
 from logitsurgery.runtime_patch.heads.settings import environment_settings
+from logitsurgery.runtime_patch.kernels.check import readings_of
 from logitsurgery.runtime_patch.kernels.choose import choose_kernels
-from logitsurgery.runtime_patch.kernels.reference import sigma_of
 from logitsurgery.runtime_patch.kernels.screen import Encoder, build_screen
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
@@ -23,12 +23,13 @@ TAIL_SIGMAS = (4, 5, 6)
 
 @torch.inference_mode()
 def count_tail(head, states):
-    """The number of estimates, and how many of them are off by more than each of TAIL_SIGMAS."""
-    option, count = head.options[0], len(head.rows)
-    found = option.kernel.estimate(option.screen, step_of(states.contiguous(), head.rows))
-    sigma = sigma_of(option.screen.error[:count], option.screen.lead_scale[:count], found.lengths)
-    errors = (found.values[:, :count] - states @ head.rows.T).abs_().div_(sigma)
-    return torch.tensor([errors.numel(), *(int((errors > sigmas).sum()) for sigmas in TAIL_SIGMAS)])
+    """For each reading of the screen: the number of estimates, and how many are off by each of TAIL_SIGMAS."""
+    option, exact, counts = head.options[0], states @ head.rows.T, []
+    rows = torch.arange(len(head.rows), device=states.device)
+    for found in readings_of(option.kernel, option.screen, step_of(states.contiguous(), head.rows), rows):
+        errors = (found.values - exact).abs_().div_(found.sigma)
+        counts.append([errors.numel(), *(int((errors > sigmas).sum()) for sigmas in TAIL_SIGMAS)])
+    return torch.tensor(counts)
 
 
 def count_tails(model, corpora, positions):
@@ -63,7 +64,7 @@ def main():
         result = logitsurgery.verify(
             options.model, rescue=True, corpus=list(unseen.values()), max_tokens=options.positions, prompts=0
         )
-        estimates, *beyond = count_tails(options.model, unseen.values(), options.positions)
+        tails = count_tails(options.model, unseen.values(), options.positions)
     domains = list(result.by_source.values())
     rows = [
         ["positions", *(f"{one.positions:,}" for one in domains)],
@@ -71,9 +72,12 @@ def main():
         ["rows rescored", *(f"{one.rows_rescored:,.0f}" for one in domains)],
     ]
     table([options.model.rpartition("/")[2], *unseen], rows)
-    for sigmas, count in zip(TAIL_SIGMAS, beyond, strict=True):
-        normal = estimates * math.erfc(sigmas / 2**0.5)
-        print(f"Of {estimates:,} errors, {count:,} passed {sigmas} sigmas, where normal ones would give {normal:,.1f}.")
+    rows = [
+        [f"reading {at}, of {estimates:,}", *(f"{count:,}" for count in beyond)]
+        for at, (estimates, *beyond) in enumerate(tails, 1)
+    ]
+    normal = ["normal errors", *(f"{tails[0][0] * math.erfc(sigmas / 2**0.5):,.1f}" for sigmas in TAIL_SIGMAS)]
+    table(["Errors beyond", *(f"{sigmas} sigmas" for sigmas in TAIL_SIGMAS)], [*rows, normal])
     seconds, share = build_a_screen(options.model)
     target("positions with a wrong token", sum(one.inexact_positions for one in domains), 0, at_least=False)
     target("seconds to build the screen", seconds, 10, at_least=False)

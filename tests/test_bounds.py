@@ -27,7 +27,9 @@ def test_bounds_hold(seed, noise, size, top, case):
 
     ours = as_served(reference) if case in (0, 1, 2) else reference
     theirs = as_served(candidate) if case else candidate
-    at, _ = compare_positions(ours, theirs, targets, torch.ones(POSITIONS), None if case in (2, 4) else kept, VOCAB)
+    at, _ = compare_positions(
+        ours, theirs, targets, torch.ones(1, POSITIONS, dtype=torch.bool), None if case in (2, 4) else kept, VOCAB
+    )
 
     lost = reference.double().softmax(1)[:, ~kept].sum(1).numpy()
     log_p, log_q = (logits[:, kept].double().log_softmax(1) for logits in (reference, candidate))

@@ -198,7 +198,7 @@ def test_an_update_keeps_the_basis_unless_the_weights_are_wholly_new():
 
 
 def test_an_update_makes_no_second_copy_of_the_codes(monkeypatch):
-    """The check's tensors grow with the rows alone, so on a wide head only a copy of the codes is half their size."""
+    """The check's tensors grow with the rows alone, so on a wide head only a copy of a plane is as large as one."""
     monkeypatch.setitem(screen._CHUNK_VALUES, "cpu", 1)
     head = rescued(rows_of("random", 4096, 1024))
     codes, made = head.options[0].screen.packed[0], []
@@ -212,7 +212,7 @@ def test_an_update_makes_no_second_copy_of_the_codes(monkeypatch):
 
     with Watch():
         head.refresh(head.dense)
-    assert 0 < max(made) <= codes.nbytes / 2
+    assert 0 < max(made) < codes.nbytes
 
 
 def test_the_audit_under_a_mask():

@@ -43,8 +43,8 @@ def test_rescue_gains_less_with_a_batch_and_with_a_gpus_launches(tmp_path):
     one, eight, many = (rescue(batch=batch) for batch in (1, 8, 512))
     assert one.speedup > eight.speedup > many.speedup == 1
     assert one.speedup > one.gpu_speedup > eight.gpu_speedup > many.gpu_speedup == 1
-    # On slow memory the launches hardly count, and on very fast memory they leave nothing to gain.
-    assert rescue(gpu_bandwidth=20).gpu_speedup == pytest.approx(one.speedup, abs=0.004)
+    # On slow memory only a GPU's second bit counts, and on very fast memory the launches leave nothing to gain.
+    assert rescue(gpu_bandwidth=20).gpu_speedup == pytest.approx(one.speedup, abs=0.008)
     assert rescue(gpu_bandwidth=1e6).gpu_speedup == 1
     gpu = logitsurgery.inspect(tmp_path, gpu_bandwidth=1000).gpu
     assert gpu.head_us == pytest.approx(151936 * 2560 * 2 / 1e6 + gpu.launch_us)

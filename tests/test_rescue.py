@@ -75,8 +75,8 @@ def test_a_quantized_head_is_refused_by_prune_and_verify_and_served_as_it_is(sav
 
 def test_rescue_takes_no_keepset(saved):
     tiny.write_keepset("keepset.json", tiny.keep_ids(300))
-    with pytest.raises(logitsurgery.SurgeryError, match="Omit --keepset"):
-        logitsurgery.prune(saved(), rescue=True, keepset="keepset.json", output="out")
+    named = logitsurgery.prune(saved(), rescue=True, keepset="keepset.json", output="out")
+    assert named.kept == 0 and "not used" in " ".join(named.warnings)
     assert logitsurgery.prune(saved(), rescue=True, output="plain").kept == 0
     assert logitsurgery.prune(saved(), rescue=True, keep_all=True, output="other").kept == 0
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -47,18 +48,19 @@ def test_the_command_has_the_signals_that_it_would_have_had(model):
     assert run("--", *command).stdout == subprocess.check_output(command, text=True)
 
 
-def test_it_adds_three_variables_and_keeps_a_preload(model, cache):
-    given = {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "LD_PRELOAD": "libm.so.6 libdl.so.2"}
+def test_it_adds_only_its_own_variables_and_keeps_a_preload(model, cache):
+    given = {"PATH": os.environ["PATH"], "LD_PRELOAD": "libm.so.6 libdl.so.2"}
     given |= {"LOGITSURGERY_CACHE": str(cache)}
     shown = run("--model", model, "--", *LAUNCHER, "--", *SHOW_ENVIRONMENT, env=given).stdout
     added = {"LOGITSURGERY_RESCUE": "1", "LD_PRELOAD": f"libm.so.6:libdl.so.2:{library.library_path()}"}
+    added["LOGITSURGERY_PYTHON"] = sys.executable
     assert dict(entry.split("=", 1) for entry in shown.split("\0")[:-1]) == given | added
 
 
 def test_it_prints_the_variables_and_starts_nothing(tmp_path):
     command = ("--", "touch", tmp_path / "started")
     lines = dict(line.split("=", 1) for line in run("--print-env", *command).stdout.splitlines())
-    assert lines == json.loads(run("--json", *command).stdout)["variables"] and len(lines) == 3
+    assert lines == json.loads(run("--json", *command).stdout)["variables"] and len(lines) == 4
     assert not (tmp_path / "started").exists()
 
 
@@ -142,7 +144,6 @@ def test_inspect(tmp_path, architecture):
     assert result.step_bytes == sum(size for name, size in sizes.items() if not name.startswith(("token_", "blk.2")))
     assert 1 < result.estimates[0].speedup < 1 / (1 - result.head_share)
     assert "Rescue, with the same answers" in subprocess.check_output([*LAUNCHER[:-1], "inspect", model], text=True)
-    assert "No gain" in logitsurgery.inspect(tiny_gguf.write(model, head_type="Q4_0")).verdict
 
 
 def test_the_command_starts_though_the_build_is_killed_or_its_note_is_damaged(model, cache, tmp_path):
@@ -155,3 +156,37 @@ def test_the_command_starts_though_the_build_is_killed_or_its_note_is_damaged(mo
     noted = json.loads(note.read_text())
     note.write_text(json.dumps({**noted, "screens": {name: [1.5, "wide"] for name in noted["screens"]}}))
     assert run(*command).stdout == "started\n" and json.loads(note.read_text()) == noted
+
+
+def test_the_cache_drops_the_screens_that_were_used_longest_ago(cache, tmp_path, monkeypatch):
+    def build(seed):
+        return Path(*logitsurgery.prepare_run(models=[tiny_gguf.write(tmp_path / f"{seed}.gguf", seed=seed)]).screens)
+
+    first, second = build(0), build(1)
+    (cache / "mine.screen").write_bytes(bytes(10**7))
+    os.utime(second, (0, 0))
+    monkeypatch.setenv("LOGITSURGERY_CACHE_GB", str(2.5 * first.stat().st_size / 1e9))
+    third = build(2)
+    assert set(cache.glob("*.screen")) == {first, third, cache / "mine.screen"}
+
+
+@pytest.mark.parametrize(("flags", "cause"), [(["-static"], "a static build"), ([], "compiled in")])
+def test_a_program_that_the_library_cannot_enter_gets_one_line(tmp_path, flags, cause):
+    (tmp_path / "main.c").write_text("int ggml_init(void) { return 0; } int main(void) { return ggml_init(); }")
+    subprocess.run(["gcc", *flags, tmp_path / "main.c", "-o", tmp_path / "engine"], check=True)
+    result = run("--", tmp_path / "engine")
+    assert result.returncode == 0 and len(result.stderr.splitlines()) == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize("name", ["blk.0.ffn_up.weight", "output.weight"])
+def test_a_type_that_is_not_known_stops_only_a_job_that_needs_its_rows(model, name):
+    known, content = logitsurgery.inspect(model), bytearray(model.read_bytes())
+    entry = content.index(struct.pack("<Q", len(name)) + name.encode()) + 8 + len(name)
+    struct.pack_into("<I", content, entry + 4 + 2 * 8, 999)  # The type follows the tensor's two dimensions.
+    model.write_bytes(content)
+    assert logitsurgery.inspect(model).step_bytes == known.step_bytes
+    if name == "output.weight":
+        with pytest.raises(logitsurgery.SurgeryError, match="type 999"):
+            logitsurgery.prepare_run(models=[model])
+    else:
+        assert len(logitsurgery.prepare_run(models=[model]).screens) == 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from logitsurgery.runtime_patch.heads.transform import Transform
-from logitsurgery.runtime_patch.kernels import reference
+from logitsurgery.runtime_patch.kernels.check import expected_readings, readings_of
 from logitsurgery.runtime_patch.kernels.choose import KERNELS
 from logitsurgery.runtime_patch.kernels.interface import EXACT, UNRANKED
 from logitsurgery.runtime_patch.kernels.noise import Noise, NoiseKind
@@ -74,11 +74,10 @@ def test_any_shape(kernel, vocab, hidden_size):
 def test_estimates_are_the_references_with_errors_of_unit_spread(kernel):
     weight, states = case(kernel, "heavy-tailed", hidden_size=256, batch=33)
     screen, encoder = rescued(weight).options[0].screen, Encoder(weight)
-    found = kernel.estimate(screen, step_of(states, weight))
-    sigma = reference.sigma_of(screen.error, screen.lead_scale, found.lengths)[:, : len(weight)]
-    expected = reference.estimate(encoder.basis, encoder.round(weight, kernel.bits), kernel.bits, states).values
-    assert ((found.values[:, : len(weight)] - expected) / sigma).abs().mean() < 0.03
-    assert 0.93 < ((found.values[:, : len(weight)] - true_logits(states, weight)) / sigma).std() < 1.02
+    readings = readings_of(kernel, screen, step_of(states, weight), torch.arange(len(weight), device=weight.device))
+    for found, expected in zip(readings, expected_readings(kernel, encoder, weight, states), strict=True):
+        assert ((found.values - expected.values) / found.sigma).abs().mean() < 0.03
+        assert 0.93 < ((found.values - true_logits(states, weight)) / found.sigma).std() < 1.02
 
 
 SAMPLINGS = (

@@ -7,4 +7,5 @@ from tests.llama_engine.release import Release
 def llama(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOGITSURGERY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("LOGITSURGERY_MAX_STATES", "16")  # With this no timing decides which steps are screened.
         yield Release(request.param, tmp_path_factory.mktemp("models"))

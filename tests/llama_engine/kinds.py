@@ -6,7 +6,7 @@ from tests.llama_engine.release import PROMPT
 STEPS = 40
 _RARE = range(2000, 2024)
 _REPEATS = [*(one for token in _RARE for one in (300, token)), 300]
-_SHOWN = {"n_probs": 10, "post_sampling_probs": True}
+SHOWN = {"n_probs": 10, "post_sampling_probs": True}
 _REASONING = {
     "reasoning_budget_start_tag": "<s>",
     "reasoning_budget_end_tag": "end",
@@ -24,7 +24,7 @@ PLAIN = {
     "greedy": {"temperature": 0},
     "another seed": {"seed": 7, "temperature": 1.5},
     "samplers after the cut-off": {"typical_p": 0.8, "xtc_probability": 0.5, "dynatemp_range": 0.5},
-    "probabilities after sampling": _SHOWN,
+    "probabilities after sampling": SHOWN,
     "a reasoning budget": {"logit_bias": [[1, 99]], "reasoning_budget_tokens": 3, **_REASONING},
     "a json schema": {"json_schema": _SCHEMA},
 }
@@ -37,14 +37,14 @@ GUARDED = {
     "two biases on a token": {"logit_bias": [[token, 8] for token in (*_RARE, *_RARE)]},
     "banned tokens": {"logit_bias": [[token, False] for token in range(8192) if token % 50]},
     "a repetition penalty": {"repeat_penalty": 1.1, "presence_penalty": -20},
-    "penalties that cancel on a probe": {"repeat_penalty": 0.5, "presence_penalty": PROBE, "top_k": 5, **_SHOWN},
-    "dry": {"dry_multiplier": -30, "dry_allowed_length": 1, "prompt": _REPEATS, **_SHOWN},
+    "penalties that cancel on a probe": {"repeat_penalty": 0.5, "presence_penalty": PROBE, "top_k": 5, **SHOWN},
+    "dry": {"dry_multiplier": -30, "dry_allowed_length": 1, "prompt": _REPEATS, **SHOWN},
 }
 # These read every logit. Each is given with the reason that its steps are counted under.
 DENSE = {
     "no cut-off": ({"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 3}, "request"),
     "top-k 1000": ({"top_k": 1000, "top_p": 1, "min_p": 0, "temperature": 9}, "request"),
-    "mirostat": ({"mirostat": 1, "mirostat_tau": 6, "temperature": 0.8, **_SHOWN}, "request"),
+    "mirostat": ({"mirostat": 1, "mirostat_tau": 6, "temperature": 0.8, **SHOWN}, "request"),
     "mirostat 2": ({"mirostat": 2, "mirostat_tau": 12, "temperature": 3}, "request"),
     "another order": ({"samplers": ["typ_p", "top_k", "temperature"], "typical_p": 0.5}, "request"),
     "top-n-sigma": ({"top_n_sigma": 1.0, "min_p": 0, "top_p": 1, "temperature": 3}, "request"),

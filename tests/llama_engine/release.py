@@ -24,9 +24,9 @@ class Release:
         return self.folder / "bin" / name
 
     def _model(self, architecture="llama", head_type="Q6_K", tied=False, seed=0):
-        """The gguf package can't write K-quants, so llama.cpp's own tool makes those."""
+        """The gguf package can write few types, so llama.cpp's own tool makes the others."""
         path = self.models / f"{architecture}-{head_type}-{tied}-{seed}.gguf"
-        if not head_type.endswith("_K"):
+        if head_type in ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"):
             return tiny_gguf.write(path, architecture, tied, seed, head_type=head_type)
         types = ["--output-tensor-type", head_type, "--token-embedding-type", head_type]
         source = self.model(architecture, "F16", tied, seed)
@@ -51,7 +51,7 @@ class Release:
         return serve([self.program("llama-server")], *SMALL, "-m", model, *flags, **variables)
 
 
-def build_library(folder, *flags, changes=()):
+def build_library(folder, *flags, changes=(), compiler="gcc"):
     """Compile the library from a copy of its source. Each change is a file's name, a text in it, and a new text."""
     runtime = Path(logitsurgery.__file__).parent / "runtime_patch"
     for part in ("engines/llama_cpp", "kernels"):
@@ -62,5 +62,5 @@ def build_library(folder, *flags, changes=()):
         file.write_text(file.read_text().replace(old, new))
     sources = [*(folder / "engines/llama_cpp").glob("*.c"), folder / "kernels/cpu.c"]
     options = ["-O1", "-fwrapv", "-fexceptions", "-fvisibility=hidden", "-Wall", "-Werror", "-shared", "-fPIC", *flags]
-    subprocess.run(["gcc", *options, *sources, "-lm", "-o", folder / "preload.so"], check=True)
+    subprocess.run([compiler, *options, *sources, "-lm", "-o", folder / "preload.so"], check=True)
     return folder / "preload.so"

@@ -17,6 +17,7 @@ CHECKOUT = Path(__file__).parents[2]
 LAUNCHER = [sys.executable, "-m", "logitsurgery", "run", "--"]
 START_SECONDS = 300
 FEW_TIES = 8
+OLLAMA_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0, "repeat_penalty": 1, "typical_p": 1}
 
 
 class Server:
@@ -28,6 +29,14 @@ class Server:
         reply = self.post("/completion", {"seed": 0, "return_tokens": True, "cache_prompt": False, **body})
         self.timings = reply["timings"]
         return reply["tokens"], reply.get("completion_probabilities")
+
+    def await_screen(self, ask):
+        """Call `ask` until the library has taken up a screen that is being built."""
+        deadline = time.monotonic() + START_SECONDS
+        while "has a rescued head" not in (log := self.log_path.read_text(errors="replace")):
+            assert time.monotonic() < deadline and "no screen was built" not in log, lines_in(log)
+            time.sleep(1)
+            ask()
 
     def post(self, route, body):
         reply = self.client.post(route, json=body)
@@ -58,13 +67,26 @@ def counts_in(log, fold_ties=True):
     return contexts
 
 
+def python_variables(release):
+    """With these, Python imports llama-cpp-python and runs it on a release's own libraries."""
+    return {"PYTHONPATH": str(release / "python"), "LLAMA_CPP_LIB_PATH": str(release / "bin")}
+
+
 @contextmanager
 def serve(command, *flags, **variables):
-    """`command` ends with the server's program. Its log is in `server.log` after the block."""
+    """`command` ends with llama-server. Its log is in `server.log` after the block."""
+    with running([*command, "--offline", *flags], "/health", **variables) as server:
+        yield server
+    assert server.status == 0, server.log[-5000:]
+
+
+@contextmanager
+def running(command, route, **variables):
+    """Any server that takes a host and a port, and answers at `route` once it is up."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    words = [str(word) for word in (*command, "--host", "127.0.0.1", "--port", port, "--offline", *flags)]
+    words = [str(word) for word in (*command, "--host", "127.0.0.1", "--port", port)]
     with (
         tempfile.NamedTemporaryFile(suffix=".log") as log,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
@@ -72,7 +94,7 @@ def serve(command, *flags, **variables):
         process = subprocess.Popen(words, env=os.environ | variables, stdout=log, stderr=log, cwd=CHECKOUT)
         server = Server(client, Path(log.name))
         try:
-            assert _comes_up(process, client), server.log_path.read_text(errors="replace")[-5000:]
+            assert _comes_up(process, client, route), server.log_path.read_text(errors="replace")[-5000:]
             yield server
         finally:
             client.close()
@@ -81,15 +103,14 @@ def serve(command, *flags, **variables):
                 process.wait(60)
             process.kill()
             server.log = server.log_path.read_text(errors="replace")
-            process.wait()
-        assert process.returncode == 0, server.log[-5000:]
+            server.status = process.wait()
 
 
-def _comes_up(process, client):
+def _comes_up(process, client, route):
     deadline = time.monotonic() + START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
-            if client.get("/health").is_success:
+            if client.get(route).is_success:
                 return True
         time.sleep(0.02)
     return False

@@ -25,12 +25,27 @@ def assert_screened(server):
     assert server.counts["screened"] == 3 * STEPS - 1 and server.counts["caller"] == STEPS
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("head_type", ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16"])
+TYPES = "F32 F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS Q3_K IQ3_S Q2_K MXFP4"
+
+
+@pytest.mark.parametrize(
+    ("head_type", "tied"), [*((one, False) for one in TYPES.split()), ("Q4_0", True), ("F16", True)]
+)
 def test_each_type(llama, head_type, tied):
-    server = compare(llama, llama.model("llama", head_type, tied), "--no-repack", LOGITSURGERY_AUDIT="1")
+    """Whether llama.cpp repacks a head depends on the build and the processor."""
+    server = compare(llama, llama.model("llama", head_type, tied), LOGITSURGERY_AUDIT="1")
     assert_screened(server)
     assert f"which is in {head_type}".lower() in server.lines[0].lower() and " 0 mismatches" in server.lines[-1]
+
+
+def test_a_type_that_only_the_engine_can_expand(llama):
+    if llama.name == "b9222":
+        pytest.skip("b9222 has no Q2_0")
+    model = llama.model(head_type="Q2_0")
+    with llama.stock(model) as stock, llama.launched(model) as server:
+        server.await_screen(lambda: ask(server, "greedy"))
+        assert ask(server, "default") == ask(stock, "default")
+    assert server.counts["screened"] >= STEPS - 1
 
 
 @pytest.mark.parametrize("architecture", ["granite", "gemma2", "qwen35"])
@@ -46,20 +61,10 @@ def test_a_split_file(llama, tmp_path):
     assert_screened(compare(llama, first))
 
 
-def test_a_model_that_is_not_mapped(llama):
+@pytest.mark.parametrize("head_type", ["Q6_K", "Q4_0"])
+def test_a_model_that_is_not_mapped(llama, head_type):
     flags = ["--no-mmap"] if llama.name == "b9222" else ["--load-mode", "none"]
-    assert_screened(compare(llama, llama.model(), *flags))
-
-
-def test_a_head_of_another_type_runs_as_stock(llama):
-    server = compare(llama, llama.model(head_type="Q5_0"), "--no-repack")
-    assert "runs as stock, because its head is in q5_0" in server.lines[0] and "screened" not in server.counts
-
-
-def test_a_head_that_is_repacked_runs_as_stock(llama):
-    """Whether llama.cpp repacks it depends on the build and the processor."""
-    server = compare(llama, llama.model(head_type="Q4_K"))
-    assert ("has repacked its head" in server.lines[0]) == ("screened" not in server.counts)
+    assert_screened(compare(llama, llama.model(head_type=head_type), *flags))
 
 
 def test_a_bias_runs_as_stock(llama):
@@ -109,7 +114,7 @@ def test_rows_that_tie(llama, tmp_path):
 
 
 def test_a_wrong_product_fails_the_first_audit(llama, tmp_path):
-    library = build_library(tmp_path, changes=[("head.c", "    return product;", "    return 1.001f * product;")])
+    library = build_library(tmp_path, changes=[("head.c", "values[at] = job->", "values[at] = 1.001f * job->")])
     with llama.stock(llama.model()) as stock, llama.preloaded(library, llama.model()) as server:
         assert ask(server, "default") == ask(stock, "default")
     assert server.counts["mismatch"] == STEPS - 1 and any("1 mismatches" in line for line in server.lines)
@@ -117,3 +122,15 @@ def test_a_wrong_product_fails_the_first_audit(llama, tmp_path):
 
 def test_a_limit_on_the_batch(llama):
     assert compare(llama, llama.model(), LOGITSURGERY_MAX_STATES="0").counts.keys() == {"batch"}
+
+
+def test_a_screen_that_is_slower_steps_aside(llama, tmp_path):
+    library = build_library(
+        tmp_path, changes=[("head.c", "screen_seconds += seconds_now()", "screen_seconds += 1e6 + seconds_now()")]
+    )
+    with (
+        llama.stock(llama.model()) as stock,
+        llama.preloaded(library, llama.model(), LOGITSURGERY_MAX_STATES="") as server,
+    ):
+        assert ask(server, "default") == ask(stock, "default")
+    assert server.counts["slower"] >= STEPS - 12 and sum("is no faster" in line for line in server.lines) == 1

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 import logitsurgery
+from logitsurgery.surgery.launch.library import library_path
 from tests.llama_engine.kinds import STEPS, ask
 from tests.llama_engine.release import SMALL, build_library
-from tests.llama_engine.server import CHECKOUT, LAUNCHER, counts_in, lines_in, serve
+from tests.llama_engine.server import CHECKOUT, LAUNCHER, counts_in, serve
 
 GENERATE = ("--threads", 1, "--ctx-size", 256, "--seed", 0, "--n-predict", STEPS, "--prompt", "abc def", "--offline")
 
@@ -32,6 +33,11 @@ def saved_by_both(folder, *command):
     run(*command, folder / "stock.bin")
     log = run(*LAUNCHER, *command, folder / "launched.bin").stderr
     return (folder / "stock.bin").read_bytes(), (folder / "launched.bin").read_bytes(), log
+
+
+def includes(llama):
+    folders = [llama.folder / name for name in ("include", "source/include", "source/ggml/include")]
+    return [f"-I{folder}" for folder in (*folders, CHECKOUT / "logitsurgery/runtime_patch/engines/llama_cpp")]
 
 
 @pytest.fixture(autouse=True)
@@ -77,22 +83,67 @@ def test_perplexity(llama, tmp_path, name):
 
 
 @pytest.mark.parametrize("mode", ["RTLD_LOCAL", "RTLD_GLOBAL"])
-def test_a_program_that_finds_the_functions_with_dlsym(llama, mode):
+def test_a_python_program_that_finds_the_functions_with_ctypes(llama, mode):
     library = next(llama.folder.glob("*/libllama.so"))
     stock, launched = both(
         sys.executable, CHECKOUT / "tests/llama_engine/with_dlsym.py", library, mode, "-m", llama.model()
     )
-    assert stock.stdout == launched.stdout and len(set(stock.stdout.split())) > 8 and not lines_in(launched.stderr)
+    assert stock.stdout == launched.stdout and len(set(stock.stdout.split())) > 8
+    assert counts_in(launched.stderr) == [{"first step": 1, "screened": 39, "caller": 10}]
+
+
+def test_python_in_its_development_mode_exits_cleanly(llama):
+    assert "development mode" in run(*LAUNCHER, sys.executable, "-X", "dev", "-c", "import ctypes").stderr
+
+
+# A newer ggml, which may have a top-k that first divides the logits by their spread over all candidates.
+NEWER = """
+#include <math.h>
+#include "llama.h"
+const char *ggml_version(void) { return "7.0.0"; }
+#ifdef CHANGED
+static const char *name(const struct llama_sampler *sampler) { return "top-k"; }
+static void apply(struct llama_sampler *sampler, llama_token_data_array *all) {
+    float squares = 0;
+    for (size_t at = 0; at < all->size; at++) squares += all->data[at].logit * all->data[at].logit;
+    for (size_t at = 0; at < all->size; at++) all->data[at].logit /= sqrtf(squares / all->size);
+    llama_sampler_apply(sampler->ctx, all);
+}
+#include <dlfcn.h>
+struct llama_sampler *llama_sampler_init_top_k(int32_t k) {
+    static struct llama_sampler_i functions = {.name = name, .apply = apply};
+    struct llama_sampler *(*original)(int32_t) = dlsym(RTLD_NEXT, "llama_sampler_init_top_k");
+    return llama_sampler_init(&functions, original(k));
+}
+#endif
+"""
+
+
+@pytest.mark.parametrize("is_changed", [False, True], ids=["the same sampler", "a changed sampler"])
+def test_a_newer_release_is_on_probation(llama, tmp_path, is_changed):
+    (tmp_path / "newer.c").write_text(NEWER)
+    newer, names = tmp_path / "libllama-newer.so", ("default", "a repetition penalty")
+    flags = [*includes(llama), "-D_GNU_SOURCE", "-shared", "-fPIC", *["-DCHANGED"] * is_changed]
+    subprocess.run(["gcc", *flags, tmp_path / "newer.c", "-lm", "-o", newer], check=True)
+    with serve([llama.program("llama-server")], *SMALL, "-m", llama.model(), LD_PRELOAD=str(newer)) as stock:
+        expected = [ask(stock, name) for name in names]
+    with llama.preloaded(f"{newer}:{library_path()}", llama.model()) as server:
+        assert [ask(server, name) for name in names] == expected
+    assert "7.0.0 is newer than those tested" in server.lines[0]
+    if is_changed:
+        assert server.counts["mismatch"] == 2 * STEPS - 1 and sum("no longer used" in one for one in server.lines) == 1
+    else:
+        assert (server.counts["probation"], server.counts["screened"]) == (32, 2 * STEPS - 33)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (("contract.c", "OLDEST = 12, NEWEST = 1000", "OLDEST = 1, NEWEST = 11"), "its ggml is"),
+        (("contract.c", "OLDEST = 12, NEWEST = 1000", "OLDEST = 5000, NEWEST = 6000"), "its ggml is"),
         (("contract.h", "llama_contextib", "llama_contextibb"), "llama_contextibb is not in its shared libraries"),
         (("contract.h", "char padding[8];", "char padding[24];"), "its tensors have another layout"),
     ],
-    ids=["a newer release", "a function has moved", "a struct has grown"],
+    ids=["an older release", "a function has moved", "a struct has grown"],
 )
 def test_a_release_that_differs_runs_as_stock(llama, tmp_path, change, cause):
     with llama.preloaded(build_library(tmp_path, "-O0", changes=[change]), llama.model()) as server:
@@ -111,21 +162,24 @@ def test_another_library_that_replaces_a_function(llama, tmp_path):
 def test_the_structs_are_those_of_the_releases_headers(llama, tmp_path):
     structs = {
         ("Tensor", "struct ggml_tensor"): "type buffer ne nb op op_params flags src view_src data name extra",
-        ("TypeTraits", "struct ggml_type_traits_cpu"): "from_float vec_dot vec_dot_type",
+        ("TypeTraits", "struct ggml_type_traits"): "type_name blck_size type_size to_float",
+        ("CpuTraits", "struct ggml_type_traits_cpu"): "from_float vec_dot_type",
+        ("SamplerStart", "struct llama_sampler"): "iface",
         ("Candidate", "llama_token_data"): "id logit p",
         ("Candidates", "llama_token_data_array"): "data size selected sorted",
-        ("Batch", "llama_batch"): "n_tokens",
         ("ArenaSettings", "struct ggml_init_params"): "mem_size mem_buffer no_alloc",
     }
-    equal = [f"sizeof({ours}) == sizeof({theirs})" for ours, theirs in structs if ours != "TypeTraits"]
+    equal = [
+        f"sizeof({ours}) == sizeof({theirs})" for ours, theirs in structs if not ours.endswith(("Traits", "Start"))
+    ]
+    equal += [f"sizeof(Opaque) >= sizeof(struct {name})" for name in ("llama_batch", "llama_model_params")]
+    equal += ["offsetof(struct llama_sampler_i, name) == 0"]
     for (ours, theirs), fields in structs.items():
         equal += [f"offsetof({ours}, {field}) == offsetof({theirs}, {field})" for field in fields.split()]
-    types = ("F32", "F16", "BF16", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q8_K")
+    types = ("F32", "F16", "Q8_0", "Q8_1", "Q8_K")
     equal += [f"(int)TYPE_{name} == GGML_TYPE_{name}" for name in types]
     equal += [f"(int)FLAG_{name} == GGML_TENSOR_FLAG_{name}" for name in ("OUTPUT", "COMPUTE")]
     equal += ["MOST_SOURCES == GGML_MAX_SRC", "ALL_THREADS == GGML_N_TASKS_MAX"]
     source = '#include "llama.h"\n#include "contract.h"\n' + "".join(f'_Static_assert({one}, "");\n' for one in equal)
     (tmp_path / "check.c").write_text(source)
-    folders = [llama.folder / name for name in ("include", "source/include", "source/ggml/include")]
-    folders.append(CHECKOUT / "logitsurgery/runtime_patch/engines/llama_cpp")
-    subprocess.run(["gcc", "-fsyntax-only", *(f"-I{one}" for one in folders), tmp_path / "check.c"], check=True)
+    subprocess.run(["gcc", "-fsyntax-only", *includes(llama), tmp_path / "check.c"], check=True)

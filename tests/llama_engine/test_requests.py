@@ -1,33 +1,30 @@
 """Each kind of request gets the stock server's tokens and probabilities, and goes wrong without its guard."""
 
+import itertools
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.llama_engine.kinds import DENSE, GUARDED, PLAIN, REQUESTS, STEPS, ask, ask_after_default
+from tests.llama_engine.kinds import DENSE, GUARDED, PLAIN, REQUESTS, SHOWN, STEPS, ask, ask_after_default
 from tests.llama_engine.release import PROMPT, build_library
 
-# With these changes every chain is taken for a plain top-k 1, and gets estimates for all other tokens.
+# With these changes every chain is taken for a plain top-k 1, and gets a low logit for all other tokens.
 WITHOUT_GUARDS = [
     (
         "rescue.c",
-        "read_sampling(chain, all, &request) ? SCREENED : REQUEST",
-        "SCREENED; request = (SamplerChain){.top_k = 1}",
+        "read_sampling(chain, &request);\n    context->has_met",
+        "true; request = (SamplerChain){.top_k = 1};\n    context->has_met",
     ),
-    ("requests.c", "is_masked || sampling->has_edits ? probe", "false ? probe"),
+    ("requests.c", "has_probe = is_masked || sampling->has_edits", "has_probe = false"),
     ("rescue.c", "    note_reader(context, CALLER);\n    int state", "    int state"),
     (
         "rescue.c",
         "return memcpy(row, dense_logits(",
         "write_top_k(&context->postponed, state, 40, row); return row; memcpy(row, dense_logits(",
     ),
-    ("requests.c", "sampling->has_bias || postponed", "true || postponed"),
-    (
-        "requests.c",
-        "{token, -INFINITY}",
-        "{token, all->data[token].logit < 0 ? -INFINITY : postponed->spare[1][token]}",
-    ),
+    ("requests.c", "in_place = sampling->has_bias || postponed", "in_place = true || postponed"),
+    ("requests.c", "{token, -INFINITY}", "{token, all->data[token].logit < 0 ? -INFINITY : -99 - token / 1e3f}"),
 ]
 
 
@@ -60,6 +57,25 @@ def unguarded(llama, tmp_path_factory):
 def test_each_goes_wrong_without_its_guard(unguarded, expected, name):
     assert ask_after_default(unguarded, "greedy") == expected["greedy"]
     assert ask_after_default(unguarded, name) != expected[name]
+
+
+def test_min_p_rescores_fewer_rows_for_the_same_tokens(llama):
+    """A top-p before it counts the mass of tokens that min-p cuts, which `is_settled` must allow for."""
+    requests = [
+        {"min_p": min_p, "top_p": top_p, "seed": seed, "prompt": PROMPT, "n_predict": STEPS, **SHOWN}
+        for seed, (min_p, top_p) in enumerate(itertools.product((0.05, 0.3, 0.7), (0.5, 0.8, 1)))
+    ]
+    with llama.stock(llama.model()) as stock:
+        expected = [stock.complete(**request) for request in requests]
+    with llama.launched(llama.model()) as server:
+        assert [server.complete(**request) for request in requests] == expected
+    assert server.counts["screened"] == len(requests) * STEPS - 1
+    rescored = []
+    for min_p in (0, 0.3):
+        with llama.launched(llama.model(), LOGITSURGERY_AUDIT="1") as server:
+            server.complete(prompt=PROMPT, n_predict=STEPS, min_p=min_p, top_p=1)
+        rescored.append(int(server.lines[-1].split("a mean of ")[1].split()[0]))
+    assert rescored[1] < 40 < rescored[0]
 
 
 def test_an_audit_of_every_state(llama, expected):

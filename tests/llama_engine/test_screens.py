@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import subprocess
 import time
 
 import pytest
@@ -12,8 +11,8 @@ import logitsurgery
 from logitsurgery.surgery.launch.library import library_path
 from tests import tiny_gguf
 from tests.llama_engine.kinds import STEPS, ask
-from tests.llama_engine.release import SMALL
-from tests.llama_engine.server import CHECKOUT, LAUNCHER, counts_in, serve
+from tests.llama_engine.release import PROMPT, SMALL
+from tests.llama_engine.server import LAUNCHER, counts_in, serve
 
 
 @pytest.fixture(autouse=True)
@@ -26,21 +25,48 @@ def stock_answer(llama, model):
         return ask(server, "default")
 
 
-def unnamed(llama, model):
-    """A server whose model the launcher can't see."""
+def unnamed(llama, model, builds=False):
+    """A server whose model the launcher can't see. Unless it `builds`, the library has no Python to start."""
     script = shlex.join(["exec", str(llama.program("llama-server")), "-m", str(model)]) + ' "$@"'
-    return serve([*LAUNCHER, "sh", "-c", script, "sh"], *SMALL)
+    return serve([*LAUNCHER, "sh", "-c", script if builds else f"unset LOGITSURGERY_PYTHON; {script}", "sh"], *SMALL)
 
 
-def test_a_screen_is_taken_up_without_a_restart(llama, tmp_path):
-    expected = stock_answer(llama, llama.model())
-    with unnamed(llama, shutil.copy(llama.model(), tmp_path / "it's é.gguf")) as server:
-        assert ask(server, "default") == expected
-        advice = server.log_path.read_text().split("needs no restart: logitsurgery run")[1].splitlines()[0]
-        subprocess.run([*LAUNCHER[:-1], *shlex.split(advice)], check=True, cwd=CHECKOUT)
-        time.sleep(1.1)  # The library looks once a second.
-        assert ask(server, "default") == expected
-    assert server.counts["no screen"] >= STEPS and server.counts["screened"] == STEPS
+def assert_taken_up(server, expected, **request):
+    """Every answer is stock's, before the screen is there and after."""
+
+    def check():
+        assert server.complete(prompt=PROMPT, n_predict=STEPS, **request) == expected
+
+    check()
+    server.await_screen(check)
+    check()
+
+
+def test_a_shell_scripts_model_gets_its_screen_in_the_background(llama, tmp_path):
+    with unnamed(llama, shutil.copy(llama.model(), tmp_path / "it's é.gguf"), builds=True) as server:
+        assert_taken_up(server, stock_answer(llama, llama.model()))
+    assert "is being built" in server.lines[0] and server.counts["screened"] >= STEPS
+
+
+def test_a_build_that_fails_says_why(llama, tmp_path):
+    (tmp_path / "cache").touch()
+    with unnamed(llama, llama.model(), builds=True) as server:
+        assert ask(server, "default") == stock_answer(llama, llama.model())
+        with pytest.raises(AssertionError, match="Name another folder"):
+            server.await_screen(lambda: None)
+
+
+def test_a_model_from_the_hubs_cache(llama, tmp_path):
+    repository, commit = tmp_path / "hub/models--acme--tiny", "a" * 40
+    for folder in ("refs", "blobs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    shutil.copy(llama.model(), repository / "blobs" / ("b" * 64))
+    (repository / f"snapshots/{commit}/tiny-Q8_0.gguf").symlink_to(f"../../blobs/{'b' * 64}")
+    command = [*LAUNCHER, llama.program("llama-server"), "-hf", "acme/tiny:Q8_0"]
+    with serve(command, *SMALL, LLAMA_CACHE=str(tmp_path / "hub")) as server:
+        assert_taken_up(server, stock_answer(llama, llama.model()))
+    assert server.counts["screened"] >= STEPS
 
 
 @pytest.mark.parametrize("damage", ["a bit", "cut short", "another head's"])
@@ -74,13 +100,10 @@ def test_a_router(llama, tmp_path):
     """It starts a server for each model, which inherits the library."""
     (tmp_path / "models").mkdir()
     model = tiny_gguf.write(tmp_path / "models/tiny.gguf")
-    command = [*LAUNCHER[:-1], "--model", model, "--", llama.program("llama-server")]
-    body = {"model": "tiny", "prompt": [1, 300], "n_predict": STEPS}
+    command = [*LAUNCHER, llama.program("llama-server")]
     with serve(command, *SMALL, "--models-dir", model.parent, LLAMA_CACHE=str(tmp_path)) as server:
-        found = server.complete(**body)
-    with llama.stock(model) as stock:
-        assert found == stock.complete(**body)
-    assert server.counts["screened"] == STEPS - 1
+        assert_taken_up(server, stock_answer(llama, model), model="tiny")
+    assert server.counts["screened"] >= STEPS
 
 
 def test_a_server_that_sleeps_and_loads_its_model_again(llama):

@@ -1,4 +1,4 @@
-"""Decodes through ctypes, as llama-cpp-python does, and prints each token with a digest of its whole row of logits.
+"""Decodes through ctypes, and prints each token. The last ten come with a digest of their logits.
 
 Usage: with_dlsym.py LIBRARY MODE -m MODEL
 """
@@ -38,10 +38,10 @@ def main(library_path, mode, _flag, model_path):
     chain = call("llama_sampler_chain_init", c_void_p, True)
     for stage in (sampler, call("llama_sampler_init_dist", c_void_p, 0)):
         call("llama_sampler_chain_add", None, chain, stage)
-    for _ in range(12):
+    for step in range(50):
         assert call("llama_decode", c_int32, context, call("llama_batch_get_one", Batch, byref(token), 1)) == 0
         token.value = call("llama_sampler_sample", c_int32, chain, context, -1)
-        row = call("llama_get_logits_ith", POINTER(ctypes.c_char), context, -1)[: 4 * vocab]
+        row = call("llama_get_logits_ith", POINTER(ctypes.c_char), context, -1)[: 4 * vocab] if step >= 40 else b""
         print(token.value, hashlib.sha256(row).hexdigest())
 
 

@@ -8,9 +8,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from logitsurgery.runtime_patch.kernels import reference
-from logitsurgery.runtime_patch.kernels.interface import PROBE, SIGMAS, UNRANKED, Estimates, Kernel, Step
+from logitsurgery.runtime_patch.kernels import planes, reference
+from logitsurgery.runtime_patch.kernels.cpu import NativeKernel
+from logitsurgery.runtime_patch.kernels.interface import (
+    EXACT,
+    PROBE,
+    SIGMAS,
+    UNRANKED,
+    Estimates,
+    Kernel,
+    Reading,
+    Step,
+)
 from logitsurgery.runtime_patch.kernels.noise import Noise, NoiseKind, random_noise
 from logitsurgery.runtime_patch.kernels.sampling import GREEDY, Sampling
 from logitsurgery.runtime_patch.kernels.screen import Encoder, Screen
@@ -32,7 +43,8 @@ def check_kernel(kernel: Kernel, screen: Screen, encoder: Encoder, template: Ste
             continue
         if step.edited:
             check_estimates(kernel, screen, encoder, step)
-        check_logits(kernel, screen, step)
+        # Which rows two readings leave to be rescored has no reference. What must be exact does.
+        (check_top_k if isinstance(kernel, NativeKernel) else check_logits)(kernel, screen, step)
 
 
 def checked_steps(kernel: Kernel, template: Step) -> Iterator[Step]:
@@ -57,26 +69,57 @@ def checked_steps(kernel: Kernel, template: Step) -> Iterator[Step]:
         yield replace(template, states=states, samplings=_DRAWS, edited=(1, 2), probe=marked, draws=True, noise=noise)
 
 
+def readings_of(kernel: Kernel, screen: Screen, step: Step, rows: Tensor) -> list[Reading]:
+    """A kernel's estimates of some rows, for each time that it reads its screen."""
+    if isinstance(kernel, NativeKernel):
+        return kernel.read(screen, step, rows)
+    return reference.read(screen, kernel.estimate(screen, step), rows)
+
+
+def expected_readings(kernel: Kernel, encoder: Encoder, rows: Tensor, states: Tensor) -> list[Reading]:
+    """The same from the reference, for these rows' weights and without the bias."""
+    if isinstance(kernel, NativeKernel):
+        return planes.readings(encoder.basis, planes.round_to_planes(encoder, rows), states)
+    return reference.readings(encoder, rows, kernel.bits, states)
+
+
 def check_estimates(kernel: Kernel, screen: Screen, encoder: Encoder, step: Step) -> None:
     """On a sample of rows, the kernel's estimates are the reference's, and those lie within their bounds."""
     device = step.rows.device
     sample = torch.linspace(0, len(step.rows) - 1, _SAMPLED_ROWS, dtype=torch.float64, device="cpu").long().to(device)
-    sample = sample[screen.error[sample].isfinite()]
     bias = step.bias[sample].float() if step.bias is not None else torch.zeros((), device=device)
-    rounded = encoder.round(step.rows[sample], kernel.bits)
-    expected = reference.estimate(screen.basis, rounded, kernel.bits, step.states)
-    found = kernel.estimate(screen, step)
-    values = torch.where(bias.isfinite(), found.values[:, sample] - bias, expected.values)
-    sigma = reference.sigma_of(rounded.error, rounded.lead_scale, expected.lengths)
-    sizes = expected.values.abs() + expected.values.abs().mean() + bias.abs()
-    # A value on the edge between two codes may be rounded either way, which moves an estimate by part of a sigma.
-    gaps = ((values - expected.values).abs() - kernel.product_rounding * sizes).clamp(min=0)
-    near = (gaps <= 0.05 * sigma).float().mean() >= 0.95
-    if not (near and torch.allclose(found.lengths, expected.lengths, rtol=0.01, atol=0)):
-        raise WrongKernel("its estimates are not the reference's")
     exact = step.states.float() @ step.rows[sample].float().T
-    if not ((values - exact).abs() <= (SIGMAS + 1) * sigma + 1e-4 * sizes).all():
-        raise WrongKernel("its estimates lie outside their bounds")
+    wanted = expected_readings(kernel, encoder, step.rows[sample], step.states)
+    for found, expected in zip(readings_of(kernel, screen, step, sample), wanted, strict=True):
+        is_bounded = expected.sigma.isfinite() & bias.isfinite()
+        values, sigma, estimates = (
+            (found.values - bias)[is_bounded],
+            expected.sigma[is_bounded],
+            expected.values[is_bounded],
+        )
+        sizes = estimates.abs() + estimates.abs().mean() + bias.abs().expand_as(exact)[is_bounded]
+        # A value on the edge between two codes may be rounded either way, which moves an estimate by part of a sigma.
+        gaps = ((values - estimates).abs() - kernel.product_rounding * sizes).clamp(min=0)
+        is_near = (gaps <= 0.05 * sigma) & torch.isclose(found.sigma[is_bounded], sigma, rtol=0.03, atol=0)
+        if (~is_near).sum() > 0.05 * len(is_near):
+            raise WrongKernel("its estimates are not the reference's")
+        if not ((values - exact[is_bounded]).abs() <= (SIGMAS + 1) * sigma + 1e-4 * sizes).all():
+            raise WrongKernel("its estimates lie outside their bounds")
+
+
+def check_top_k(kernel: Kernel, screen: Screen, step: Step) -> None:
+    """The kernel's logits are the dense product's wherever either has one of the top k, or an edit needs one."""
+    found = kernel.certify(screen, kernel.estimate(screen, step), step)[0][:, : len(step.rows)].float()
+    dense, roles = reference.dense_logits(step).to(step.dtype).float(), step.roles()
+    size = dense.nan_to_num(0, 0, 0).abs().mean(1, keepdim=True)
+    is_same = (found == dense) | ((found - dense).abs() <= 4 * step.rounding * (dense.abs() + size))
+    is_same |= found.isnan() & dense.isnan()
+    for state in step.states.isfinite().all(1).nonzero()[:, 0].tolist():
+        is_unranked, top_k = roles[state] & UNRANKED != 0, min(step.sampling_of(state).top_k, len(step.rows))
+        tops = [one[state].masked_fill(is_unranked, -torch.inf).topk(top_k).indices for one in (found, dense)]
+        is_right = is_same[state] | (is_unranked & (roles[state] & EXACT == 0))
+        if not (is_right[torch.cat(tops)].all() and is_right[is_unranked].all()):
+            raise WrongKernel("its logits are not the reference's")
 
 
 def check_logits(kernel: Kernel, screen: Screen, step: Step) -> None:
@@ -107,6 +150,6 @@ def check_tokens(kernel: Kernel, screen: Screen, step: Step) -> None:
     size = float(expected.probe.nan_to_num(0, 0, 0).abs().max())
     if not torch.allclose(step.probe, expected.probe, 2 * step.rounding, 1e-4 * size, equal_nan=True):
         raise WrongKernel("its exact logits are not the reference's")
-    drawn = kernel.draw(screen, kernel.estimate(screen, step), step)
+    drawn = kernel.draw(screen, step)
     if reference.wrong_tokens(step, drawn.tokens, reference.dense_logits(step)).any():
         raise WrongKernel("its tokens are not the reference's")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
-from logitsurgery.runtime_patch.kernels.cpu import AVX2, AVX512, NativeKernel
+from logitsurgery.runtime_patch.kernels.cpu import AVX2, AVX512, NEON, NativeKernel
 from logitsurgery.runtime_patch.kernels.cpu_int4 import TorchInt4Kernel
 from logitsurgery.runtime_patch.kernels.cuda import TritonKernel
 from logitsurgery.runtime_patch.kernels.interface import Drawn, Kernel, Step, new_logits
@@ -18,6 +18,7 @@ VARIABLE = "LOGITSURGERY_KERNEL"
 # Of the CPU's kernels, a head takes the first that can run. On CUDA it checks and times both, since the better one
 # depends on the card and the batch size. Where nothing is timed, it takes the first that passes its check.
 _BY_PREFERENCE = (
+    NativeKernel("cpu-neon", NEON),
     NativeKernel("cpu-avx512", AVX512),
     NativeKernel("cpu-avx2", AVX2),
     TorchInt4Kernel(),
@@ -49,7 +50,7 @@ def choose_kernels(device: torch.device) -> tuple[list[Kernel], str | None]:
 
 def draw(kernel: Kernel, screen: Screen, step: Step) -> Drawn:
     """One whole step that ends in tokens."""
-    return kernel.draw(screen, kernel.estimate(screen, step), step)
+    return kernel.draw(screen, step)
 
 
 def certify(kernel: Kernel, screen: Screen, step: Step) -> tuple[Tensor, Tensor]:

@@ -4,10 +4,15 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { PATH_AVX2 = 1, PATH_AVX512 = 2 };
+#define PATH_AVX2 1
+#define PATH_AVX512 2
+#define PATH_NEON 4
 
-/* These repeat constants of basis.py, interface.py, noise.py and sampling.py. The check at load fails if they differ. */
-enum { LEAD = 16, SIDE = 64, ROUNDS = 3 };
+/* These repeat constants of the Python files beside this one. The check at load fails if they differ. */
+enum { LEAD = 16, SIDE = 64, ROUNDS = 3, ROW_TILE = 128 };
+enum { ERROR_STEPS = 400, BROKEN = 255, SECOND_TERMS = 3 };
+#define STATE_ROUNDING 0.045f
+#define SIGMAS_FOR_EACH_PLANE 1.02 /* Times SIGMAS. */
 enum { UNRANKED = 1, EXACT = 2, MOST_SEEDS = 512, GROUPS = 1024, NO_TOKEN = -1 };
 enum { AFTER_TOP_K = 1, AFTER_MIN_P = 2 };
 enum { EXPONENTIAL, UNIFORM, VLLM_MURMUR, SGLANG_MURMUR, SPLITMIX };
@@ -16,14 +21,17 @@ enum { FLOAT32, BFLOAT16, FLOAT16 };
 
 typedef void (*Worker)(int64_t begin, int64_t end, void *job);
 typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, Worker worker, void *job);
-typedef float (*RowProduct)(const void *argument, int64_t state, int64_t row, int64_t next_row);
+typedef void (*RowProducts)(void *argument, const int32_t *rows, int64_t count, float *products);
 
-/* What `estimate` works out about one state. */
+/* What `estimate` works out about one state. Its workspace starts with this, in SUMMARY_BYTES. */
+enum { SUMMARY_BYTES = 128 };
 typedef struct {
-    float lead[LEAD]; /* The state along the lead directions. */
-    float shared;     /* Its product with the mean row. */
-    float step;       /* The value of one of its codes. */
-    float offset;     /* The sum of its codes, times the rows' middle code. */
+    float length, lead_length; /* Of its rest and of its lead. They scale the rows' errors. */
+    float lead[LEAD];          /* The state along the lead directions. */
+    float shared;              /* Its product with the mean row. */
+    float step;                /* The value of one of its codes. */
+    float half_sum;            /* Of its codes. */
+    float middle;              /* The sum of table entries that stands for a product of 0. */
 } Summary;
 
 /* One row of `Step.sampling_table`. */
@@ -36,7 +44,7 @@ typedef struct {
 typedef struct {
     ParallelFor parallel_for;
     int64_t threads;
-    int64_t path;        /* PATH_AVX2 or PATH_AVX512. */
+    int64_t path;        /* One of those that `logitsurgery_paths` gives. */
     int64_t batch;       /* M, the number of states. */
     int64_t hidden_size; /* H. */
     int64_t count;       /* V, the number of rows. */
@@ -47,28 +55,27 @@ typedef struct {
     const void *bias;    /* [V] in bias_dtype, or null. */
     int64_t bias_dtype;
 
-    /* The screen, as basis.py and screen.py describe it. */
+    /* The screen, as basis.py and planes.py describe it. */
     const float *column_scale;  /* [D] */
     const float *lead_basis;    /* [LEAD + 1, D] */
     const float *lead_balance;  /* [LEAD] */
     const float *signs;         /* [ROUNDS, D] */
     const float *left;          /* [ROUNDS, D / SIDE, D / SIDE] */
     const float *right;         /* [ROUNDS, SIDE, SIDE] */
-    const float *scale;         /* [N] */
+    const uint16_t *scale;      /* [N] bf16, of the first plane. */
     const uint16_t *lead_scale; /* [N] bf16 */
-    const uint16_t *error;      /* [N] bf16 */
-    const uint8_t *codes;       /* [N / TILE, D / 16, TILE, 4]. Bits 2 f and 2 f + 1 of byte b are column 4 f + b. */
-    const int8_t *lead_codes;   /* [N / TILE, LEAD, TILE] */
+    const uint8_t *error;       /* [N] of the first plane, in steps. */
+    const uint8_t *first_plane;
+    const int8_t *lead_codes;
+    const uint8_t *second_plane;
 
-    /* `estimate` writes these, and `certify` or `draw` reads them. */
-    float *values;  /* [M, N] */
-    float *lengths; /* [M, 2] */
+    /* `estimate` writes these, and `refine` and `certify` read them. `draw` needs neither. */
+    float *values;   /* [M, N] */
+    void *workspace; /* [M, logitsurgery_workspace_bytes] */
 
     /* For rescoring. interface.py describes those that `Step` has too. */
     const void *rows; /* [V, H] in rows_dtype. */
     int64_t rows_dtype;
-    RowProduct row_product; /* If it is set, it gives the exact logits, and `rows` is not read. */
-    const void *row_product_argument;
     const Sampling *samplings; /* [M] */
     const uint8_t *banned;     /* [N], or null. */
     const float *probe;        /* [edited states, V], or null. */
@@ -82,9 +89,15 @@ typedef struct {
 
     /* Only `certify` uses these. */
     int64_t seeds;
-    uint64_t *exact_rows; /* [M, N / 64] one bit for each row that was rescored, or null. */
-    void *logits;         /* [M, V] in logits_dtype. */
+    double gap; /* If it is set, the tokens whose final logit lies this near the best are certified, and no top k. */
+    void *logits; /* [M, V] in logits_dtype. */
     int64_t logits_stride;
+    /* A caller with a product of its own sets these in place of `rows` and `logits`, for one state. The seeds are
+     * rescored with that product, on the caller's thread, and the other rows are only marked.
+     */
+    RowProducts row_products;
+    void *row_products_argument;
+    uint64_t *marked_rows; /* [N / 64] one bit for each row that must be rescored. */
 
     /* Only `fill_probe` and `draw` use these. For them, logits_dtype is the dtype that a logit is rounded to. */
     int64_t adds_bias_later; /* Whether the product is rounded too, before the bias is added. */
@@ -97,20 +110,23 @@ typedef struct {
     float *token_logits;      /* [M] */
 
     /* The kernel's own scratch space. */
-    float *wide_states;  /* [M, H] */
-    float *moved;        /* [M, 2, D] each state's rest, and room for rotating it. */
-    int8_t *state_codes; /* [M, D] each state's rest, rounded. */
-    Summary *summaries;  /* [M] */
-    uint8_t *roles;      /* [M, N] written only for the states that have any. */
-    uint64_t *chosen;    /* [M, N / 64] one bit for each row that is rescored. */
-    int64_t next_task;   /* The threads draw their tasks from this counter, since tasks differ in length. */
+    float *wide_states; /* [M, H] */
+    float *moved;       /* [M, 2, D] each state's rest, and room for rotating it. */
+    struct Slot *slots; /* [M] */
+    float *uncapped;    /* These three are divided among the states' searches. */
+    float *highest;
+    uint64_t *refined;
+    int64_t next_task; /* The threads draw their tasks from this counter, since tasks differ in length. */
 } Job;
 
 /* The paths that this CPU can run, as a sum of flags. */
 EXPORT int64_t logitsurgery_paths(void);
 
+EXPORT int64_t logitsurgery_workspace_bytes(int64_t padded, int64_t rest_size);
+
 /* The methods of `Kernel` in interface.py. Each returns 0 if it succeeds. */
 EXPORT int64_t logitsurgery_estimate(Job *job);
+EXPORT int64_t logitsurgery_refine(Job *job); /* Turns every estimate into that of both planes. */
 EXPORT int64_t logitsurgery_certify(Job *job);
 EXPORT int64_t logitsurgery_fill_probe(Job *job);
 EXPORT int64_t logitsurgery_draw(Job *job);

@@ -1,4 +1,4 @@
-"""The native 2-bit kernel for x86-64 CPUs. `cpu.h` describes each field of the job that it is given."""
+"""The native kernel for x86-64 and aarch64, which reads a screen in planes. `cpu.h` describes its job."""
 
 import ctypes
 import importlib.util
@@ -8,30 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitsurgery.runtime_patch.kernels import planes
 from logitsurgery.runtime_patch.kernels.interface import (
     DTYPES,
     SIGMAS,
     Drawn,
     Estimates,
     Kernel,
+    Reading,
     Step,
     new_drawn,
     new_logits,
 )
 from logitsurgery.runtime_patch.kernels.sampling import Sampling
-from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
+from logitsurgery.runtime_patch.kernels.screen import Encoder, Screen
 
-AVX2, AVX512 = 1, 2
-_TILE = 32
+AVX2, AVX512, NEON = 1, 2, 4
+_PATH_NAMES = {AVX2: "AVX2", AVX512: "AVX-512 VNNI", NEON: "NEON"}
 _FIELDS = (
     "parallel_for threads path batch hidden_size count padded rest_size states states_dtype bias bias_dtype "
-    "column_scale lead_basis lead_balance signs left right scale lead_scale error codes lead_codes values lengths "
-    "rows rows_dtype row_product row_product_argument samplings banned probe probe_stride sigmas logit_scale cap "
-    "rounding logits_dtype rescored seeds exact_rows logits logits_stride "
+    "column_scale lead_basis lead_balance signs left right scale lead_scale error "
+    "first_plane lead_codes second_plane values workspace "
+    "rows rows_dtype samplings banned probe probe_stride sigmas logit_scale cap "
+    "rounding logits_dtype rescored seeds gap logits logits_stride row_products row_products_argument marked_rows "
     "adds_bias_later finals noise_kind noise noise_stride positions tokens token_logits "
-    "wide_states moved state_codes summaries roles chosen next_task"
+    "wide_states moved slots uncapped highest refined next_task"
 )
-_FLOAT_FIELDS = ("sigmas", "logit_scale", "cap", "rounding")
+_FLOAT_FIELDS = ("sigmas", "logit_scale", "cap", "rounding", "gap")
 
 
 class _Job(ctypes.Structure):
@@ -54,7 +57,7 @@ def _parallel_for() -> int | None:
 class NativeKernel(Kernel):
     device_type = "cpu"
     bits = 2
-    checked_batches = (15,)  # The kernel takes states 8, 4, 2 and 1 at a time.
+    checked_batches = (7,)  # The kernel takes states 4, 2 and 1 at a time.
 
     def __init__(self, name: str, path: int) -> None:
         self.name, self.path = name, path
@@ -64,7 +67,7 @@ class NativeKernel(Kernel):
         if library is None:
             return "logitsurgery was installed without a C compiler"
         if not library.logitsurgery_paths() & self.path:
-            return f"this processor lacks {'AVX2' if self.path == AVX2 else 'AVX-512 VNNI'}"
+            return f"this processor lacks {_PATH_NAMES[self.path]}"
         if library.logitsurgery_job_size() != ctypes.sizeof(_Job):
             return "the compiled kernel is from another version of logitsurgery, so install it again"
         return None
@@ -72,26 +75,29 @@ class NativeKernel(Kernel):
     def cannot_draw(self, sampling: Sampling) -> str | None:
         return None
 
-    def pack(self, rounded: Rounded) -> tuple[Tensor, ...]:
-        fields = rounded.codes.unflatten(1, (-1, 4, 4)).unbind(2)
-        packed = fields[0] | fields[1] << 2 | fields[2] << 4 | fields[3] << 6  # [N, D / 16, 4]
-        tiles = (-1, _TILE)
-        return packed.unflatten(0, tiles).transpose(1, 2), rounded.lead_codes.unflatten(0, tiles).transpose(1, 2)
+    def encode(self, encoder: Encoder, rows: Tensor) -> list[Tensor]:
+        return planes.pack(planes.round_to_planes(encoder, rows))
 
     def estimate(self, screen: Screen, step: Step) -> Estimates:
-        batch = step.states.shape[0]
-        estimates = Estimates(
-            screen.scale.new_empty((batch, screen.scale.shape[0])), screen.scale.new_empty((batch, 2))
-        )
-        job = self._job(step)
-        _add_screen(job, screen, estimates)
-        _call(_library().logitsurgery_estimate, job)
+        """From the first plane."""
+        batch, padded = step.states.shape[0], screen.scale.shape[0]
+        size = _library().logitsurgery_workspace_bytes(ctypes.c_int64(padded), ctypes.c_int64(screen.basis.width))
+        values, workspace = (screen.basis.lead.new_empty((batch, width)) for width in (padded, size // 4))
+        estimates = Estimates(values, workspace[:, :2], workspace)
+        _call(_library().logitsurgery_estimate, _with_screen(self._job(step), screen, estimates))
         return estimates
+
+    def read(self, screen: Screen, step: Step, rows: Tensor) -> list[Reading]:
+        """The estimates of these rows from the first plane, and from both."""
+        estimates = self.estimate(screen, step)
+        first = estimates.values[:, rows]
+        _call(_library().logitsurgery_refine, _with_screen(self._job(step), screen, estimates))
+        sigmas = planes.stored_sigmas(screen, estimates.lengths, rows)
+        return [Reading(first, sigmas[0]), Reading(estimates.values[:, rows], sigmas[1])]
 
     def certify(self, screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:
         (logits, rescored), samplings = new_logits(step), step.sampling_table()
-        job = self._rescoring_job(step, samplings, step.dtype)
-        _add_screen(job, screen, estimates)
+        job = _with_screen(self._rescoring_job(step, samplings, step.dtype), screen, estimates)
         job.seeds, job.rescored = step.seeds, rescored.data_ptr()
         job.logits, job.logits_stride = logits.data_ptr(), job.count + step.padding
         if step.padding:
@@ -103,10 +109,9 @@ class NativeKernel(Kernel):
         samplings = step.sampling_table()
         _call(_library().logitsurgery_fill_probe, self._rescoring_job(step, samplings, step.rounds_to or step.dtype))
 
-    def draw(self, screen: Screen, estimates: Estimates, step: Step) -> Drawn:
+    def draw(self, screen: Screen, step: Step) -> Drawn:
         drawn, samplings = new_drawn(step), step.sampling_table()
-        job = self._rescoring_job(step, samplings, step.rounds_to or step.dtype)
-        _add_screen(job, screen, estimates)
+        job = _with_screen(self._rescoring_job(step, samplings, step.rounds_to or step.dtype), screen, None)
         job.tokens, job.token_logits = drawn.tokens.data_ptr(), drawn.logits.data_ptr()
         job.rescored = drawn.rescored.data_ptr()
         if noise := step.noise:
@@ -129,22 +134,29 @@ class NativeKernel(Kernel):
         job = self._job(step)
         job.rows, job.rows_dtype = step.rows.data_ptr(), DTYPES.index(step.rows.dtype)
         job.samplings, job.banned, job.finals = samplings.data_ptr(), _address(step.banned), _address(step.finals)
-        job.sigmas, job.logit_scale, job.cap, job.rounding = SIGMAS, step.scale, step.cap, step.rounding
+        job.sigmas, job.logit_scale, job.cap, job.rounding = (
+            SIGMAS * planes.SIGMAS_FOR_EACH_PLANE,
+            step.scale,
+            step.cap,
+            step.rounding,
+        )
         job.logits_dtype, job.adds_bias_later = DTYPES.index(logits_dtype), step.rounds_to is not None
         if step.probe is not None:
             job.probe, job.probe_stride = step.probe.data_ptr(), step.probe.stride(0)
         return job
 
 
-def _add_screen(job: _Job, screen: Screen, estimates: Estimates) -> None:
+def _with_screen(job: _Job, screen: Screen, estimates: Estimates | None) -> _Job:
     basis = screen.basis
     job.padded, job.rest_size = screen.scale.shape[0], basis.width
     job.column_scale, job.lead_basis = basis.column_scale.data_ptr(), basis.lead.data_ptr()
     job.lead_balance, job.signs = basis.lead_balance.data_ptr(), basis.signs.data_ptr()
     job.left, job.right, job.scale = basis.left.data_ptr(), basis.right.data_ptr(), screen.scale.data_ptr()
     job.lead_scale, job.error = screen.lead_scale.data_ptr(), screen.error.data_ptr()
-    job.codes, job.lead_codes = screen.packed[0].data_ptr(), screen.packed[1].data_ptr()
-    job.values, job.lengths = estimates.values.data_ptr(), estimates.lengths.data_ptr()
+    job.first_plane, job.lead_codes, job.second_plane = map(_address, screen.packed)
+    if estimates:
+        job.values, job.workspace = estimates.values.data_ptr(), _address(estimates.workspace)
+    return job
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -156,7 +168,7 @@ def native_uniforms(words: int, used: int, uniforms: Tensor, path: int | None = 
     entry_point = getattr(_library(), "logitsurgery_uniforms", None)
     if entry_point is None or not (paths := _library().logitsurgery_paths()) or not 0 < used <= 624:
         raise RuntimeError("The native kernel can't continue this generator.")
-    arguments = (path or paths & AVX512 or AVX2, words, used, uniforms.data_ptr(), uniforms.numel())
+    arguments = (path or paths & AVX512 or paths, words, used, uniforms.data_ptr(), uniforms.numel())
     return entry_point(*map(ctypes.c_int64, arguments))
 
 

@@ -1,81 +1,19 @@
-/* `Kernel.fill_probe` and `Kernel.draw`. cpu.c includes this once for each instruction set.
+/* `Kernel.draw`. cpu.c includes this once for each instruction set.
  *
  * A draw finds the token with the best score, and rescores rows from the top down until it is plain whether the
  * cut-offs keep that token. If they cut it, they cut every lower token too, and the search goes on among the rest.
+ * A row is rescored only if the bounds from both planes let it matter.
  */
 
-INLINE TARGET float NAME(rounded)(const Job *job, float logit, uint16_t *bits) {
-    if (job->logits_dtype == FLOAT32) return logit;
-    uint16_t stored[2 * LANES]; /* The compiler can't tell that only the first is written. */
-    NAME(store_some)(stored, 0, 1, job->logits_dtype, NAME(every)(logit));
-    *bits = stored[0];
-    return job->logits_dtype == FLOAT16 ? _cvtsh_ss(*bits) : ((Floats)((Words){0} + ((uint32_t)*bits << 16)))[0];
-}
-
-/* A row's final logit, rounded as the engine rounds it. */
-static TARGET float NAME(exact_final)(const Job *job, int64_t state, int64_t row, int64_t next_row) {
-    uint16_t bits = 0;
-    float logit = NAME(exact_product)(job, state, row, next_row);
-    if (job->adds_bias_later) logit = NAME(rounded)(job, logit, &bits);
-    logit = NAME(rounded)(job, logit + NAME(bias_of)(job, row), &bits);
-    return job->finals ? job->finals[bits] : final_logit(job, logit);
-}
-
-/* A task is one block of one state's row of the probe. */
-static TARGET void NAME(fill_probe_blocks)(int64_t begin, int64_t end, void *argument) {
-    Job *job = argument;
-    for (int64_t task, start; (start = BLOCK * ((task = take_task(job)) / job->batch)) < job->count;) {
-        int64_t state = task % job->batch, probe_row = job->samplings[state].probe_row, listed = 0;
-        if (probe_row < 0) continue;
-        float *probe = (float *)job->probe + probe_row * job->probe_stride;
-        int32_t list[BLOCK];
-        for (int64_t row = start; row < least(start + BLOCK, job->count); row += LANES) {
-            Floats values = NAME(load_some)(probe, row, job->count - row, FLOAT32);
-            for (uint32_t bits = NAME(bits_of)(values != values); bits; bits &= bits - 1)
-                list[listed++] = row + __builtin_ctz(bits);
-        }
-        for (int64_t one = 0; one < listed; one++)
-            probe[list[one]] = NAME(exact_final)(job, state, list[one], list[least(one + NEAR, listed - 1)]);
-    }
-}
-
-/* Turn a state's estimates into `Search.bounds`. Returns the row with the highest bound, or -1 if all are banned. */
-static TARGET int64_t NAME(find_bounds)(const Search *search) {
-    const Job job = *search->job; /* The compiler knows that no store changes a copy. */
-    const float *probe = search->probe;
-    float *bounds = search->bounds, scale = job.logit_scale, cap = job.cap, rounding = job.rounding;
-    int64_t state = search->state;
-    Floats highest = NAME(every)(-INFINITY), banned = highest;
-    Ints starts = {0};
-    for (int64_t row = 0; row < job.padded; row += LANES) {
-        Floats bound = NAME(upper_bounds)(&job, state, row) * scale;
-        if (cap) bound = NAME(pick)(bound == bound, (NAME(tanh)(bound / cap) + 2e-5f) * cap, bound);
-        bound *= 1 + (Floats)(((Ints)bound & INT32_MIN) | (Ints)NAME(every)(rounding));
-        if (probe) {
-            Floats edited = NAME(load_some)(probe, row, job.count - row, FLOAT32);
-            bound = NAME(pick)(edited == PROBE, bound, edited);
-        }
-        bound = INTRINSIC(min_ps)(bound, NAME(every)(INFINITY)); /* A NaN becomes +inf, and so is rescored. */
-        /* `banned` is padded to whole tiles. */
-        if (job.banned) bound = NAME(pick)(NAME(load_bytes)(job.banned + row) == 0, bound, banned);
-        if (row + LANES > job.count)
-            bound = NAME(pick)(NAME(lane_numbers)() < (int32_t)(job.count - row), bound, banned);
-        *(Floats *)(bounds + row) = bound;
-        starts = NAME(pick_ints)(bound > highest, (Ints){0} + (int32_t)row, starts);
-        highest = INTRINSIC(max_ps)(bound, highest);
-    }
-    int best = 0;
-    for (int lane = 1; lane < LANES; lane++)
-        if (highest[lane] > highest[best]) best = lane;
-    return highest[best] > -INFINITY ? starts[best] + best : -1;
+INLINE TARGET float NAME(logit_of)(const Search *search, int64_t row, int64_t next_row) {
+    return is_edited(search, row) ? search->probe[row] : NAME(exact_final)(search->job, search->state, row, next_row);
 }
 
 /* Add a token to `Search.exact`. */
 static TARGET Exact NAME(make_exact)(Search *search, int64_t row, int64_t next_row) {
-    int is_edited = search->probe && search->probe[row] != PROBE;
-    float logit = is_edited ? search->probe[row] : NAME(exact_final)(search->job, search->state, row, next_row);
+    float logit = NAME(logit_of)(search, row, next_row);
     Exact token = search->exact[search->count++] = (Exact){logit, row};
-    search->rescored += !is_edited;
+    search->rescored += !is_edited(search, row);
     search->bounds[row] = -INFINITY;
     search->is_broken |= !(logit < INFINITY);
     if (logit > search->best.logit || (logit == search->best.logit && row < search->best.row)) search->best = token;
@@ -85,29 +23,26 @@ static TARGET Exact NAME(make_exact)(Search *search, int64_t row, int64_t next_r
     return token;
 }
 
-/* Rescore every token that could be the best, or tie with it. */
-static TARGET void NAME(find_best)(Search *search) {
-    for (int64_t start = 0; start < search->job->padded && !search->is_broken; start += LANES) {
-        Ints may_be_best = *(Floats *)(search->bounds + start) >= fmaxf(search->best.logit, -FLT_MAX);
-        for (uint32_t bits = NAME(bits_of)(may_be_best); bits; bits &= bits - 1)
-            NAME(make_exact)(search, start + __builtin_ctz(bits), start + __builtin_ctz(bits));
+/* Rescore every token whose bound reaches `floor`. With `is_rising`, the floor rises with the best logit. */
+static TARGET void NAME(rescore_above)(Search *search, float floor, int is_rising) {
+    Seed list[MOST_LISTED];
+    Goal goal = goal_of(0, floor);
+    for (int64_t tile = 0, tiles = search->job->padded / TILE; tile < tiles && !search->is_broken;) {
+        int64_t count = NAME(tighten)(search, goal, list, NAME(collect)(search, goal, &tile, tiles, list));
+        for (int64_t one = 0; one < count; one++) {
+            if (search->bounds[list[one].row] < goal.floor) continue;
+            NAME(make_exact)(search, list[one].row, list[least(one + NEAR, count - 1)].row);
+            if (is_rising) goal = goal_of(0, search->best.logit);
+        }
     }
-    search->depth = search->best.logit;
+    search->depth = is_rising ? search->best.logit : goal.floor;
 }
 
 /* Lower the depth, but not past `target` if that lies below it. The stride grows until the work does. */
 static TARGET void NAME(deepen)(Search *search, float target) {
-    float depth = fmaxf(search->depth - search->stride, target < search->depth ? target : -FLT_MAX);
-    const float *bounds = search->bounds;
-    Exact *waiting = search->exact + search->count;
-    int64_t count = 0;
-    for (int64_t start = 0, padded = search->job->padded; start < padded; start += LANES)
-        for (uint32_t bits = NAME(bits_of)(*(const Floats *)(bounds + start) >= depth); bits; bits &= bits - 1)
-            waiting[count++].row = start + __builtin_ctz(bits);
-    if (4 * count <= search->count) search->stride *= 2;
-    for (int64_t one = 0; one < count; one++)
-        NAME(make_exact)(search, waiting[one].row, waiting[least(one + NEAR, count - 1)].row);
-    search->depth = depth;
+    int64_t before = search->count;
+    NAME(rescore_above)(search, fmaxf(search->depth - search->stride, target < search->depth ? target : -FLT_MAX), 0);
+    if (4 * (search->count - before) <= before) search->stride *= 2;
 }
 
 /* Whether the cut-offs reach `token` after `other`, as they go up from the lowest logit. */
@@ -120,43 +55,38 @@ INLINE TARGET double NAME(score_of)(const Search *search, Exact token, float bas
     return ((double)token.logit - base) / search->sampling.temperature - log(NAME(exact_noise)(search, token.row));
 }
 
-/* Of the tokens that outrank `cut`, the one with the best score. `kind` is a constant, so each noise gets a loop. */
-INLINE TARGET Exact NAME(find_candidate_with)(Search *search, Exact cut, int64_t kind) {
+/* The goal of beating `score`, which is relative to `base`, with a logit of `floor` or more. */
+INLINE Goal NAME(goal_to_beat)(const Search *search, double score, float base, float floor) {
+    double key = base + score * search->sampling.temperature;
+    return (Goal){fmaxf(floor, -FLT_MAX), fmin(fmax(key - 1e-6 * fabs(key), -FLT_MAX), FLT_MAX), 1};
+}
+
+/* Of the tokens that outrank `cut`, the one with the best score. */
+static TARGET Exact NAME(find_candidate)(Search *search, Exact cut) {
     Exact candidate = search->best;
-    float base = fmaxf(candidate.logit, -FLT_MAX), coldness = 1 / search->sampling.temperature;
+    float base = fmaxf(candidate.logit, -FLT_MAX);
     double score = NAME(outranks)(candidate, cut) ? NAME(score_of)(search, candidate, base) : -INFINITY;
     for (int64_t one = 0; one < search->count; one++) {
         Exact token = search->exact[one];
         double its_score = NAME(outranks)(token, cut) ? NAME(score_of)(search, token, base) : -INFINITY;
         if (its_score > score) candidate = token, score = its_score;
     }
-    const Search start_of_pass = *search;
-    float to_beat = score;
-    for (int64_t start = 0, count = search->job->count; start < count; start += LANES) {
-        Floats bounds = *(Floats *)(start_of_pass.bounds + start);
-        /* A token wins if its noise is below exp(lead). Read as a float's bits, 2^x comes out a little too high. */
-        Floats lead = NAME(clamp)((bounds - base) * coldness - to_beat, -80, 80);
-        Floats limit = (Floats)INTRINSIC(cvtps_epi32)(lead * (1.44269504f * 0x1p23f) + 127.01f * 0x1p23f);
-        Ints may_win = (bounds >= cut.logit) & ~(NAME(least_noise)(&start_of_pass, start, kind) > limit);
-        for (uint32_t bits = NAME(bits_of)(may_win); bits; bits &= bits - 1) {
-            int32_t row = start + __builtin_ctz(bits);
-            if (NAME(score_of)(search, (Exact){search->bounds[row], row}, base) < score) continue;
-            Exact token = NAME(make_exact)(search, row, row);
+    if (search->depth <= cut.logit) return candidate; /* Every token that outranks the cut is exact. */
+    Seed list[MOST_LISTED];
+    Goal goal = NAME(goal_to_beat)(search, score, base, cut.logit);
+    for (int64_t tile = 0, tiles = search->job->padded / TILE; tile < tiles;) {
+        int64_t count = NAME(tighten)(search, goal, list, NAME(collect)(search, goal, &tile, tiles, list));
+        for (int64_t one = 0; one < count; one++) {
+            if (!may_meet(goal, search->bounds[list[one].row], list[one].value)) continue;
+            Exact token = NAME(make_exact)(search, list[one].row, list[least(one + NEAR, count - 1)].row);
             if (search->is_broken) return token;
             double its_score = NAME(score_of)(search, token, base);
-            if (NAME(outranks)(token, cut) && its_score > score) candidate = token, to_beat = score = its_score;
+            if (!NAME(outranks)(token, cut) || !(its_score > score)) continue;
+            candidate = token, score = its_score;
+            goal = NAME(goal_to_beat)(search, score, base, cut.logit);
         }
     }
     return candidate;
-}
-
-static TARGET Exact NAME(find_candidate)(Search *search, Exact cut) {
-    switch (search->job->noise_kind) {
-    case VLLM_MURMUR: return NAME(find_candidate_with)(search, cut, VLLM_MURMUR);
-    case SGLANG_MURMUR: return NAME(find_candidate_with)(search, cut, SGLANG_MURMUR);
-    case SPLITMIX: return NAME(find_candidate_with)(search, cut, SPLITMIX);
-    default: return NAME(find_candidate_with)(search, cut, EXPONENTIAL);
-    }
 }
 
 /* A lower bound on the k-th best logit. */
@@ -172,6 +102,9 @@ INLINE float NAME(min_p_floor)(const Search *search) {
 /* An upper bound on the mass of the tokens from `floor` on that are not exact yet. */
 static TARGET double NAME(unknown_mass)(const Search *search, float floor) {
     float coldness = 1 / search->sampling.temperature, best = search->best.logit;
+    /* Together, the loose bounds of the first plane would outweigh the true mass. Those near the depth weigh most. */
+    Goal near = goal_of(0, fmaxf(floor, search->depth - first_margin_of(search, search->best.row) / 2));
+    NAME(tighten_tiles)(search, near, 0, search->job->padded / TILE);
     Floats sums = {0};
     for (int64_t start = 0; start < search->job->padded; start += LANES) {
         Floats bounds = *(Floats *)(search->bounds + start);
@@ -214,17 +147,65 @@ static TARGET int NAME(is_kept)(Search *search, Exact token) {
     }
 }
 
-static TARGET Exact NAME(draw_state)(Search *search) {
-    const Sampling *sampling = &search->sampling;
-    int64_t highest = NAME(find_bounds)(search);
-    if (highest < 0) return search->best;
-    NAME(make_exact)(search, highest, highest);
-    if (search->is_broken) return search->best;
-    int has_rank_cut_off = sampling->top_k || sampling->top_p < 1;
-    if (sampling->temperature == 0 || has_rank_cut_off || sampling->min_p) NAME(find_best)(search);
-    if (sampling->temperature == 0 || search->is_broken) return search->best;
+INLINE int NAME(needs_best)(Sampling sampling) {
+    return sampling.temperature == 0 || sampling.top_k || sampling.top_p < 1 || sampling.min_p;
+}
 
-    search->key = NAME(noise_key)(search->job, search->state);
+static TARGET void NAME(find_seeds)(const Search *search, Slot *slot) {
+    slot->seeds[0] = NAME(find_seed)(search, 0);
+    slot->seeds[1] = search->highest_keys ? NAME(find_seed)(search, 1) : -1;
+}
+
+/* With more threads than states, the next two stages let all threads read the second plane for the search.
+ * This one has a task for each state. It sets the goals that the seeds' exact logits allow.
+ */
+static TARGET void NAME(set_goals)(int64_t begin, int64_t end, void *argument) {
+    Job *job = argument;
+    for (int64_t state; (state = take_task(job)) < job->batch;) {
+        Search search = NAME(new_search)(job, state);
+        Slot *slot = job->slots + state;
+        NAME(find_seeds)(&search, slot);
+        slot->goals[0] = slot->goals[1] = goal_of(0, INFINITY);
+        Exact seeds[2];
+        for (int one = 0; one < 2; one++) {
+            int32_t row = slot->seeds[one] < 0 ? slot->seeds[0] : slot->seeds[one];
+            seeds[one] = (Exact){row < 0 ? NAN : NAME(logit_of)(&search, row, row), row};
+        }
+        if (!isfinite(seeds[0].logit) || !isfinite(seeds[1].logit)) continue;
+        search.best = seeds[seeds[1].logit > seeds[0].logit];
+        if (NAME(needs_best)(search.sampling)) slot->goals[0] = goal_of(0, search.best.logit);
+        if (search.sampling.temperature == 0) continue;
+        float base = search.best.logit;
+        double score = fmax(NAME(score_of)(&search, seeds[0], base), NAME(score_of)(&search, seeds[1], base));
+        slot->goals[1] = NAME(goal_to_beat)(&search, score, base, NAME(min_p_floor)(&search));
+    }
+}
+
+/* This one has a task for each part of each state's rows. */
+static TARGET void NAME(tighten_parts)(int64_t begin, int64_t end, void *argument) {
+    Job *job = argument;
+    int64_t tiles = job->padded / TILE, size = 4 * BLOCK / TILE;
+    for (int64_t task, tile; (tile = size * ((task = take_task(job)) / job->batch)) < tiles;) {
+        Search search = NAME(new_search)(job, task % job->batch);
+        for (int one = 0; one < 2; one++)
+            NAME(tighten_tiles)(&search, job->slots[search.state].goals[one], tile, least(tile + size, tiles));
+    }
+}
+
+static TARGET Exact NAME(draw_state)(Search *search, Slot *slot) {
+    const Sampling *sampling = &search->sampling;
+    if (!has_spare_threads(search->job)) NAME(find_seeds)(search, slot);
+    for (int one = 0; one < 2; one++) {
+        int32_t row = slot->seeds[one];
+        if (row >= 0 && search->bounds[row] > -INFINITY) NAME(make_exact)(search, row, row);
+    }
+    if (search->is_broken) return search->best;
+    search->depth = INFINITY;
+    if (NAME(needs_best)(*sampling) || search->best.logit == -INFINITY)
+        NAME(rescore_above)(search, search->best.logit, 1);
+    if (sampling->temperature == 0 || search->is_broken || search->best.logit == -INFINITY) return search->best;
+
+    int has_rank_cut_off = sampling->top_k || sampling->top_p < 1;
     Exact cut = {NAME(min_p_floor)(search), -1};
     for (;;) {
         Exact candidate = NAME(find_candidate)(search, cut);
@@ -235,23 +216,14 @@ static TARGET Exact NAME(draw_state)(Search *search) {
     }
 }
 
+/* A stage with one task for each state. */
 static TARGET void NAME(draw_states)(int64_t begin, int64_t end, void *argument) {
     Job *job = argument;
     Exact *exact = malloc(job->count * (sizeof(Exact) + sizeof(Seed))); /* Few of its pages are ever touched. */
     for (int64_t state; (state = take_task(job)) < job->batch;) {
-        Sampling sampling = job->samplings[state];
-        Search search = {
-            .job = job,
-            .state = state,
-            .sampling = sampling,
-            .probe = sampling.probe_row < 0 ? 0 : job->probe + (int64_t)sampling.probe_row * job->probe_stride,
-            .bounds = job->values + state * job->padded,
-            .exact = exact,
-            .top = (Seed *)(exact + job->count),
-            .best = {-INFINITY, NO_TOKEN},
-            .stride = 0.25f,
-        };
-        Exact token = exact ? NAME(draw_state)(&search) : search.best;
+        Search search = NAME(new_search)(job, state);
+        search.exact = exact, search.top = (Seed *)(exact + job->count);
+        Exact token = exact ? NAME(draw_state)(&search, job->slots + state) : search.best;
         job->tokens[state] = search.is_broken || token.logit == -INFINITY ? NO_TOKEN : token.row;
         job->token_logits[state] = token.logit;
         job->rescored[state] = search.rescored;

@@ -1,170 +1,198 @@
-/* `Kernel.estimate`: the first two stages of a step. cpu.c includes this once for each instruction set. */
+/* Estimates from the planes, and their margins. cpu.c includes this once for each instruction set. */
 
-/* The product of a state with a row of any of the three dtypes. `next` is the row to fetch meanwhile. */
-INLINE TARGET float NAME(dot)(const float *state, const char *row, const char *next, int64_t size, int64_t dtype) {
-    Floats sums[4] = {{0}};
-    int64_t at = 0;
-    for (; at + 4 * LANES <= size; at += 4 * LANES) {
-        for (int line = 0; line < 4 * LANES * width_of(dtype); line += 64)
-            __builtin_prefetch(next + at * width_of(dtype) + line, 0, 2);
+/* The sums of table entries for two vectors of the first plane, and for `states` states from `first` on.
+ * `states` is a constant, so the sums stay in registers.
+ *
+ * Entries are added up as bytes over SUMMED columns, and those bytes as 16-bit lanes. A lane holds two rows, so `high`
+ * adds up the second alone, and the first is what is left of `both`.
+ */
+INLINE TARGET void NAME(add_entries)(const Job *job, int64_t place, int64_t first, int states) {
+    int64_t size = job->rest_size, places[2] = {place, place + 4 * LANES};
+    const uint8_t *bits[2], *tables[STATES_AT_ONCE];
+    for (int side = 0; side < 2; side++)
+        bits[side] = job->first_plane + places[side] / TILE * TILE * (size / 8) + places[side] % TILE;
+    for (int state = 0; state < states; state++) tables[state] = tables_of(job, first + state);
+    Shorts both[STATES_AT_ONCE][2] = {{{0}}}, high[STATES_AT_ONCE][2] = {{{0}}};
+    for (int64_t start = 0; start < size / 8; start += SUMMED / 8) {
+        Bytes sums[STATES_AT_ONCE][2] = {{{0}}};
 #pragma GCC unroll 4
-        for (int part = 0; part < 4; part++)
-            sums[part] += NAME(load)(row, at + part * LANES, dtype) * NAME(load)(state, at + part * LANES, FLOAT32);
-    }
-    for (; at < size; at += LANES)
-        sums[0] += NAME(load_some)(row, at, size - at, dtype) * NAME(load_some)(state, at, size - at, FLOAT32);
-    return NAME(sum)((sums[0] + sums[1]) + (sums[2] + sums[3]));
-}
-
-static TARGET void NAME(widen_states)(Job *job) {
-    int64_t size = job->batch * job->hidden_size;
-    for (int64_t at = 0; at < size; at += LANES) {
-        Floats values = NAME(load_some)(job->states, at, size - at, job->states_dtype);
-        NAME(store_some)(job->wide_states, at, size - at, FLOAT32, values);
-    }
-}
-
-/* [height, inner] times [inner, SIDE]. */
-static TARGET void NAME(multiply_matrices)(const float *first, const float *second, float *product, int64_t height,
-                                           int64_t inner) {
-    for (int64_t row = 0; row < height; row++) {
-        Floats sums[SIDE / LANES] = {{0}};
-        for (int64_t at = 0; at < inner; at++)
+        for (int64_t byte = start; byte < start + SUMMED / 8; byte++) {
+            __builtin_prefetch(bits[0] + byte * TILE + FETCHED_AHEAD);
+            if (4 * LANES == TILE) __builtin_prefetch(bits[1] + byte * TILE + FETCHED_AHEAD);
+#pragma GCC unroll 2
+            for (int half = 0; half < 2; half++) {
+                Bytes nibbles[2];
+                for (int side = 0; side < 2; side++)
+                    nibbles[side] = (Bytes)(*(const Shorts *)(bits[side] + byte * TILE) >> 4 * half & 0x0F0F);
 #pragma GCC unroll 8
-            for (int part = 0; part < SIDE / LANES; part++)
-                sums[part] += first[row * inner + at] * NAME(load)(second, at * SIDE + part * LANES, FLOAT32);
-        memcpy(product + row * SIDE, sums, sizeof sums);
-    }
-}
-
-/* Leave a state's rest in `moved`, and its lead in its summary. Returns the lead's length. */
-static TARGET float NAME(move_state)(const Job *job, int64_t state, float *moved) {
-    int64_t size = job->rest_size, height = size / SIDE;
-    const float *values = job->wide_states + state * job->hidden_size;
-    Summary *summary = job->summaries + state;
-    for (int64_t at = 0; at < size; at++) moved[at] = at < job->hidden_size ? values[at] * job->column_scale[at] : 0;
-    float products[LEAD + 1];
-    for (int one = 0; one <= LEAD; one++) {
-        const char *direction = (const char *)(job->lead_basis + one * size);
-        products[one] = NAME(dot)(moved, direction, direction + 4 * size, size, FLOAT32);
-    }
-    summary->shared = products[LEAD];
-    double lead_squares = 0;
-    for (int one = 0; one < LEAD; one++) {
-        for (int64_t at = 0; at < size; at++) moved[at] -= products[one] * job->lead_basis[one * size + at];
-        summary->lead[one] = products[one] * job->lead_balance[one];
-        lead_squares += (double)summary->lead[one] * summary->lead[one];
-    }
-    for (int round = 0; round < ROUNDS; round++) {
-        for (int64_t at = 0; at < size; at++) moved[at] *= job->signs[round * size + at];
-        NAME(multiply_matrices)(moved, job->right + round * SIDE * SIDE, moved + size, height, SIDE);
-        NAME(multiply_matrices)(job->left + round * height * height, moved + size, moved, height, height);
-    }
-    return sqrt(lead_squares);
-}
-
-/* Stage 1: move each state into the screen's basis, and round its rest to 8 bits. */
-static TARGET void NAME(move_states)(int64_t begin, int64_t end, void *argument) {
-    Job *job = argument;
-    for (int64_t state; (state = take_task(job)) < job->batch;) {
-        Summary *summary = job->summaries + state;
-        float *moved = job->moved + 2 * state * job->rest_size;
-        job->lengths[2 * state + 1] = NAME(move_state)(job, state, moved);
-        float largest = 0;
-        for (int64_t at = 0; at < job->rest_size; at++)
-            if (fabsf(moved[at]) > largest || isnan(moved[at])) largest = fabsf(moved[at]);
-        summary->step = largest / 127;
-        Floats sum = {0}, squares = {0};
-        for (int64_t at = 0; at < job->rest_size; at += LANES) {
-            Floats steps = NAME(clamp)(NAME(load)(moved, at, FLOAT32) / summary->step, -127, 127);
-            Ints codes = (Ints)INTRINSIC(cvtps_epi32)(steps) & (steps == steps);
-            NAME(store_bytes)(job->state_codes + state * job->rest_size + at, codes);
-            sum += NAME(to_floats)(codes);
-            squares += NAME(to_floats)(codes * codes);
-        }
-        summary->offset = 1.5f * NAME(sum)(sum);
-        job->lengths[2 * state] = summary->step * sqrtf(NAME(sum)(squares));
-    }
-}
-
-/* The products of two vectors of rows with `states` states. `states` is a constant, so the sums stay in registers. */
-INLINE TARGET void NAME(multiply)(const Job *job, const uint8_t *codes, const int8_t *state_codes, int states,
-                                  Ints products[][2]) {
-    int64_t size = job->rest_size, steps = size / 16;
-    int chains = states == 1 ? 4 : states == 2 ? 2 : 1; /* With few states, separate sums hide the latency. */
-    for (int state = 0; state < states; state++) products[state][0] = products[state][1] = (Ints){0};
-    for (int64_t first = 0; first < steps; first += STEPS_AT_ONCE) {
-        Raw sums[STATES_AT_ONCE][2] = {{{0}}};
-        for (int64_t step = first; step < least(first + STEPS_AT_ONCE, steps); step++) {
-            const uint8_t *bytes = codes + step * STEP_BYTES;
-            __builtin_prefetch(bytes + 4096);
-            if (AVX512) __builtin_prefetch(bytes + 4096 + 64);
-            Ints packed[2] = {*(const Ints *)bytes, *(const Ints *)(bytes + 4 * LANES)};
-#pragma GCC unroll 4
-            for (int field = 0; field < 4; field++) {
-                Raw low = (Raw)((packed[0] >> 2 * field) & 0x03030303);
-                Raw high = (Raw)((packed[1] >> 2 * field) & 0x03030303);
-#pragma GCC unroll 8
-                for (int state = 0; state < states; state++) {
-                    const int8_t *four = state_codes + state * size + 16 * step + 4 * field;
-                    int slot = state * chains + field % chains;
-                    sums[slot][0] = NAME(add_products)(sums[slot][0], low, four);
-                    sums[slot][1] = NAME(add_products)(sums[slot][1], high, four);
-                }
+                for (int state = 0; state < states; state++)
+                    for (int side = 0; side < 2; side++) {
+                        sums[state][side] += NAME(look_up)(tables[state] + 32 * byte + 16 * half, nibbles[side]);
+                        KEEP_IN_ORDER(sums[state][side]);
+                    }
             }
         }
 #pragma GCC unroll 8
-        for (int slot = 0; slot < states * chains; slot++) {
-            products[slot / chains][0] += NAME(widen)(sums[slot][0]);
-            products[slot / chains][1] += NAME(widen)(sums[slot][1]);
-        }
+        for (int state = 0; state < states; state++)
+            for (int side = 0; side < 2; side++) {
+                both[state][side] += (Shorts)sums[state][side];
+                high[state][side] += (Shorts)sums[state][side] >> 8;
+            }
     }
+    for (int state = 0; state < states; state++)
+        for (int side = 0; side < 2; side++) {
+            uint16_t *sums = sums_of(job, first + state) + places[side] / TILE * TILE + places[side] % TILE / 2;
+            *(Shorts *)sums = both[state][side] - (high[state][side] << 8);
+            *(Shorts *)(sums + TILE / 2) = high[state][side];
+        }
 }
 
-/* Estimate two vectors of rows, from `row` on, for `states` states from `first` on. */
-INLINE TARGET void NAME(estimate_rows)(const Job *job, int64_t row, int64_t first, int states) {
-    int64_t tile = row / TILE, within = row % TILE;
-    Ints products[STATES_AT_ONCE][2];
-    const uint8_t *codes = job->codes + tile * (job->rest_size / 16) * STEP_BYTES + 4 * within;
-    NAME(multiply)(job, codes, job->state_codes + first * job->rest_size, states, products);
-    for (int half = 0; half < 2; half++) {
-        int64_t at = row + half * LANES;
-        const int8_t *lead_codes = job->lead_codes + tile * LEAD * TILE + within + half * LANES;
-        Floats leads[STATES_AT_ONCE] = {{0}};
-        for (int one = 0; one < LEAD; one++) {
-            Floats lead = NAME(to_floats)(NAME(load_bytes)(lead_codes + one * TILE));
+/* Turn the sums of two vectors of rows into estimates, by adding the lead's part, the mean row's and the bias. */
+INLINE TARGET void NAME(add_lead)(const Job *job, int64_t row, int64_t first, int states) {
+    const int8_t *lead_codes = job->lead_codes + row / TILE * LEAD * TILE + row % TILE;
+    const Summary *summaries[STATES_AT_ONCE];
+    for (int state = 0; state < states; state++) summaries[state] = summary_of(job, first + state);
+    Floats leads[STATES_AT_ONCE][2] = {{{0}}};
+#pragma GCC unroll 4
+    for (int one = 0; one < LEAD; one++)
+        for (int side = 0; side < 2; side++) {
+            Floats lead = NAME(to_floats)(NAME(load_bytes)(lead_codes + one * TILE + side * LANES));
 #pragma GCC unroll 8
-            for (int state = 0; state < states; state++) leads[state] += lead * job->summaries[first + state].lead[one];
+            for (int state = 0; state < states; state++) leads[state][side] += lead * summaries[state]->lead[one];
         }
-        Floats scale = NAME(load)(job->scale, at, FLOAT32), lead_scale = NAME(load)(job->lead_scale, at, BFLOAT16);
+#pragma GCC unroll 2
+    for (int side = 0; side < 2; side++) {
+        int64_t at = row + side * LANES;
+        Floats scale = NAME(load)(job->scale, at, BFLOAT16), lead_scale = NAME(load)(job->lead_scale, at, BFLOAT16);
         Floats bias = job->bias ? NAME(load_some)(job->bias, at, job->count - at, job->bias_dtype) : (Floats){0};
 #pragma GCC unroll 8
         for (int state = 0; state < states; state++) {
-            const Summary *summary = job->summaries + first + state;
-            Floats rest = (NAME(to_floats)(products[state][half]) - summary->offset) * summary->step * scale;
+            const Summary *summary = summaries[state];
+            Floats sums = NAME(to_floats)(NAME(widen)(*(const Halves *)(sums_of(job, first + state) + at)));
             *(Floats *)(job->values + (first + state) * job->padded + at) =
-                rest + leads[state] * lead_scale + summary->shared + bias;
+                (sums - summary->middle) * summary->step * scale + leads[state][side] * lead_scale + summary->shared +
+                bias;
         }
     }
 }
 
-/* Stage 2: estimate every logit. A tile's codes are read from memory once, and from the cache for later states. */
-static TARGET void NAME(estimate_tiles)(int64_t begin, int64_t end, void *argument) {
+INLINE TARGET void NAME(estimate_rows)(const Job *job, int64_t start, int64_t first, int states) {
+    for (int64_t place = start; place < start + ROW_TILE; place += 8 * LANES)
+        NAME(add_entries)(job, place, first, states);
+    for (int64_t row = start; row < start + ROW_TILE; row += 2 * LANES) NAME(add_lead)(job, row, first, states);
+}
+
+/* Estimate a block's logits from the first plane. Its bits come from memory once, and from the cache for later states.
+ */
+static TARGET void NAME(estimate_block)(const Job *shared, int64_t start, int64_t end) {
+    const Job job = *shared; /* The compiler knows that no store changes a copy. */
+    for (int64_t row = start; row < end; row += ROW_TILE) {
+        for (int line = 0; line < ROW_TILE * LEAD; line += 64) __builtin_prefetch(job.lead_codes + row * LEAD + line);
+        for (int at = 0; at < ROW_TILE; at += 32) {
+            __builtin_prefetch(job.scale + row + at);
+            __builtin_prefetch(job.lead_scale + row + at);
+            __builtin_prefetch(job.error + row + at);
+        }
+        int64_t state = 0;
+        for (; state + STATES_AT_ONCE <= job.batch; state += STATES_AT_ONCE)
+            NAME(estimate_rows)(&job, row, state, STATES_AT_ONCE);
+        for (; state + 2 <= job.batch; state += 2) NAME(estimate_rows)(&job, row, state, 2);
+        for (; state < job.batch; state++) NAME(estimate_rows)(&job, row, state, 1);
+    }
+}
+
+/* A stage with one task for each block of rows. */
+static TARGET void NAME(estimate_blocks)(int64_t begin, int64_t end, void *argument) {
     Job *job = argument;
-    int64_t task_rows = 64 * TILE;
-    for (int64_t start; (start = task_rows * take_task(job)) < job->padded;) {
-        for (int64_t row = start; row < least(start + task_rows, job->padded); row += 2 * LANES) {
-            for (int line = 0; line < 2 * LANES * LEAD; line += 64)
-                __builtin_prefetch(job->lead_codes + row * LEAD + TILE * LEAD + line);
-            __builtin_prefetch(job->scale + row + 2 * TILE);
-            __builtin_prefetch(job->scale + row + 2 * TILE + 16);
-            __builtin_prefetch(job->lead_scale + row + 2 * TILE);
-            int64_t state = 0;
-            for (; state + STATES_AT_ONCE <= job->batch; state += STATES_AT_ONCE)
-                NAME(estimate_rows)(job, row, state, STATES_AT_ONCE);
-            for (; state + 4 <= job->batch; state += 4) NAME(estimate_rows)(job, row, state, 4);
-            for (; state + 2 <= job->batch; state += 2) NAME(estimate_rows)(job, row, state, 2);
-            for (; state < job->batch; state++) NAME(estimate_rows)(job, row, state, 1);
+    for (int64_t start; (start = BLOCK * take_task(job)) < job->padded;)
+        NAME(estimate_block)(job, start, least(start + BLOCK, job->padded));
+}
+
+/* By how much the first plane's estimates of a vector of rows can be too low. */
+INLINE TARGET Floats NAME(first_margins)(const Job *job, Margins margins, int64_t row) {
+    Ints steps = NAME(load_bytes)(job->error + row) & 255;
+    Floats error = NAME(to_floats)(steps) * NAME(load)(job->scale, row, BFLOAT16);
+    error = NAME(pick)(steps == BROKEN, NAME(every)(INFINITY), error);
+    return error * margins.rest + NAME(load)(job->lead_scale, row, BFLOAT16) * margins.lead;
+}
+
+static __attribute__((noinline)) TARGET Bytes NAME(last_bytes)(const uint8_t *bytes, int64_t count) {
+    Bytes some = {0};
+    memcpy(&some, bytes, least(count, sizeof some));
+    return some;
+}
+
+/* `is_near_end` is a constant. The bytes past a row's end meet codes of 0, but those past the plane's may not be read.
+ */
+INLINE TARGET Ints NAME(second_product)(SecondPlane plane, const uint8_t *bytes, int is_near_end) {
+    Ints sums = {0};
+    for (int64_t at = 0; at < plane.size; at += sizeof(Bytes)) {
+        Bytes packed =
+            is_near_end ? NAME(last_bytes)(bytes + at, plane.end - (bytes + at)) : *(const Bytes *)(bytes + at);
+        Bytes flags[8];
+#pragma GCC unroll 8
+        for (int bit = 0; bit < 8; bit++) flags[bit] = (Bytes)((Shorts)packed >> bit & 0x0101);
+        sums = NAME(add_products)(sums, flags, plane.codes + at, plane.stride);
+    }
+    return sums;
+}
+
+/* Lane i of the result adds up the lanes of vector i. It overwrites `vectors`. */
+INLINE TARGET Ints NAME(sum_each)(Words vectors[LANES]) {
+#pragma GCC unroll 4
+    for (int count = LANES / 2; count; count /= 2)
+#pragma GCC unroll 8
+        for (int one = 0; one < count; one++)
+            vectors[one] = NAME(every_other)(vectors[2 * one], vectors[2 * one + 1], 0) +
+                           NAME(every_other)(vectors[2 * one], vectors[2 * one + 1], 1);
+    return (Ints)vectors[0];
+}
+
+/* Reads the second plane of each listed row. There are at most BLOCK. */
+static __attribute__((noinline)) TARGET void NAME(refine)(const Job *job, int64_t state, const int32_t *rows,
+                                                          int64_t count, Changes *restrict changes) {
+    const SecondPlane plane = second_plane_of(job, state);
+    const uint8_t *near_end = plane.end - plane.size - sizeof(Bytes);
+    for (int64_t one = 0; one < least(FAR, count); one++) fetch_row(plane, rows[one]);
+    float rest = margins_of(job, state).rest;
+    for (int64_t start = 0; start < count; start += LANES) {
+        Words products[LANES] = {{0}};
+        uint32_t first_terms[LANES] = {0}, second_terms[LANES] = {0}, sums[LANES] = {0}; /* A scale above an error. */
+        for (int64_t lane = 0; lane < least(LANES, count - start); lane++) {
+            int64_t row = rows[start + lane], ahead = rows[least(start + lane + FAR, count - 1)];
+            fetch_row(plane, ahead);
+            __builtin_prefetch(plane.sums + ahead);
+            const uint8_t *bytes = bytes_of(plane, row), *terms = bytes + plane.size;
+            if (__builtin_expect(bytes < near_end, 1)) products[lane] = (Words)NAME(second_product)(plane, bytes, 0);
+            else products[lane] = (Words)NAME(second_product)(plane, bytes, 1);
+            first_terms[lane] = job->scale[row] << 16 | job->error[row];
+            second_terms[lane] = (terms[0] | terms[1] << 8) << 16 | terms[2];
+            sums[lane] = plane.sums[row];
+        }
+        Floats first = NAME(to_floats)(*(Ints *)sums) - plane.middle;
+        Floats second = 2 * first + NAME(to_floats)(NAME(sum_each)(products)) - plane.half_sum;
+        Ints first_error = *(Ints *)first_terms & 255, error = *(Ints *)second_terms & 255;
+        Floats first_scale = (Floats)(*(Ints *)first_terms & -65536), scale = (Floats)(*(Ints *)second_terms & -65536);
+        Floats change = second * plane.step * scale - first * plane.step * first_scale;
+        Floats gain = (NAME(to_floats)(error) * scale - NAME(to_floats)(first_error) * first_scale) * rest;
+        gain = NAME(pick)((error == BROKEN) | (first_error == BROKEN), NAME(every)(INFINITY), gain);
+        *(Floats *)(changes->of_estimate + start) = change;
+        *(Floats *)(changes->of_bound + start) = change + gain;
+    }
+}
+
+/* A stage with one task for each block of rows. It refines every estimate, so that checks can see them all. */
+static TARGET void NAME(refine_all_blocks)(int64_t begin, int64_t end, void *argument) {
+    Job *job = argument;
+    int32_t rows[BLOCK];
+    Changes changes;
+    for (int64_t start; (start = BLOCK * take_task(job)) < job->padded;) {
+        int64_t count = least(BLOCK, job->padded - start);
+        for (int64_t one = 0; one < count; one++) rows[one] = start + one;
+        for (int64_t state = 0; state < job->batch; state++) {
+            NAME(refine)(job, state, rows, count, &changes);
+            for (int64_t one = 0; one < count; one++)
+                job->values[state * job->padded + start + one] += changes.of_estimate[one];
         }
     }
 }

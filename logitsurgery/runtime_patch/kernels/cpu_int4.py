@@ -40,5 +40,5 @@ class TorchInt4Kernel(Kernel):
     def fill_probe(self, step: Step) -> None:
         reference.fill_probe(step)
 
-    def draw(self, screen: Screen, estimates: Estimates, step: Step) -> Drawn:
-        return reference.draw(screen, estimates, step)
+    def draw(self, screen: Screen, step: Step) -> Drawn:
+        return reference.draw(screen, self.estimate(screen, step), step)

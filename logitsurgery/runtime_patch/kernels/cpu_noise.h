@@ -93,7 +93,7 @@ INLINE TARGET Floats NAME(uniforms_of)(const uint32_t *pairs) {
     Words high = NAME(temper)(NAME(every_other)(first, second, 0)) & 0x1FFFFF;
     Words low = NAME(temper)(NAME(every_other)(first, second, 1)) >> 1;
     Floats uniforms = NAME(to_floats)((Ints)high) * 0x1p-21f + NAME(to_floats)((Ints)low) * 0x1p-52f;
-    return INTRINSIC(min_ps)(uniforms, NAME(every)(1 - 0x1p-24f));
+    return NAME(smaller)(uniforms, NAME(every)(1 - 0x1p-24f));
 }
 
 static TARGET int64_t NAME(twister_uniforms)(uint32_t *state, int64_t used, float *uniforms, int64_t count) {

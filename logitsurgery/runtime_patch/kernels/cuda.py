@@ -60,6 +60,7 @@ class TritonKernel(Kernel):
         with torch.cuda.device_of(step.states):
             _module("cuda_draw").fill_probe(step)
 
-    def draw(self, screen: Screen, estimates: Estimates, step: Step) -> Drawn:
+    def draw(self, screen: Screen, step: Step) -> Drawn:
+        estimates = self.estimate(screen, step)
         with torch.cuda.device_of(step.states):
             return _module("cuda_draw").draw(screen, estimates, step)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logitsurgery.runtime_patch.kernels.noise import Noise
 from logitsurgery.runtime_patch.kernels.sampling import LARGEST_TOP_K, Sampling
-from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
+from logitsurgery.runtime_patch.kernels.screen import Encoder, Rounded, Screen, padded
 
 # A logit is taken to lie less than this many standard deviations above its estimate. A normal error is that large
 # about once in a billion times.
@@ -35,9 +35,17 @@ NO_TOKEN = -1  # `Kernel.draw` may give this for a state that has a NaN or an in
 
 @dataclass(frozen=True)
 class Estimates:
-    values: Tensor  # [M, V padded to whole tiles] fp32. `certify` and `draw` overwrite them.
+    values: Tensor  # [M, V padded to whole tiles] fp32. `certify` may overwrite them.
     lengths: Tensor  # [M, 2] fp32. The lengths of each state's rest and of its lead, which scale the rows' errors.
     workspace: Tensor | None = None  # Whatever else a kernel's `estimate` leaves for the end of the step.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one reading of a screen says of some rows, for checks. Both are [M, rows] fp32."""
+
+    values: Tensor
+    sigma: Tensor  # The standard deviation of each estimate's error.
 
 
 @dataclass(frozen=True)
@@ -148,6 +156,11 @@ class Kernel:
             return f"the {self.name} kernel needs a top_k that comes before top_p"
         return f"it has a top_k above {LARGEST_TOP_K}" if sampling.top_k > LARGEST_TOP_K else None
 
+    def encode(self, encoder: Encoder, rows: Tensor) -> list[Tensor]:
+        """The next pieces of `Screen.row_tensors`, padded to whole tiles."""
+        rounded = padded(encoder.round(rows, self.bits))
+        return [rounded.scale, rounded.lead_scale, rounded.error, *self.pack(rounded)]
+
     def pack(self, rounded: Rounded) -> tuple[Tensor, ...]:
         """Lay out whole tiles of rows. `Screen.packed` joins the results of successive calls along dimension 0."""
         raise NotImplementedError
@@ -163,5 +176,6 @@ class Kernel:
         """Replace each NaN in `step.probe` by that token's final logit, before the engine edits the probe."""
         raise NotImplementedError
 
-    def draw(self, screen: Screen, estimates: Estimates, step: Step) -> Drawn:
+    def draw(self, screen: Screen, step: Step) -> Drawn:
+        """One whole step, from its estimates on."""
         raise NotImplementedError

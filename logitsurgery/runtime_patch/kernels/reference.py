@@ -1,6 +1,7 @@
 """The arithmetic of one step, in plain torch. It is the definition: every kernel is held to it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,11 +18,12 @@ from logitsurgery.runtime_patch.kernels.interface import (
     UNRANKED,
     Drawn,
     Estimates,
+    Reading,
     Step,
     new_drawn,
 )
 from logitsurgery.runtime_patch.kernels.sampling import Sampling, is_right_token, plain_draw, scores_of
-from logitsurgery.runtime_patch.kernels.screen import Rounded, Screen
+from logitsurgery.runtime_patch.kernels.screen import Encoder, Rounded, Screen
 
 _RESCORED_VALUES = 1 << 20  # Rows are gathered for rescoring this many weights at a time.
 
@@ -32,6 +34,7 @@ class StatesInBasis:
 
     codes: Tensor  # [M, D] whole numbers from -127 to 127
     step: Tensor  # [M, 1] the value of one code
+    lost: Tensor  # [M] the length of what rounding took off, in steps
     lead: Tensor  # [M, LEAD]
     shared: Tensor  # [M, 1] the product with the mean row, which is part of every logit
 
@@ -40,12 +43,18 @@ class StatesInBasis:
         return torch.stack([self.step[:, 0] * self.codes.norm(dim=1), self.lead.norm(dim=1)], 1)
 
 
-def move(basis: Basis, states: Tensor) -> StatesInBasis:
+def _finest_step(rest: Tensor) -> Tensor:
+    return rest.abs().amax(1, keepdim=True) / 127
+
+
+def move(basis: Basis, states: Tensor, step_of: Callable[[Tensor], Tensor] = _finest_step) -> StatesInBasis:
     scaled = F.pad(states.float(), (0, basis.width - states.shape[1])) * basis.column_scale
     lead, shared = (scaled @ basis.lead.T).split(LEAD, 1)
     rest = rotate(scaled - lead @ basis.lead[:LEAD], basis.signs, basis.left, basis.right)
-    step = rest.abs().amax(1, keepdim=True) / 127
-    return StatesInBasis((rest / step).nan_to_num(0, 0, 0).round(), step, lead * basis.lead_balance, shared)
+    step = step_of(rest)
+    steps = (rest / step).nan_to_num(0, 0, 0)
+    codes = steps.round()
+    return StatesInBasis(codes, step, (steps - codes).norm(dim=1), lead * basis.lead_balance, shared)
 
 
 def combine(moved: StatesInBasis, products: Tensor, lead_codes: Tensor, scale: Tensor, lead_scale: Tensor) -> Tensor:
@@ -65,6 +74,20 @@ def sigma_of(error: Tensor, lead_scale: Tensor, lengths: Tensor) -> Tensor:
     The lead's rounding is not random. Its worst case is 2 * lead_scale * |lead|, and dividing by SIGMAS gives the / 3.
     """
     return lengths[:, :1] * error + lengths[:, 1:] / 3 * lead_scale
+
+
+def readings(encoder: Encoder, rows: Tensor, bits: int, states: Tensor) -> list[Reading]:
+    """What a screen that is read once gives for these rows, without the bias."""
+    rounded = encoder.round(rows, bits)
+    found = estimate(encoder.basis, rounded, bits, states)
+    return [Reading(found.values, sigma_of(rounded.error, rounded.lead_scale, found.lengths))]
+
+
+def read(screen: Screen, estimates: Estimates, rows: Tensor) -> list[Reading]:
+    """The same from a kernel's own estimates, with the bias."""
+    return [
+        Reading(estimates.values[:, rows], sigma_of(screen.error[rows], screen.lead_scale[rows], estimates.lengths))
+    ]
 
 
 def certify(screen: Screen, estimates: Estimates, step: Step) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ ROW_TILE = 128  # Every kernel works on whole tiles of rows, so a screen is padd
 # A screen is built this many weights at a time. That bounds its memory, and keeps a CPU's work in its cache.
 _CHUNK_VALUES = {"cpu": 1 << 19, "cuda": 1 << 22}
 # The distance between two codes, as a share of the row's RMS. These are the best uniform steps for normal values.
-_STEP = {2: 0.996, 4: 0.335}
+_STEP = {1: 1.0, 2: 0.996, 4: 0.335}
 # Rounding a state to 8 bits adds an error of about this share of the row's RMS.
 _STATE_ROUNDING = 0.012
 # torch's int4 product returns bf16. Its relative error is spread over the six sigmas of the bound.
@@ -41,7 +41,7 @@ class Screen:
 
     basis: Basis
     packed: tuple[Tensor, ...]  # The codes and the lead codes, in the kernel's own layout.
-    scale: Tensor  # [N], as in `Rounded`
+    scale: Tensor  # These three are [N], as in `Rounded`, or as in `planes.Planes` for the first plane.
     lead_scale: Tensor
     error: Tensor
 
@@ -82,24 +82,28 @@ class Encoder:
             for matrices in (basis.left, basis.right)
         )
 
-    def round(self, rows: Tensor, bits: int) -> Rounded:
+    def split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows' [N, D] rest, which is yet to be rounded, and the codes and the scale of their lead."""
         basis, directions = self.basis, self.basis.lead[:LEAD]
         rest = F.pad(rows, (0, basis.width - rows.shape[1])).float()
         rest = torch.addcdiv(-basis.lead[LEAD], rest, basis.column_scale).contiguous()
         lead = rest @ directions.T
         rest = rotate(rest.addmm_(lead, directions, alpha=-1), basis.signs, self.left, self.right)
-        codes, scale, error = _round_rest(rest, bits)
         lead /= basis.lead_balance
         lead_scale = _bf16_above(lead.abs().amax(1) / 127)
-        lead_codes = (lead / lead_scale[:, None]).nan_to_num_(0).round_().clamp_(-127, 127).to(torch.int8)
+        return rest, (lead / lead_scale[:, None]).nan_to_num_(0).round_().clamp_(-127, 127).to(torch.int8), lead_scale
+
+    def round(self, rows: Tensor, bits: int) -> Rounded:
+        rest, lead_codes, lead_scale = self.split(rows)
+        codes, scale, error = round_rest(rest, bits, _STATE_ROUNDING, torch.float32)
         # A row with a NaN or an infinity gets an infinite error, so that it is always rescored.
         broken = ~(scale + lead_scale + error).isfinite()
         scale, lead_scale = scale.masked_fill_(broken, 0), lead_scale.masked_fill_(broken, 0)
         return Rounded(codes, lead_codes, scale, lead_scale, _bf16_above(error).masked_fill_(broken, torch.inf))
 
 
-def _round_rest(rest: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the codes, the scale and the error of `Rounded`. It overwrites `rest`."""
+def round_rest(rest: Tensor, bits: int, state_rounding: float, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the codes, the scale in `dtype` and the error, as `Rounded` describes them. It overwrites `rest`."""
     count, half = rest.shape[1], 2 ** (bits - 1)
     largest = torch.maximum(rest.amax(1), -rest.amin(1)).clamp(min=torch.finfo(torch.float32).tiny)
     rest.div_(largest[:, None]).nan_to_num_(0)  # The squares below can now neither overflow nor vanish.
@@ -108,11 +112,14 @@ def _round_rest(rest: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     steps = (rest / (_STEP[bits] * rms).clamp(min=1e-6)[:, None]).floor_().clamp_(-half, half - 1).add_(0.5)
     # This scale makes the error orthogonal to the row, so the estimate is unbiased (Gao and Long's RaBitQ).
     scale = length.square() / torch.linalg.vecdot(steps, rest).clamp(min=1e-6)
-    error = rest.addcmul_(steps, scale[:, None], value=-1).norm(dim=1) / max(1, count - 1) ** 0.5
-    error = torch.hypot(error, _STATE_ROUNDING * rms)
+    stored = (scale * largest).to(dtype)
+    # Rounding the scale leaves an error along the row. That is not random, so it is spread over the bound's six sigmas.
+    along = (stored.float() / largest / scale - 1).nan_to_num_(0).abs() * length / 6
+    error = rest.addcmul_(steps, (stored.float() / largest)[:, None], value=-1).norm(dim=1) / max(1, count - 1) ** 0.5
+    error = torch.hypot(torch.hypot(error, state_rounding * rms), along)
     if bits == 4:
         error = torch.hypot(error, _BF16_ROUNDING * length)
-    return steps.add_(half - 0.5).to(torch.uint8), scale * largest, error * largest
+    return steps.add_(half - 0.5).to(torch.uint8), stored, error * largest
 
 
 def _bf16_above(values: Tensor) -> Tensor:
@@ -143,11 +150,10 @@ def fill_screen(screen: Screen, rows: Tensor, encoder: Encoder, kernel: Any) -> 
 def _chunks(rows: Tensor, encoder: Encoder, kernel: Any) -> Iterator[list[Tensor]]:
     """Successive pieces of `Screen.row_tensors`, each for whole tiles."""
     for chunk in rows.split(round_up(max(1, _CHUNK_VALUES[rows.device.type] // rows.shape[1]), ROW_TILE)):
-        rounded = _padded(encoder.round(chunk, kernel.bits))
-        yield [rounded.scale, rounded.lead_scale, rounded.error, *kernel.pack(rounded)]
+        yield kernel.encode(encoder, chunk)
 
 
-def _padded(rounded: Rounded) -> Rounded:
+def padded(rounded: Rounded) -> Rounded:
     missing = -len(rounded.scale) % ROW_TILE
     if not missing:
         return rounded

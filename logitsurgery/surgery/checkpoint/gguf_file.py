@@ -1,19 +1,21 @@
 """The GGUF container: its fields, and its tensors as byte ranges, so that a file of any size is copied or sliced.
 
-The gguf package's reader makes two arrays of each string, which takes 1.4 GB for the header of a Gemma. Only its
-constants are used here.
+The gguf package's reader makes two arrays of each string, which takes 1.4 GB for the header of a Gemma. So it is
+not used here.
 """
 
 import math
 import mmap
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, dequantize
 
 from logitsurgery.errors import SurgeryError, first_line
 from logitsurgery.runtime_patch.format.limits import (
@@ -35,10 +37,18 @@ class Field:
     value: Any
 
 
+class UnknownType(int):
+    """A type of tensor that is newer than the gguf package."""
+
+    @property
+    def name(self) -> str:
+        return f"type {int(self)}"
+
+
 @dataclass(frozen=True)
 class GgufTensor:
     name: str
-    kind: GGMLQuantizationType
+    kind: GGMLQuantizationType | UnknownType
     shape: tuple[int, ...]  # The rows come first, as in torch. The file has the reverse order.
     content: Stored | Streamed  # [rows, bytes of a row]
 
@@ -49,6 +59,15 @@ class GgufTensor:
 
     def mapped(self) -> np.ndarray:
         return np.memmap(self.stored.path, np.uint8, "r", self.stored.offset, self.stored.shape)
+
+    def values(self, rows: slice | list[int] = slice(None)) -> np.ndarray:
+        """Some rows in float32."""
+        if isinstance(self.kind, GGMLQuantizationType):
+            with suppress(NotImplementedError):
+                return dequantize(np.array(self.mapped()[rows]), self.kind)
+        raise SurgeryError(
+            f"{self.name} of {self.stored.path} is in {self.kind.name}, which the gguf package can't read."
+        )
 
 
 class _Cursor:
@@ -115,14 +134,20 @@ def _parse(content: mmap.mmap, path: Path) -> tuple[dict[str, Field], list[GgufT
         entries.append((name, cursor.numbers(f"{dimensions}Q")[::-1], *cursor.numbers("IQ")))
     cursor.expect(_alignment(fields), 1 << 20, "bytes of alignment")
     start, tensors = cursor.at + -cursor.at % _alignment(fields), []
-    for name, shape, kind, offset in entries:
-        block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
-        size = math.prod(shape) // block * block_bytes
+    ends = dict(pairwise(sorted({*(entry[-1] for entry in entries), len(content) - start})))
+    for name, shape, number, offset in entries:
+        kind: GGMLQuantizationType | UnknownType
+        if number in GGML_QUANT_SIZES:
+            kind = GGMLQuantizationType(number)
+            block, block_bytes = GGML_QUANT_SIZES[kind]
+            size, rows = math.prod(shape) // block * block_bytes, shape[0] if len(shape) > 1 or block == 1 else 1
+        else:  # It reaches to the next tensor, but for padding that is shorter than a large tensor has rows.
+            kind, rows = UnknownType(number), shape[0] if len(shape) > 1 and shape[0] >= _alignment(fields) else 1
+            size = (ends[offset] - offset) // rows * rows
         if start + offset + size > len(content):
             raise ValueError(f"the tensor {name} runs past its end")
-        rows = shape[0] if len(shape) > 1 or block == 1 else 1
         stored = Stored("U8", (rows, size // rows), size, path, start + offset)
-        tensors.append(GgufTensor(name, GGMLQuantizationType(kind), shape, stored))
+        tensors.append(GgufTensor(name, kind, shape, stored))
     return fields, tensors
 
 

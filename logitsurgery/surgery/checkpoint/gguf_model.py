@@ -11,7 +11,6 @@ from logitsurgery.surgery.checkpoint.gguf_file import Field, GgufTensor, read_gg
 
 PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _EMBEDDING, _OUTPUT, _MTP_HEAD = "token_embd.weight", "output.weight", ".nextn.shared_head_head.weight"
-RESCUED_TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16")  # engines/llama_cpp/screens.c has the same list.
 
 
 @dataclass(frozen=True)

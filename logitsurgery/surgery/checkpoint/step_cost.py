@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-from logitsurgery.runtime_patch.kernels.screen import screen_bytes
+from logitsurgery.runtime_patch.kernels.cost import cpu_step_bytes
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.step_bytes import step_bytes
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead
-
-_RESCORED_SHARE = 0.02  # On real text, rescue also reads about this share of the original rows.
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class StepCost:
 
     @property
     def rescued_head(self) -> float:
-        return screen_bytes(self.vocab, self.hidden_size) + _RESCORED_SHARE * self.head
+        return cpu_step_bytes(self.vocab, self.hidden_size, self.head / self.vocab, 1)
 
     def speedup(self, head_bytes: float) -> float:
         """The speed-up of a whole step, given the bytes that the head reads."""

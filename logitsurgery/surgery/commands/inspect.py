@@ -10,12 +10,12 @@ from typing import Any
 from logitsurgery.errors import SurgeryError, refuse_any
 from logitsurgery.runtime_patch.format.marker import Marker
 from logitsurgery.runtime_patch.heads.tuning import BATCHES
-from logitsurgery.runtime_patch.kernels.cost import typical_rescored
+from logitsurgery.runtime_patch.kernels.cost import cpu_step_bytes
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import is_gguf
-from logitsurgery.surgery.checkpoint.gguf_model import RESCUED_TYPES, open_gguf, shape_of
+from logitsurgery.surgery.checkpoint.gguf_model import open_gguf, shape_of
 from logitsurgery.surgery.checkpoint.gpu_cost import GpuCost
 from logitsurgery.surgery.checkpoint.head_use import reads_head_rows
 from logitsurgery.surgery.checkpoint.layout import Layout, find_layout
@@ -25,6 +25,7 @@ from logitsurgery.surgery.checkpoint.schemes import choose_scheme
 from logitsurgery.surgery.checkpoint.step_bytes import StepBytes, step_bytes, tensors_from_config
 from logitsurgery.surgery.checkpoint.tensors import DTYPES, Stored
 from logitsurgery.surgery.io.results import Readable
+from logitsurgery.surgery.launch.ollama import ollama_blob
 from logitsurgery.surgery.options.fields import takes
 from logitsurgery.surgery.options.measuring import InspectOptions
 
@@ -97,8 +98,7 @@ class _HeadSize:
 
     def rescued_bytes(self) -> float:
         """What a step reads of a rescued head. Where the screen would lose, it takes the dense product."""
-        rescored = self.batch * min(typical_rescored(self.rows, 2), self.rows // 16)
-        screened = screen_bytes(self.rows, self.hidden_size) + rescored * self.row_bytes
+        screened = cpu_step_bytes(self.rows, self.hidden_size, self.row_bytes, self.batch)
         return min(screened, self.nbytes) if self.batch <= max(BATCHES) else self.nbytes
 
     def rescued_us(self, cost: GpuCost) -> float:
@@ -122,6 +122,8 @@ def inspect(options: InspectOptions) -> InspectResult:
         (type(batch) is not int or not 1 <= batch <= 2**20, f"--batch is {batch!r}. Use a whole number of sequences."),
         (not 20 <= gpu_bandwidth < math.inf, f"--gpu-bandwidth is {gpu_bandwidth}. Give it in GB/s, such as 900."),
     )
+    if blob := ollama_blob(os.fspath(model), may_be_hub_id=True):
+        return _inspect_gguf(blob, batch)
     if is_gguf(model) and Path(os.path.expanduser(model)).is_file():
         return _inspect_gguf(Path(os.path.expanduser(model)), batch)
     checkpoint = open_checkpoint(model, options.trust_remote_code)
@@ -183,12 +185,10 @@ def _inspect_gguf(path: Path, batch: int) -> InspectResult:
         raise SurgeryError(f"{path} has no output head. Name a language model, not an adapter or a projector.")
     head, kind = _HeadSize(*shape_of(model.head), model.head.content.nbytes, batch), model.head.kind.name
     body = model.body_bytes(batch)
-    share, warnings = head.nbytes / (body + head.nbytes), []
+    share = head.nbytes / (body + head.nbytes)
     verdict, rescued = _worth(share), head.rescued_bytes() if batch <= _LLAMA_CPP_STATES else head.nbytes
-    if kind not in RESCUED_TYPES:
-        verdict, rescued = f"No gain: rescue takes a head in {', '.join(RESCUED_TYPES)}.", head.nbytes
-    if kind == "Q4_K":
-        warnings.append("With AVX2, llama.cpp repacks a Q4_K head. It then runs as stock, unless you pass --no-repack.")
+    if batch <= _LLAMA_CPP_STATES and rescued >= head.nbytes:
+        verdict, rescued = f"No gain: a head in {kind} is no larger than what rescue reads.", head.nbytes
     return InspectResult(
         model=str(path),
         architecture=model.architecture,
@@ -205,7 +205,7 @@ def _inspect_gguf(path: Path, batch: int) -> InspectResult:
         estimates=[Estimate(0, "rescue", (body + head.nbytes) / (body + rescued))],
         verdict=verdict,
         surgery=None,
-        warnings=warnings,
+        warnings=[],
         batch=batch,
     )
 

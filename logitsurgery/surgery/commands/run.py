@@ -1,6 +1,7 @@
 """`run`: the variables that turn rescue on for any engine, and the screens that llama.cpp needs beforehand."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,6 +13,8 @@ from logitsurgery.surgery.io.paths import starts_as_gguf
 from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.launch import cache
 from logitsurgery.surgery.launch.library import library_path, why_unusable
+from logitsurgery.surgery.launch.ollama import ollama_blob
+from logitsurgery.surgery.launch.programs import why_closed
 from logitsurgery.surgery.options.fields import PathLike
 
 # How llama.cpp is told its model and its draft model.
@@ -27,7 +30,7 @@ class RunResult(Readable):
 
 
 def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ()) -> RunResult:
-    """Build the screens of the GGUF files that `command` names, and of `models`. It starts nothing.
+    """Build the screens of the GGUF files in `command`, and of `models`, which may be Ollama's. It starts nothing.
 
     A fault in one of `models` is raised. A fault in a file of the command's is a warning, and the engine's to report.
     """
@@ -43,12 +46,12 @@ def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ())
         may_be_llama_cpp = not command or named or "llama" in Path(command[0]).name
         return RunResult(variables, [], [f"llama.cpp runs as stock, because {obstacle}."] if may_be_llama_cpp else [])
 
-    screens, warnings = [], []
+    screens: list[Path] = []
+    warnings: list[str] = []
     for model in models:
-        found = cache.screens_of(Path(os.path.expanduser(model)), folder)
-        if not found:
-            raise SurgeryError(f"The head of {model} is of a type that can't be rescued. See logitsurgery inspect.")
-        screens += found
+        screens += cache.screens_of(ollama_blob(os.fspath(model)) or Path(os.path.expanduser(model)), folder)
+    if command and (cause := why_closed(command[0])):
+        named, warnings = [], [f"{command[0]} runs as stock, because {cause}."]
     for path in named:
         try:
             screens += cache.screens_built_apart(path, folder)
@@ -56,7 +59,11 @@ def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ())
             warnings.append(f"No screen was built for {path}. {error}")
     # The dynamic loader splits LD_PRELOAD at colons and at spaces.
     preloaded = [*os.environ.get("LD_PRELOAD", "").replace(":", " ").split(), str(library_path())]
-    variables |= {cache.VARIABLE: str(folder), "LD_PRELOAD": ":".join(dict.fromkeys(preloaded))}
+    variables |= {
+        cache.VARIABLE: str(folder),
+        "LOGITSURGERY_PYTHON": sys.executable,
+        "LD_PRELOAD": ":".join(dict.fromkeys(preloaded)),
+    }
     return RunResult(variables, list(dict.fromkeys(map(str, screens))), warnings)
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import gguf
-import numpy as np
 import torch
 import transformers
 
@@ -66,8 +65,7 @@ def _granite_weights(model: GgufModel, config: Any) -> dict[str, torch.Tensor]:
     heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
     weights = {}
     for name, tensor in model.tensors.items():
-        rows = np.array(tensor.mapped()).reshape(*tensor.shape[:-1], -1)
-        weight = torch.from_numpy(gguf.dequantize(rows, tensor.kind))
+        weight = torch.from_numpy(tensor.values()).reshape(tensor.shape)
         if count := heads.get(name.split(".")[-2]):  # llama.cpp interleaves the two halves that rotate together.
             weight = weight.unflatten(0, (count, -1, 2)).transpose(1, 2).flatten(0, 2)
         weights[own_name.get(name, name)] = weight

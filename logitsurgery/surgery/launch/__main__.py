@@ -1,5 +1,9 @@
-"""Builds the screens of the GGUF file MODEL into the folder CACHE. What goes wrong is one line on stdout."""
+"""Builds the screens of the GGUF file MODEL into the folder CACHE. What goes wrong is one line on stdout.
 
+A running engine adds a third argument, the path of its ggml library.
+"""
+
+import os
 import sys
 from pathlib import Path
 
@@ -9,7 +13,12 @@ from logitsurgery.surgery.launch.cache import screens_of
 
 if __name__ == "__main__":
     try:
-        screens_of(*map(Path, sys.argv[1:]))
+        model, cache, *ggml = sys.argv[1:]
+        if ggml:  # Hold none of the engine's sockets, and leave it the processor.
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+            os.nice(5)
+            os.environ["OMP_NUM_THREADS"] = "1"
+        screens_of(Path(model), Path(cache), *ggml)
     except (Exception, KeyboardInterrupt) as error:  # The engine starts whatever happens here.
         print(printable(first_line(error)))
         sys.exit(1)

@@ -19,7 +19,7 @@ def library_path() -> str | None:
 def why_unusable() -> str | None:
     path = library_path()
     if path is None:
-        return f"its library is built only on Linux for x86-64, with a C compiler at install (this is {sys.platform})"
+        return f"its library is built only on Linux for x86-64 and aarch64, with a C compiler (this is {sys.platform})"
     if " " in path or ":" in path:
         return f"LD_PRELOAD can't hold the path {path}, which has a space or a colon. Install logitsurgery elsewhere"
     return None

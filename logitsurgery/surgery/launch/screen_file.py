@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import gguf
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,14 +13,15 @@ from logitsurgery.surgery.checkpoint.gguf_file import GgufTensor
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.storage import staged_file
 from logitsurgery.surgery.launch.library import seal_screen
+from logitsurgery.surgery.launch.rows import expand_rows
 
 _LINE = 64  # The header takes this many bytes, and each part starts at a multiple of it.
 _CHUNK_ROWS = 16 * ROW_TILE
 
 
-def write_screen(head: GgufTensor, path: Path) -> None:
+def write_screen(head: GgufTensor, path: Path, ggml: str | None) -> None:
     content = bytearray(_LINE)
-    for pieces in _build(head):
+    for pieces in _build(head, ggml):
         for piece in pieces:
             content += piece.contiguous().view(torch.uint8).numpy().data
         content += bytes(-len(content) % _LINE)
@@ -31,7 +30,7 @@ def write_screen(head: GgufTensor, path: Path) -> None:
         partial.write_bytes(content)
 
 
-def _build(head: GgufTensor) -> list[tuple[Tensor, ...]]:
+def _build(head: GgufTensor, ggml: str | None) -> list[tuple[Tensor, ...]]:
     """Each of `Screen.tensors()` in pieces. Only one chunk of the head is dequantized at a time."""
     count, chunks = head.shape[0], []
     with (
@@ -39,13 +38,9 @@ def _build(head: GgufTensor) -> list[tuple[Tensor, ...]]:
         FullPrecision(),
         progress("Building the screen", "rows", count) as advance,
     ):
-        encoder = Encoder(_rows(head, slice(None, None, -(-count // SAMPLED_ROWS))))
+        encoder = Encoder(torch.from_numpy(expand_rows(head, slice(None, None, -(-count // SAMPLED_ROWS)), ggml)))
         for start in range(0, count, _CHUNK_ROWS):
-            rows = _rows(head, slice(start, start + _CHUNK_ROWS))
-            chunks.append(build_screen(rows, encoder, KERNELS["cpu-avx2"]).row_tensors)  # AVX-512 has this layout too.
+            rows = torch.from_numpy(expand_rows(head, slice(start, start + _CHUNK_ROWS), ggml))
+            chunks.append(build_screen(rows, encoder, KERNELS["cpu-avx2"]).row_tensors)  # Every CPU has this layout.
             advance(len(rows))
     return [*zip(encoder.basis.tensors()), *zip(*chunks, strict=True)]
-
-
-def _rows(head: GgufTensor, some: slice) -> Tensor:
-    return torch.from_numpy(gguf.dequantize(np.array(head.mapped()[some]), head.kind))

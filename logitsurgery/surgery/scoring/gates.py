@@ -76,7 +76,7 @@ class Limits(Gates):
             return None if figures.top1_agreement is None else round(1 - figures.top1_agreement, 12)
 
         gate = self._at_most("top1_agreement", round(1 - self.min_agreement, 12), by_source, disagreement, most=1)
-        agreement = by_source[gate.source].top1_agreement if gate.source in by_source else None
+        agreement = by_source[gate.source].top1_agreement if gate.source and gate.source in by_source else None
         return Gate(gate.figure, self.min_agreement, agreement, gate.passed, gate.source, gate.positions_needed)
 
     def _at_most(

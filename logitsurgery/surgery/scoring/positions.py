@@ -216,7 +216,8 @@ def _kl_lower_bound(log_p: Tensor, log_q: Tensor, least_lost: Tensor, most_lost:
     within = ((log_p - mass_p).exp() * (log_p - mass_p - log_q + mass_q)).nan_to_num(0).sum(1)
     mass_p, q = mass_p[:, 0].exp(), mass_q[:, 0].exp().clamp(1e-30, 1 - 1e-6)
     # The shared tokens' part of the renormalised reference depends on the lost mass. Take the most lenient value.
-    least, most = ((mass_p / (1 - lost).clamp(min=1e-30)).clamp(max=1) for lost in (least_lost, most_lost))
+    ends = (least_lost - 1e-6, most_lost + 1e-6)  # Where nearly all is lost, its rounding is much of what is left.
+    least, most = ((mass_p / (1 - lost).clamp(min=1e-30)).clamp(max=1) for lost in ends)
     p = torch.sigmoid(q.logit() - within).clamp(least * (1 - 1e-6), most)
     return (p * within + torch.xlogy(p, p / q) + torch.xlogy(1 - p, (1 - p) / (1 - q)) - _FLOAT_SLACK).clamp(min=0)
 

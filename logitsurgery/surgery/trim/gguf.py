@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from functools import partial
 
+from gguf import GGML_QUANT_SIZES
+
 from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.gguf_file import Field, GgufTensor
 from logitsurgery.surgery.checkpoint.gguf_model import GgufModel
@@ -55,7 +57,7 @@ def trimmed_gguf(model: GgufModel, vocabulary: Vocabulary, ids: IdMap) -> GgufMo
 
 def _trimmed_tensor(model: GgufModel, tensor: GgufTensor, ids: IdMap) -> GgufTensor:
     is_table = _TABLE.fullmatch(tensor.name)
-    if is_table and tensor.shape[0] == tensor.stored.shape[0] == ids.vocab:
+    if is_table and tensor.kind in GGML_QUANT_SIZES and tensor.shape[0] == tensor.stored.shape[0] == ids.vocab:
         content = Streamed("U8", (len(ids.kept), tensor.stored.row_bytes), partial(row_blocks, tensor.stored, ids.kept))
         return replace(tensor, shape=(len(ids.kept), *tensor.shape[1:]), content=content)
     holds_integers = re.fullmatch(r"I\d+", tensor.kind.name)

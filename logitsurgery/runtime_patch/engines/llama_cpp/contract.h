@@ -1,25 +1,16 @@
-/* Everything that the library assumes of llama.cpp and ggml: the layout of four structs, and the functions below.
+/* Everything that the library assumes of llama.cpp and ggml: the layout of a few structs, and the functions below.
  * It is written out here so that the library builds with none of llama.cpp's files.
  */
 #pragma once
-#if !defined(__x86_64__) || !defined(__linux__)
-#error "Rescue in llama.cpp needs Linux on x86-64."
+#if !(defined(__x86_64__) || defined(__aarch64__)) || !defined(__linux__)
+#error "Rescue in llama.cpp needs Linux on x86-64 or aarch64."
 #endif
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-enum {
-    TYPE_F32 = 0,
-    TYPE_F16 = 1,
-    TYPE_Q8_0 = 8,
-    TYPE_Q4_K = 12,
-    TYPE_Q5_K = 13,
-    TYPE_Q6_K = 14,
-    TYPE_Q8_K = 15,
-    TYPE_BF16 = 30
-};
+enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_Q8_1 = 9, TYPE_Q8_K = 15 };
 enum { FLAG_OUTPUT = 2, FLAG_COMPUTE = 16 }; /* A back end passes over a node that lacks FLAG_COMPUTE. */
 enum { MOST_SOURCES = 10, ALL_THREADS = -1, PROCESS_DECODE = 1 };
 
@@ -41,12 +32,31 @@ typedef struct Tensor {
     char padding[8];
 } Tensor;
 
-/* struct ggml_type_traits_cpu */
+typedef void (*Expand)(const void *rounded, float *values, int64_t count);
+typedef void (*Round)(const float *values, void *rounded, int64_t count);
+
+/* The start of struct ggml_type_traits. surgery/launch/rows.py has it too. */
 typedef struct {
-    void (*from_float)(const float *values, void *rounded, int64_t count);
-    void (*vec_dot)(int count, float *sum, size_t, const void *row, size_t, const void *state, size_t, int rows);
-    int32_t vec_dot_type; /* A state is rounded to this type before the product. */
+    const char *type_name;
+    int64_t blck_size, blck_size_interleave;
+    size_t type_size;
+    bool is_quantized;
+    Expand to_float;
 } TypeTraits;
+
+/* The start of struct ggml_type_traits_cpu. */
+typedef struct {
+    Round from_float;
+    void *vec_dot;
+    int32_t vec_dot_type; /* A state is rounded to this type before the product. */
+} CpuTraits;
+
+/* The start of struct llama_sampler, and of the table of its functions. A sampler written in Python has no `name`. */
+typedef struct {
+    const struct {
+        void *name;
+    } *iface;
+} SamplerStart;
 
 /* llama_token_data and llama_token_data_array */
 typedef struct {
@@ -61,12 +71,14 @@ typedef struct {
     bool sorted;
 } Candidates;
 
-/* llama_batch and struct ggml_init_params. Both are passed by value. */
+/* llama_batch or llama_model_params, which a hook only passes on. Such a struct is passed in memory, so a larger one
+ * can stand for it.
+ */
 typedef struct {
-    int32_t n_tokens;
-    void *arrays[6];
-} Batch;
+    uint64_t words[32];
+} Opaque;
 
+/* struct ggml_init_params */
 typedef struct {
     size_t mem_size;
     void *mem_buffer;
@@ -78,12 +90,12 @@ typedef void (*CustomOp)(Tensor *node, int thread, int threads, void *argument);
 /* The functions that are called or hooked. Every `void *` is a handle that is only passed on. */
 #define FUNCTIONS(X)                                                                                                   \
     X(size_t, ggml_tensor_overhead, void)                                                                              \
-    X(size_t, ggml_row_size, int32_t type, int64_t count)                                                              \
+    X(const TypeTraits *, ggml_get_type_traits, int32_t type)                                                          \
+    X(void, dequantize_row_q8_K, const void *, float *, int64_t count)                                                 \
     X(const char *, ggml_type_name, int32_t type)                                                                      \
     X(const char *, ggml_op_desc, const Tensor *)                                                                      \
     X(bool, ggml_is_contiguous, const Tensor *)                                                                        \
     X(void, ggml_fp16_to_fp32_row, const void *, float *, int64_t count)                                               \
-    X(void, ggml_bf16_to_fp32_row, const void *, float *, int64_t count)                                               \
     X(void *, ggml_init, ArenaSettings)                                                                                \
     X(void, ggml_free, void *arena)                                                                                    \
     X(Tensor *, ggml_custom_4d, void *arena, int32_t type, int64_t, int64_t, int64_t, int64_t, Tensor **, int,         \
@@ -101,13 +113,17 @@ typedef void (*CustomOp)(Tensor *node, int thread, int threads, void *argument);
     X(void *, ggml_backend_reg_get_proc_address, void *registry, const char *name)                                     \
     X(const char *, ggml_backend_buffer_name, void *buffer)                                                            \
     X(bool, ggml_backend_buffer_is_host, void *buffer)                                                                 \
+    X(size_t, ggml_backend_buffer_get_alloc_size, void *buffer, const Tensor *)                                        \
+    X(void, ggml_backend_tensor_set, Tensor *, const void *data, size_t offset, size_t size)                           \
     X(int, ggml_backend_sched_get_n_splits, void *scheduler)                                                           \
     X(void *, ggml_backend_sched_get_tensor_backend, void *scheduler, Tensor *)                                        \
     X(int, ggml_backend_sched_graph_compute_async, void *scheduler, void *graph)                                       \
+    X(void *, llama_model_load_from_file, const char *path, Opaque)                                                    \
+    X(void *, llama_model_load_from_splits, const char **paths, size_t count, Opaque)                                  \
     X(void *, llama_get_model, void *context)                                                                          \
     X(void *, llama_model_get_vocab, void *model)                                                                      \
     X(int32_t, llama_vocab_n_tokens, void *vocab)                                                                      \
-    X(int32_t, llama_decode, void *context, Batch)                                                                     \
+    X(int32_t, llama_decode, void *context, Opaque)                                                                    \
     X(void, llama_free, void *context)                                                                                 \
     X(float *, llama_get_logits, void *context)                                                                        \
     X(float *, llama_get_logits_ith, void *context, int32_t index)                                                     \
@@ -123,14 +139,18 @@ typedef struct {
 #define MEMBER(result, name, ...) result (*name)(__VA_ARGS__);
     FUNCTIONS(MEMBER)
 #undef MEMBER
-    int32_t (*common_sampler_sample)(void *sampler, void *context, int index, bool grammar_first);
+    int32_t (*common_sampler_sample)(void *sampler, void *context, int index, bool grammar_first); /* Null in Python. */
     int32_t (*llama_process)(void *context, int type, void *batch); /* Null before llama.cpp had it. */
 } Api;
 
 extern Api api; /* llama.cpp's own functions, never our hooks. */
 
-/* Fills `api`. Returns false, after a log line if there is a llama.cpp, unless this program and release are known. */
-bool check_contract(void);
+const char *program_name(void);
+/* Whether this process is one of llama.cpp's own programs. Another that links to llama.cpp gets a log line. */
+bool is_known_program(void);
+
+/* Fills `api` from a handle of dlopen's. Returns false, after a log line, unless all of the above holds. */
+bool check_contract(void *library, bool *is_tested_release);
 
 /* ggml's own product for a type, from the library that `backend` runs on. Null if that can't be found. */
-const TypeTraits *traits_of(void *backend, int32_t type);
+const CpuTraits *traits_of(void *backend, int32_t type);

@@ -14,9 +14,11 @@ static const struct {
     [NO_SCREEN] = {"no screen"}, /* screens.c has said why. */
     [BATCH] = {"batch", "it has too many states for the screen"},
     [REQUEST] = {"request", "a request's samplers read more logits than the screen can certify"},
-    [CALLER] = {"caller", "its logits are read outside the sampler, as for n_probs"},
+    [CALLER] = {"caller", "its logits are read outside the sampler, as for n_probs or logits_all"},
     [GRAPH] = {"graph", "more than a scale and a soft cap follow the head, such as a bias, an adapter or a sampler"},
     [TIE] = {"tie", "two of its best logits are equal, or one is not finite"},
+    [SLOWER] = {"slower", "the screen was timed, and is no faster for this head at this batch size"},
+    [PROBATION] = {"probation"}, /* contract.c has said why. */
     [MISMATCH] = {"mismatch", "the screen has failed an audit, and is no longer used"},
     [ERROR] = {"error", "memory ran out"},
 };

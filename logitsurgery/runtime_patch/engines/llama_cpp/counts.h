@@ -12,6 +12,8 @@ typedef enum {
     CALLER,
     GRAPH,
     TIE,
+    SLOWER,
+    PROBATION,
     MISMATCH,
     ERROR,
     REASONS

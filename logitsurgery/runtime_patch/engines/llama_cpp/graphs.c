@@ -1,6 +1,5 @@
 #include "graphs.h"
 
-#include <math.h>
 #include <string.h>
 
 enum { MOST_LATER_NODES = 4096 }; /* After the head's own. Samplers in the graph add some for each sequence. */
@@ -130,25 +129,23 @@ int run_on_all_threads(Runner *runner, void *backend, Worker worker, void *job) 
     return run_nodes(runner, backend, &runner->task, 1);
 }
 
-int run_dense_head(Runner *runner, const HeadNodes *head, float *states, float *logits) {
-    Tensor copies[MOST_HEAD_NODES], *nodes[MOST_HEAD_NODES];
-    int64_t width = head->nodes[0].src[0]->ne[0], count = head->nodes[0].ne[1];
+static void set_shape(Tensor *tensor, int64_t width, int64_t count, float *data) {
     size_t bytes = 4 * width * count;
-    Tensor input = {.type = TYPE_F32, .ne = {width, count, 1, 1}, .nb = {4, 4 * width, bytes, bytes}, .data = states};
-    for (int at = 0; at < head->count; at++) {
-        nodes[at] = memcpy(copies + at, head->nodes + at, sizeof(Tensor));
-        copies[at].buffer = copies[at].view_src = NULL;
-        copies[at].data = logits;
-        if (at) copies[at].src[0] = nodes[at - 1];
-    }
-    copies[0].src[1] = &input;
-    return run_nodes(runner, head->backend, nodes, head->count);
+    memcpy(tensor->ne, (int64_t[]){width, count, 1, 1}, sizeof tensor->ne);
+    memcpy(tensor->nb, (size_t[]){4, 4 * width, bytes, bytes}, sizeof tensor->nb);
+    tensor->buffer = tensor->view_src = NULL;
+    tensor->data = data;
 }
 
-void finish_logits(const HeadNodes *head, float *values, int64_t count) {
-    for (const Tensor *node = head->nodes + 1; node < head->nodes + head->count; node++) {
-        bool is_scale = is_op(node, "SCALE");
-        for (int64_t at = 0; at < count; at++)
-            values[at] = is_scale ? values[at] * parameter(node, 0) : tanhf(values[at]);
+int run_head(Runner *runner, const HeadNodes *head, int nodes, Tensor *weight, float *states, int count,
+             float *logits) {
+    Tensor input = {.type = TYPE_F32}, copies[MOST_HEAD_NODES], *in_order[MOST_HEAD_NODES];
+    set_shape(&input, weight->ne[0], count, states);
+    for (int at = 0; at < nodes; at++) {
+        in_order[at] = memcpy(copies + at, head->nodes + at, sizeof(Tensor));
+        set_shape(copies + at, weight->ne[1], count, logits);
+        copies[at].src[0] = at ? copies + at - 1 : weight;
     }
+    copies[0].src[1] = &input;
+    return run_nodes(runner, head->backend, in_order, nodes);
 }

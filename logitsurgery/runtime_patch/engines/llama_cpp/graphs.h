@@ -39,7 +39,7 @@ bool open_runner(Runner *runner);
 void close_runner(Runner *runner);
 int run_nodes(Runner *runner, void *backend, Tensor *const *nodes, int count);
 int run_on_all_threads(Runner *runner, void *backend, Worker worker, void *job);
-/* Stock's own nodes on `states`, which gives stock's logits to the last bit. */
-int run_dense_head(Runner *runner, const HeadNodes *head, float *states, float *logits);
-/* Turns products into logits, as the nodes after the product would. */
-void finish_logits(const HeadNodes *head, float *values, int64_t count);
+/* Stock's first `nodes` nodes on `count` states, which gives stock's values to the last bit. `weight` is the head, or
+ * some of its rows.
+ */
+int run_head(Runner *runner, const HeadNodes *head, int nodes, Tensor *weight, float *states, int count, float *logits);

@@ -6,9 +6,10 @@
  */
 #pragma once
 #include "graphs.h"
+#include "race.h"
 #include "screens.h"
 
-enum { MOST_STATES = 64 };
+enum { MOST_STATES = 64, GATHERED = 2048 }; /* So many rows are rescored at a time. */
 
 /* One graph whose head was postponed. A decode may have several. */
 typedef struct {
@@ -17,6 +18,7 @@ typedef struct {
     int first, count; /* Its states, among those of the decode. */
     bool is_estimated, has_dense_logits;
     Reason reason; /* Why a reader was given the dense logits. */
+    double screen_seconds, dense_seconds;
 } Step;
 
 typedef struct {
@@ -33,21 +35,25 @@ typedef struct {
     Counts counts;
     double audit_share, audit_credit;
     bool has_mismatched;
+    Race races[MOST_STATES + 1]; /* By the number of states. */
     Runner runner;
 
     void *memory;
     float *states;         /* [M, H] */
-    char *rounded;         /* [M, 4 H] each state, in the type that ggml rounds it to. */
-    float *widened;        /* [M, H] the values of `rounded`. */
+    char *rounded;         /* [4 H] a state, in the type that ggml rounds it to. */
+    float *widened;        /* [M, H] each state's values after that rounding. */
     float *estimates;      /* [M, N] */
-    float *lengths;        /* [M, 2] */
+    char *workspaces;      /* [M, the kernel's workspace for a state] */
     float *dense;          /* [M, V] */
-    float *spare[2];       /* [N] each */
-    uint64_t *exact_rows;  /* [N / 64] */
+    uint64_t *marked_rows; /* [N / 64] the rows of the shortlist. */
+    char *gathered;        /* [GATHERED, 4 H] rows to rescore, as the head stores them. */
+    float *products;       /* [GATHERED] */
     Shortlist shortlist;   /* Room for V. */
     float *blank_row;      /* [V] one value throughout. A sampler gets this in place of a postponed row. */
     float *probe;          /* [V] */
-    Candidate *candidates; /* [2, V] */
+    Candidate *candidates; /* [2, V] for requests.c. */
+    Candidate *of_row;     /* [V] for a sampler that makes its own candidates from a row. */
+    Candidate *of_stock;   /* [2, V] for probation.c. */
 } Postponed;
 
 /* Returns false if memory ran out, or if an earlier head had another shape. */
@@ -56,15 +62,23 @@ void free_room(Postponed *postponed);
 
 /* Keeps the states of a graph whose body has been computed. */
 Step *postpone(Postponed *postponed, Head *head, const GraphEnd *end);
+/* Times the dense product on the screened steps of the latest decode, where a race is running. */
+void time_steps(Postponed *postponed);
 /* Counts the steps of the latest decode, and drops them. */
 void retire_steps(Postponed *postponed);
 
 /* Fills `postponed->shortlist` with the `top_k` best tokens whose `probe` is PROBE, every token whose probe has been
- * changed to anything but -inf, and some more. `probe` may be null.
+ * changed to anything but -inf, and some more. `probe` may be null. With a `gap`, the tokens whose logits lie that near
+ * the best of those take the place of the top k.
  */
-Reason certify(Postponed *postponed, int state, int top_k, const float *probe);
+Reason certify(Postponed *postponed, int state, int top_k, float gap, const float *probe);
+/* [V] stock's logits, for a check. */
+const float *compute_dense(Postponed *postponed, int state);
 /* [V] stock's logits. The state's step is counted as dense. */
 const float *dense_logits(Postponed *postponed, int state, Reason reason);
+
+/* The best `top_k` + 1 of some logits that are not -inf, best first. Returns their number, or -1 if one is NaN. */
+int best_logits(const float *logits, int64_t count, int top_k, float best[LARGEST_TOP_K + 1]);
 
 /* Whether the best `top_k` of some logits, and their order, are the same however they are sorted. */
 bool has_clear_order(const float *logits, int64_t count, int top_k);

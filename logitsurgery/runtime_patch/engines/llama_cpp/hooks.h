@@ -1,4 +1,4 @@
-/* Sends a program's calls of a shared library's function to a hook.
+/* Sends every call of a shared library's function to a hook.
  *
  * The library could export functions under llama.cpp's names instead. Those would catch calls in every process that
  * inherits LD_PRELOAD, also where a program has loaded llama.cpp privately and the originals can't be found.
@@ -9,8 +9,9 @@
 
 typedef struct {
     const char *name;
+    void *original; /* Null if this release has no such function. */
     void *function;
 } Hook;
 
-/* Changes every object that is loaded now. Returns false if some calls still go to an original. */
+/* Returns false if some calls still go to an original. */
 bool install_hooks(const Hook *hooks, size_t count);

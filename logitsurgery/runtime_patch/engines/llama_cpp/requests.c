@@ -3,33 +3,62 @@
 #include <math.h>
 #include <string.h>
 
-static bool is_named(void *sampler, const char *name) { return !strcmp(api.llama_sampler_name(sampler), name); }
+/* Min-p is tried on a ladder of so many logits, each this much below the last. */
+enum { RUNGS = 96 };
+#define RUNG 0.0625f
+
+const char *name_of_sampler(void *sampler) {
+    const SamplerStart *start = sampler;
+    const char *name = start->iface && start->iface->name ? api.llama_sampler_name(sampler) : NULL;
+    return name ? name : "";
+}
+
+static bool is_named(void *sampler, const char *name) { return !strcmp(name_of_sampler(sampler), name); }
 
 bool is_mask(void *sampler) { return is_named(sampler, "grammar") || is_named(sampler, "reasoning-budget"); }
 
 /* llama.cpp replaces a sampler that is switched off by an empty one, whose name starts with a question mark. */
-static bool is_off(void *sampler) { return api.llama_sampler_name(sampler)[0] == '?'; }
+static bool is_off(void *sampler) { return name_of_sampler(sampler)[0] == '?'; }
 
 /* These change each logit on its own. Applying one has no lasting effect, so it can be tried on the blank row. */
 static bool is_edit(void *sampler) {
     return is_named(sampler, "logit-bias") || is_named(sampler, "penalties") || is_named(sampler, "dry");
 }
 
-/* Given candidates that claim to be sorted, top-k touches none of them, and only lowers their number. */
-static size_t top_k_of(void *sampler, Candidates all) {
-    all.sorted = true;
-    api.llama_sampler_apply(sampler, &all);
-    return all.size;
+/* Top-k is tried on a list that is just too long for the screen, and that claims to be sorted. */
+static size_t top_k_of(void *sampler) {
+    Candidate list[LARGEST_TOP_K + 1];
+    for (int at = 0; at <= LARGEST_TOP_K; at++) list[at] = (Candidate){at, -at};
+    Candidates some = {list, LARGEST_TOP_K + 1, -1, true};
+    api.llama_sampler_apply(sampler, &some);
+    return some.size;
 }
 
-bool read_sampling(void *sampler, const Candidates *all, SamplerChain *sampling) {
+void *stage_at(const SamplerChain *sampling, int place) {
+    return api.llama_sampler_chain_get(sampling->chain, place);
+}
+
+static int find_min_p(const SamplerChain *sampling) {
+    for (int place = sampling->cut_off + 1; place < api.llama_sampler_chain_n(sampling->chain); place++) {
+        if (is_named(stage_at(sampling, place), "min-p")) return place;
+        if (!is_off(stage_at(sampling, place)) && !is_named(stage_at(sampling, place), "top-p")) break;
+    }
+    return 0;
+}
+
+bool read_sampling(void *sampler, SamplerChain *sampling) {
     *sampling = (SamplerChain){.chain = sampler};
     if (!is_named(sampler, "chain")) return false;
     for (; sampling->cut_off < api.llama_sampler_chain_n(sampler); sampling->cut_off++) {
         void *stage = api.llama_sampler_chain_get(sampler, sampling->cut_off);
         if (is_named(stage, "top-k")) {
-            sampling->top_k = top_k_of(stage, *all);
-            return sampling->top_k <= LARGEST_TOP_K;
+            sampling->top_k = top_k_of(stage);
+            sampling->min_p = find_min_p(sampling);
+            return sampling->top_k >= 1 && sampling->top_k <= LARGEST_TOP_K;
+        }
+        if (is_named(stage, "greedy")) { /* It leaves every candidate for any later stage to read. */
+            sampling->top_k = 1;
+            return sampling->cut_off + 1 == api.llama_sampler_chain_n(sampler);
         }
         if (!is_off(stage) && !is_edit(stage)) return false;
         sampling->has_edits |= is_edit(stage);
@@ -43,7 +72,7 @@ static float *after_edits(Postponed *postponed, const SamplerChain *sampling, Ca
     if (sampling->has_edits) {
         some.data = memcpy(postponed->candidates + postponed->vocab, some.data, some.size * sizeof(Candidate));
         for (int stage = 0; stage < sampling->cut_off; stage++)
-            api.llama_sampler_apply(api.llama_sampler_chain_get(sampling->chain, stage), &some);
+            api.llama_sampler_apply(stage_at(sampling, stage), &some);
     }
     for (size_t at = 0; at < some.size; at++) postponed->probe[at] = some.data[at].logit;
     return postponed->probe;
@@ -77,9 +106,73 @@ static int64_t count_possible(const float *logits, int64_t count) {
     return possible;
 }
 
+static void hand_over(Candidates some, Candidates *all) {
+    memcpy(all->data, some.data, some.size * sizeof(Candidate));
+    all->size = some.size;
+}
+
+/* How far below the best logit min-p starts to cut, at most. It is found by trying it. 0 if that is too far to help. */
+static float gap_of(const SamplerChain *sampling) {
+    Candidate ladder[RUNGS];
+    for (int rung = 0; rung < RUNGS; rung++) ladder[rung] = (Candidate){rung, -rung * RUNG};
+    Candidates some = {ladder, RUNGS, -1, true};
+    api.llama_sampler_apply(stage_at(sampling, sampling->min_p), &some);
+    return some.size < RUNGS ? some.size * RUNG : 0;
+}
+
+/* How many of these logits the cut-offs keep up to min-p, beside `unknown` more that are as high as `ceiling`.
+ * Returns 0 if they keep one of those.
+ */
+static size_t count_kept(const SamplerChain *sampling, const float *best, int count, int unknown, float ceiling) {
+    Candidate list[2 * LARGEST_TOP_K];
+    for (int at = 0; at < count + unknown; at++) list[at] = (Candidate){at, at < count ? best[at] : ceiling};
+    Candidates some = {list, count + unknown, -1, false};
+    for (int place = sampling->cut_off; place <= sampling->min_p; place++)
+        api.llama_sampler_apply(stage_at(sampling, place), &some);
+    for (size_t at = 0; at < some.size; at++)
+        if (some.data[at].id >= count) return 0;
+    return some.size;
+}
+
+/* Whether a shortlist of the tokens within `gap` of the best leaves the chain what stock's top k leaves it.
+ *
+ * Min-p cuts all the others, but a top-p before it counts their mass. The more they have, the more tokens it keeps. So
+ * if it keeps the same ones whether they have none or all that they can, their logits do not matter.
+ */
+static bool is_settled(const SamplerChain *sampling, const float *logits, int64_t count, float ceiling) {
+    float best[LARGEST_TOP_K + 1];
+    int found = best_logits(logits, count, sampling->top_k, best);
+    if (found < 1) return false;
+    found = found < sampling->top_k ? found : sampling->top_k;
+    size_t kept = count_kept(sampling, best, found, 0, ceiling);
+    return kept && best[kept - 1] > ceiling && kept == count_kept(sampling, best, found, sampling->top_k, ceiling);
+}
+
+/* Hands over a shortlist of only the tokens that min-p can keep, if that is enough. Sets `*is_enough`. */
+static Reason give_few(Postponed *postponed, int state, const SamplerChain *sampling, const float *probe,
+                       Candidates *all, bool *is_enough) {
+    float gap = gap_of(sampling), best = -INFINITY;
+    Reason reason = gap ? certify(postponed, state, sampling->top_k, gap, probe) : SCREENED;
+    if (!gap || reason) return reason;
+    const Shortlist *list = &postponed->shortlist;
+    for (int64_t at = 0; at < list->count; at++)
+        if (!probe || probe[list->tokens[at]] == PROBE) best = fmaxf(best, list->logits[at]);
+    Candidates some = candidates_of(postponed, all, sampling->has_bias);
+    const float *logits = after_edits(postponed, sampling, some);
+    *is_enough = isfinite(best) && has_clear_order(logits, some.size, sampling->top_k) &&
+                 is_settled(sampling, logits, some.size, best - gap);
+    if (*is_enough) hand_over(some, all);
+    return SCREENED;
+}
+
 Reason give_shortlist(Postponed *postponed, int state, const SamplerChain *sampling, bool is_masked, Candidates *all) {
-    const float *probe = is_masked || sampling->has_edits ? probe_of(postponed, sampling, all) : NULL;
-    Reason reason = certify(postponed, state, sampling->top_k, probe);
+    bool has_probe = is_masked || sampling->has_edits, is_enough = false;
+    Reason reason = SCREENED;
+    if (sampling->min_p && sampling->top_k > 1)
+        reason = give_few(postponed, state, sampling, has_probe ? probe_of(postponed, sampling, all) : NULL, all,
+                          &is_enough);
+    if (reason || is_enough) return reason;
+    reason = certify(postponed, state, sampling->top_k, 0, has_probe ? probe_of(postponed, sampling, all) : NULL);
     if (reason) return reason;
 
     /* A bias adds up two entries for one token only if that token stands in its own place. And where fewer than k
@@ -90,8 +183,7 @@ Reason give_shortlist(Postponed *postponed, int state, const SamplerChain *sampl
     const float *logits = after_edits(postponed, sampling, some);
     if (!has_clear_order(logits, some.size, sampling->top_k)) return TIE;
     if (!in_place && count_possible(logits, some.size) < sampling->top_k) return TIE;
-    memcpy(all->data, some.data, some.size * sizeof(Candidate));
-    all->size = some.size;
+    hand_over(some, all);
     return SCREENED;
 }
 

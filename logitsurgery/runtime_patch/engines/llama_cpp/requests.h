@@ -7,14 +7,18 @@ typedef struct {
     void *chain;
     int cut_off; /* The position of the sampler that cuts the rest off. */
     int top_k;
+    int min_p; /* The position of a min-p that follows it with at most a top-p between them, or 0. */
     bool has_edits, has_bias;
 } SamplerChain;
+
+const char *name_of_sampler(void *sampler);
+void *stage_at(const SamplerChain *sampling, int place);
 
 /* Whether a sampler only bans tokens, whatever their logits are. */
 bool is_mask(void *sampler);
 
-/* Returns false for a sampler that may read any logit. `all` are the V candidates that it is about to be given. */
-bool read_sampling(void *sampler, const Candidates *all, SamplerChain *sampling);
+/* Returns false for a sampler that may read any logit. */
+bool read_sampling(void *sampler, SamplerChain *sampling);
 
 /* Both take V candidates that were made from the blank row, and that masks may have been applied to since. The first
  * leaves them as they were if it returns a reason.

@@ -7,7 +7,8 @@
 #include <string.h>
 
 #include "hooks.h"
-#include "requests.h"
+#include "models.h"
+#include "probation.h"
 
 enum { MOST_HEADS = 8 }; /* An MTP context may have a head for each of its layers. */
 enum { NOT_POSTPONED = -1 };
@@ -21,6 +22,7 @@ typedef struct Context {
     void *handle;
     Head *heads[MOST_HEADS];
     Postponed postponed;
+    Probation probation;
     uint32_t first_serial;
     int64_t rows;         /* Of logits, in the latest decode. */
     bool is_new_decode;   /* No graph of the running decode has given logits yet. */
@@ -46,6 +48,7 @@ static Context *contexts;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local Context *decoding;
 static _Thread_local Sampler sampling;
+static _Thread_local const float *lent_row; /* The row that `llama_sampler_sample` is reading. */
 
 /* These run also when a C++ exception passes through a hook. */
 static void leave_decode(Context **context) { decoding = NULL; }
@@ -74,7 +77,7 @@ static Context *context_of(void *handle, bool may_add) {
 static Head *head_of(Context *context, const HeadNodes *nodes) {
     const Tensor *weight = nodes->nodes[0].src[0];
     for (Head **head = context->heads; head < context->heads + MOST_HEADS; head++) {
-        if (!*head && (*head = open_head(weight, nodes->backend, settings.cache)))
+        if (!*head && (*head = open_head(api.llama_get_model(context->handle), weight, nodes->backend, &settings)))
             snprintf(context->postponed.counts.name, sizeof context->postponed.counts.name, "%s", name_of(*head));
         if (!*head || (*head)->weight == weight) return *head;
     }
@@ -91,6 +94,7 @@ static void start_decode(Context *context) {
     context->is_new_decode = false;
     context->first_serial = (context->first_serial + context->postponed.state_count) % SERIALS;
     context->rows = 0;
+    if (settings.is_timed) time_steps(&context->postponed);
     retire_steps(&context->postponed);
     if (context->has_readers) context->forecast = context->latest_readers;
     context->has_readers = false;
@@ -109,13 +113,14 @@ static Reason judge_step(Context *context, const GraphEnd *end, Head **head) {
     if (strcmp(api.ggml_backend_name(end->head.backend), "CPU")) return BATCH;
     if (postponed->has_mismatched) return MISMATCH;
     if (context->forecast) return context->forecast;
+    if (sits_out(postponed->races + end->logits->ne[1])) return SLOWER;
     return make_room(postponed, *head) ? SCREENED : ERROR;
 }
 
 /* For samplers in the graph: the logits of a shortlist, and -inf for every other token. */
 static void write_top_k(Postponed *postponed, int state, int top_k, float *row) {
     const Shortlist *list = &postponed->shortlist;
-    Reason reason = certify(postponed, state, top_k, NULL);
+    Reason reason = certify(postponed, state, top_k, 0, NULL);
     if (!reason && !has_clear_order(list->logits, list->count, top_k)) reason = TIE;
     if (reason) {
         memcpy(row, dense_logits(postponed, state, reason), postponed->vocab * sizeof(float));
@@ -175,7 +180,7 @@ static Context *enter_decode(void *handle) {
     return decoding;
 }
 
-static int32_t decode(void *handle, Batch batch) {
+static int32_t decode(void *handle, Opaque batch) {
     __attribute__((cleanup(leave_decode))) Context *context = enter_decode(handle);
     return api.llama_decode(handle, batch);
 }
@@ -189,7 +194,7 @@ static int32_t process(void *handle, int type, void *batch) {
 static float *exact_row(void *handle, int32_t index) {
     Context *context = context_of(handle, false);
     float *row = api.llama_get_logits_ith(handle, index);
-    if (!context) return row;
+    if (!context || row == lent_row) return row;
     note_reader(context, CALLER);
     int state = state_in(context, row);
     if (state == NOT_POSTPONED) return row;
@@ -217,10 +222,55 @@ static float *get_logits(void *handle) {
     return rows;
 }
 
-/* It reads its row inside libllama, where a compiler may have inlined the call. */
-static int32_t sampler_sample(void *sampler, void *handle, int32_t index) {
-    exact_row(handle, index);
-    return api.llama_sampler_sample(sampler, handle, index);
+/* Turns V candidates from the blank row into enough for a chain. `request` is null if the chain is not known. */
+static void give(Context *context, int state, const SamplerChain *request, bool is_masked, Candidates *all) {
+    Postponed *postponed = &context->postponed;
+    Reason reason = !request                    ? REQUEST
+                    : postponed->has_mismatched ? MISMATCH
+                    : settings.is_tested_release
+                        ? give_shortlist(postponed, state, request, is_masked, all)
+                        : give_on_probation(&context->probation, postponed, state, request, is_masked, all);
+    if (reason) give_all(dense_logits(postponed, state, reason), all);
+}
+
+/* A row that holds a shortlist while a sampler reads it. Any later reader must find it postponed again. */
+typedef struct {
+    Context *context;
+    float *row;
+    int state;
+} Lent;
+
+static void take_back(Lent *lent) {
+    if (lent->state != NOT_POSTPONED) write_tag(lent->context, lent->state, lent->row);
+    lent_row = NULL;
+}
+
+/* `llama_sampler_sample` makes its candidates from the row inside libllama, where a compiler may have inlined the
+ * calls. So the row itself holds the shortlist meanwhile, and -inf for every other token.
+ */
+static int32_t sampler_sample(void *chain, void *handle, int32_t index) {
+    Context *context = context_of(handle, false);
+    if (!context || sampling.context) {
+        exact_row(handle, index);
+        return api.llama_sampler_sample(chain, handle, index);
+    }
+    Postponed *postponed = &context->postponed;
+    float *row = api.llama_get_logits_ith(handle, index);
+    SamplerChain request;
+    bool is_known = read_sampling(chain, &request);
+    note_reader(context, is_known ? SCREENED : REQUEST);
+    int state = state_in(context, row);
+    if (state != NOT_POSTPONED) {
+        Candidates all = {postponed->of_row, postponed->vocab, -1, false};
+        for (int32_t token = 0; token < postponed->vocab; token++)
+            all.data[token] = (Candidate){token, postponed->blank_row[0]};
+        give(context, state, is_known ? &request : NULL, false, &all);
+        for (int32_t token = 0; token < postponed->vocab; token++) row[token] = -INFINITY;
+        for (size_t at = 0; at < all.size; at++) row[all.data[at].id] = all.data[at].logit;
+    }
+    __attribute__((cleanup(take_back))) Lent lent = {context, row, state};
+    lent_row = row;
+    return api.llama_sampler_sample(chain, handle, index);
 }
 
 static int32_t common_sampler_sample(void *sampler, void *handle, int index, bool grammar_first) {
@@ -233,12 +283,11 @@ static int32_t common_sampler_sample(void *sampler, void *handle, int index, boo
 static void meet_chain(void *chain, Candidates *all) {
     Context *context = sampling.context;
     SamplerChain request;
-    Reason reason = read_sampling(chain, all, &request) ? SCREENED : REQUEST;
+    bool is_known = read_sampling(chain, &request);
     context->has_met_sampler = true;
-    note_reader(context, reason);
-    if (sampling.state == NOT_POSTPONED) return;
-    if (!reason) reason = give_shortlist(&context->postponed, sampling.state, &request, sampling.is_masked, all);
-    if (reason) give_all(dense_logits(&context->postponed, sampling.state, reason), all);
+    note_reader(context, is_known ? SCREENED : REQUEST);
+    if (sampling.state != NOT_POSTPONED)
+        give(context, sampling.state, is_known ? &request : NULL, sampling.is_masked, all);
 }
 
 static void sampler_apply(void *sampler, Candidates *candidates) {
@@ -266,18 +315,25 @@ static void free_context(void *handle) {
 }
 
 bool start_rescue(Settings chosen) {
-    static const Hook HOOKS[] = {
-        {"llama_decode", decode},
-        {"llama_process", process},
-        {"ggml_backend_sched_graph_compute_async", compute_graph},
-        {"llama_get_logits", get_logits},
-        {"llama_get_logits_ith", get_logits_ith},
-        {"llama_sampler_sample", sampler_sample},
-        {COMMON_SAMPLER_SAMPLE, common_sampler_sample},
-        {"llama_sampler_apply", sampler_apply},
-        {"llama_free", free_context},
+#define HOOK(name, function) {#name, api.name, function}
+    const Hook HOOKS[] = {
+        HOOK(llama_model_load_from_file, load_from_file),
+        HOOK(llama_model_load_from_splits, load_from_splits),
+        HOOK(ggml_backend_tensor_set, set_tensor),
+        HOOK(llama_decode, decode),
+        HOOK(llama_process, process),
+        HOOK(ggml_backend_sched_graph_compute_async, compute_graph),
+        HOOK(llama_get_logits, get_logits),
+        HOOK(llama_get_logits_ith, get_logits_ith),
+        HOOK(llama_sampler_sample, sampler_sample),
+        {COMMON_SAMPLER_SAMPLE, api.common_sampler_sample, common_sampler_sample},
+        HOOK(llama_sampler_apply, sampler_apply),
+        HOOK(llama_free, free_context),
     };
     settings = chosen;
+    settings.cache = strdup(chosen.cache); /* A Python program may change its variables. */
+    settings.python = chosen.python ? strdup(chosen.python) : NULL;
+    if (!settings.is_tested_release) settings.audit = fmax(settings.audit, 1 / 256.);
     return is_hooked = install_hooks(HOOKS, sizeof HOOKS / sizeof *HOOKS);
 }
 

@@ -3,9 +3,12 @@
 #include <stdbool.h>
 
 typedef struct {
-    const char *cache; /* The folder of screens. */
+    const char *cache;  /* The folder of screens. */
+    const char *python; /* The one that builds screens, or null. */
     int max_states;
     double audit;
+    bool is_timed; /* Whether the screen must show that it is faster than the dense product. */
+    bool is_tested_release;
 } Settings;
 
 /* Call `check_contract` first. */

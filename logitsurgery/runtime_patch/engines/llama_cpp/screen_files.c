@@ -8,8 +8,8 @@
 #include <sys/mman.h>
 
 /* It is part of every name. Raise it whenever a screen's bytes get another meaning, so that old files are not found. */
-enum { FORMAT = 1 };
-enum { LINE = 64, HEADER = LINE, ROW_TILE = 128, HUGE_PAGE = 1 << 21, PARTS = 11 };
+enum { FORMAT = 2 };
+enum { LINE = 64, HEADER = LINE, HUGE_PAGE = 1 << 21, PARTS = 12 };
 
 typedef struct {
     uint64_t lanes[4];
@@ -62,11 +62,12 @@ static void lay_out(int64_t rows, int64_t hidden_size, size_t starts[PARTS + 1])
         4 * ROUNDS * width,
         4 * ROUNDS * height * height,
         4 * ROUNDS * SIDE * SIDE,
-        4 * padded,
         2 * padded,
         2 * padded,
-        padded * width / 4,
+        padded,
+        padded * width / 8,
         padded * LEAD,
+        padded * (width / 8 + SECOND_TERMS),
     };
     starts[0] = HEADER;
     for (int part = 0; part < PARTS; part++) starts[part + 1] = starts[part] + round_up(sizes[part], LINE);
@@ -115,8 +116,9 @@ void *read_screen(const char *path, int64_t rows, int64_t hidden_size, Job *job)
         .scale = parts[6],
         .lead_scale = parts[7],
         .error = parts[8],
-        .codes = parts[9],
+        .first_plane = parts[9],
         .lead_codes = parts[10],
+        .second_plane = parts[11],
     };
     return file;
 }

@@ -6,12 +6,16 @@
 
 #include "../../kernels/cpu.h"
 #include "contract.h"
+#include "rescue.h"
 
 typedef struct Head {
     const Tensor *weight;
     char model[PATH_MAX];      /* The file that holds the weight, or words that describe it. */
-    const TypeTraits *traits;  /* Null if this head can never be screened. */
-    const TypeTraits *state_traits;
+    const Settings *settings;
+    int group;          /* `rows_in_group`. It is 0 if this head can never be screened. */
+    size_t group_bytes;
+    Round round_state;  /* These two give a state as ggml multiplies by it. Both are null if it is not rounded. */
+    Expand expand_state;
     char screen_path[PATH_MAX];
     void *screen; /* Null until the screen has been read. */
     Job job;      /* The fields that describe the screen. */
@@ -22,7 +26,7 @@ typedef struct Head {
 } Head;
 
 /* Null if memory ran out. `backend` is the one that multiplies by the weight. */
-Head *open_head(const Tensor *weight, void *backend, const char *cache);
+Head *open_head(const void *model, const Tensor *weight, void *backend, const Settings *settings);
 void close_head(Head *head);
 
 /* A screen that is missing is looked for again every second, so one that is built later is taken up. */

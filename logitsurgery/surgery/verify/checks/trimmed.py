@@ -2,10 +2,10 @@
 
 import filecmp
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import gguf
 import numpy as np
 
 from logitsurgery.errors import SurgeryError
@@ -90,12 +90,11 @@ def _check_gguf(candidate: GgufCheckpoint, source: GgufCheckpoint, vocabulary: V
 
 def _is_rounded(ours: GgufTensor, theirs: GgufTensor, rows: Any) -> bool:
     """Whether each row of `ours` is that of `rows` in `theirs`, but for what the coarser type loses."""
-    bits = min(8 * gguf.GGML_QUANT_SIZES[one.kind][1] / gguf.GGML_QUANT_SIZES[one.kind][0] for one in (ours, theirs))
+    bits = min(8 * one.stored.nbytes / math.prod(one.shape) for one in (ours, theirs))
     tolerance = np.clip(8 * 2**-bits, 0.01, 0.9)
     for batch in batches(range(len(rows)), 8 * ours.stored.row_bytes):
-        found = gguf.dequantize(np.array(ours.mapped()[list(batch)]), ours.kind).reshape(len(batch), -1)
-        expected = gguf.dequantize(np.array(theirs.mapped()[[rows[at] for at in batch]]), theirs.kind)
-        expected = expected.reshape(found.shape)
+        found = ours.values(list(batch)).reshape(len(batch), -1)
+        expected = theirs.values([rows[at] for at in batch]).reshape(found.shape)
         error, size = (np.sqrt(np.square(values).mean(1)) for values in (found - expected, expected))
         if not (error <= tolerance * size + 1e-4).all():  # A block's scale has 16 bits, which loses a tiny row.
             return False
