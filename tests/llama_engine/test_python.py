@@ -12,12 +12,16 @@ from tests.llama_engine.server import CHECKOUT, LAUNCHER, counts_in, python_vari
 pytestmark = [pytest.mark.extended, pytest.mark.parametrize("llama", ["1.0"], indirect=True)]
 
 
-def counts_of(llama, head_type, *kinds):
+def both(llama, program, head_type, *words):
     model = llama.model(head_type=head_type)
     logitsurgery.prepare_run(models=[model])
-    command = [sys.executable, CHECKOUT / "tests/llama_engine/in_python.py", model, *kinds]
+    command = [sys.executable, CHECKOUT / "tests/llama_engine" / program, model, *words]
     options = {"env": os.environ | python_variables(llama.folder), "capture_output": True, "text": True, "check": True}
-    stock, launched = (subprocess.run([*start, *command], **options) for start in ([], LAUNCHER))
+    return [subprocess.run([*start, *command], **options) for start in ([], LAUNCHER)]
+
+
+def counts_of(llama, head_type, *kinds):
+    stock, launched = both(llama, "in_python.py", head_type, *kinds)
     assert stock.stdout == launched.stdout and len(set(stock.stdout.splitlines())) == len(set(kinds))
     return counts_in(launched.stderr)[-1]
 
@@ -32,6 +36,14 @@ def test_what_reads_logits_gets_stocks(llama):
     counts = counts_of(llama, "Q6_K", "default", "processor", "default", "grammar", "default", "mirostat")
     assert counts["request"] >= 60 and counts["screened"] >= 60
     assert "screened" not in counts_of(llama, "Q6_K", "logprobs", "default")
+
+
+@pytest.mark.parametrize(
+    "way", ["cancelled", "read_inside_a_sampler", "read_through_a_kept_pointer", "sampled_on_threads"]
+)
+def test_its_low_level_calls(llama, way):
+    stock, launched = both(llama, "low_level.py", "Q4_0", way)
+    assert stock.stdout == launched.stdout and "has a rescued head" in launched.stderr
 
 
 def test_its_server(llama):

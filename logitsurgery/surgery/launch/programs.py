@@ -18,7 +18,7 @@ def why_closed(name: str) -> str | None:
         if content[: len(_ELF_64)] != _ELF_64:
             return None
         if program.name == "ollama":
-            has_server = (program.parents[1] / "lib/ollama/llama-server").exists()
+            has_server = (program.parent.parent / "lib/ollama/llama-server").exists()
             return None if has_server else "it has no lib/ollama/llama-server, as Ollama 0.30 and later have"
         if content.find(b"ggml_") < 0:
             return None

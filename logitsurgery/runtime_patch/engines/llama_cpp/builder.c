@@ -17,11 +17,22 @@
 #include "contract.h"
 #include "counts.h"
 
-typedef struct {
-    pid_t process;
-    int output;
+typedef struct Build {
     char model[PATH_MAX], screen[PATH_MAX];
+    int output;
+    _Atomic enum { FAILED, RUNNING, BUILT } state;
+    struct Build *next;
 } Build;
+
+static Build *builds; /* screens.c calls into this file with its lock held. */
+
+static Build *build_of(const char *screen) {
+    Build *build = builds;
+    while (build && strcmp(build->screen, screen)) build = build->next;
+    return build;
+}
+
+bool was_built(const char *screen) { return build_of(screen) && build_of(screen)->state == BUILT; }
 
 static void *await_build(void *argument) {
     Build *build = argument;
@@ -29,50 +40,60 @@ static void *await_build(void *argument) {
     FILE *output = fdopen(build->output, "r");
     while (output && fgets(fault, sizeof fault, output)) fault[strcspn(fault, "\n")] = 0;
     if (output) fclose(output);
-    int status = 0;
-    while (waitpid(build->process, &status, 0) < 0 && errno == EINTR) continue;
-    const char *cause =
-        status ? "The build ended early. Memory may be short." : "The file does not hold the loaded head.";
-    if (*fault || access(build->screen, F_OK))
-        log_line("no screen was built for %s. %s", basename(build->model), *fault ? fault : cause);
-    free(build);
+    bool is_built = !*fault && !access(build->screen, F_OK);
+    if (!is_built)
+        log_line("no screen was built for %s. %s", basename(build->model),
+                 *fault ? fault : "Memory may be short, or the file may not hold the head that was loaded.");
+    build->state = is_built ? BUILT : FAILED;
     return NULL;
 }
 
-/* The builder gets none of the program's streams, so whoever reads those to their end does not wait for it. */
-static bool spawn(char *const *words, int output, pid_t *process) {
+/* A shell starts the builder and exits, so the builder is no child of the program's. It gets none of the program's
+ * streams either, so whoever reads those to their end does not wait for it.
+ */
+static bool spawn(const char *python, const char *model, const char *cache, int output) {
+    Dl_info ggml;
+    if (access(python, X_OK) || !dladdr(api.ggml_get_type_traits, &ggml)) return false;
+    const char *script = "\"$0\" -P -m logitsurgery.surgery.launch \"$@\" </dev/null 2>/dev/null &";
+    const char *words[] = {"/bin/sh", "-c", script, python, model, cache, ggml.dli_fname, NULL};
     posix_spawn_file_actions_t streams;
     posix_spawn_file_actions_init(&streams);
     posix_spawn_file_actions_adddup2(&streams, output, STDOUT_FILENO);
-    posix_spawn_file_actions_addopen(&streams, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_addopen(&streams, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
-    int error = posix_spawn(process, words[0], &streams, NULL, words, environ);
+    pid_t shell;
+    int error = posix_spawn(&shell, words[0], &streams, NULL, (char *const *)words, environ);
     posix_spawn_file_actions_destroy(&streams);
+    while (!error && waitpid(shell, NULL, 0) < 0 && errno == EINTR) continue;
     return !error;
 }
 
-bool start_build(const char *python, const char *model, const char *cache, const char *screen) {
-    Dl_info ggml;
-    int ends[2];
-    if (!dladdr(api.ggml_get_type_traits, &ggml) || pipe2(ends, O_CLOEXEC)) return false;
-    const char *words[] = {python, "-P", "-m", "logitsurgery.surgery.launch", model, cache, ggml.dli_fname, NULL};
-    Build *build = calloc(1, sizeof *build);
-    bool is_started = build && spawn((char *const *)words, ends[1], &build->process);
-    close(ends[1]);
+/* The program's signals are not for this thread. */
+static bool start_waiting(Build *build) {
     pthread_t thread;
-    if (is_started) {
-        build->output = ends[0];
-        snprintf(build->model, sizeof build->model, "%s", model);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool is_started = !pthread_create(&thread, NULL, await_build, build);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return is_started && !pthread_detach(thread);
+}
+
+bool start_build(const char *python, const char *model, const char *cache, const char *screen) {
+    Build *build = build_of(screen);
+    if (build && build->state == RUNNING) return true;
+    if (!build && (build = calloc(1, sizeof *build))) {
         snprintf(build->screen, sizeof build->screen, "%s", screen);
-        /* The program's signals are not for this thread. */
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        bool is_awaited = !pthread_create(&thread, NULL, await_build, build);
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-        if (is_awaited) return !pthread_detach(thread);
+        build->next = builds;
+        builds = build;
     }
+    int ends[2];
+    if (!build || pipe2(ends, O_CLOEXEC)) return false;
+    snprintf(build->model, sizeof build->model, "%s", model);
+    build->output = ends[0];
+    build->state = RUNNING;
+    bool is_started = spawn(python, model, cache, ends[1]);
+    close(ends[1]);
+    if (is_started && start_waiting(build)) return true;
     close(ends[0]);
-    free(build);
+    build->state = FAILED;
     return is_started;
 }

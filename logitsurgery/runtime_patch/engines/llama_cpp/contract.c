@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <link.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -53,6 +54,21 @@ static bool find(void *library, const char *name, void *member) {
     return false;
 }
 
+static uintptr_t libllama_start, libllama_end;
+
+static int measure_libllama(struct dl_phdr_info *object, size_t size, void *function) {
+    uintptr_t end = object->dlpi_addr;
+    for (const Elf64_Phdr *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum; segment++)
+        if (segment->p_type == PT_LOAD) end = object->dlpi_addr + segment->p_vaddr + segment->p_memsz;
+    if ((uintptr_t)function < object->dlpi_addr || (uintptr_t)function >= end) return 0;
+    libllama_start = object->dlpi_addr, libllama_end = end;
+    return 1;
+}
+
+bool is_in_libllama(const void *address) {
+    return (uintptr_t)address >= libllama_start && (uintptr_t)address < libllama_end;
+}
+
 static bool has_known_layouts(void) {
     return api.ggml_tensor_overhead() == OBJECT_HEADER_BYTES + sizeof(Tensor) &&
            api.ggml_get_type_traits(TYPE_F16)->to_float == api.ggml_fp16_to_fp32_row &&
@@ -77,6 +93,7 @@ bool check_contract(void *library, bool *is_tested_release) {
         log_line("llama.cpp runs as stock, because its tensors have another layout.");
         return false;
     }
+    dl_iterate_phdr(measure_libllama, api.llama_sampler_apply);
     *is_tested_release = 1000 * major + minor <= NEWEST;
     if (!*is_tested_release)
         log_line("ggml %s is newer than those tested, so rescue is on probation: it is held to stock's path.",

@@ -109,6 +109,8 @@ typedef void (*CustomOp)(Tensor *node, int thread, int threads, void *argument);
     X(const char *, ggml_backend_name, void *backend)                                                                  \
     X(int, ggml_backend_graph_compute, void *backend, void *graph)                                                     \
     X(void *, ggml_backend_get_device, void *backend)                                                                  \
+    X(void *, ggml_backend_dev_init, void *device, const char *settings)                                               \
+    X(void, ggml_backend_free, void *backend)                                                                          \
     X(void *, ggml_backend_dev_backend_reg, void *device)                                                              \
     X(void *, ggml_backend_reg_get_proc_address, void *registry, const char *name)                                     \
     X(const char *, ggml_backend_buffer_name, void *buffer)                                                            \
@@ -151,6 +153,9 @@ bool is_known_program(void);
 
 /* Fills `api` from a handle of dlopen's. Returns false, after a log line, unless all of the above holds. */
 bool check_contract(void *library, bool *is_tested_release);
+
+/* Whether an address lies in the library that has llama.cpp's own samplers. */
+bool is_in_libllama(const void *address);
 
 /* ggml's own product for a type, from the library that `backend` runs on. Null if that can't be found. */
 const CpuTraits *traits_of(void *backend, int32_t type);

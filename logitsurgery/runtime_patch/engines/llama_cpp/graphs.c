@@ -120,7 +120,13 @@ int run_nodes(Runner *runner, void *backend, Tensor *const *nodes, int count) {
     if (!count) return 0;
     api.ggml_graph_clear(runner->graph);
     for (int at = 0; at < count; at++) api.ggml_graph_add_node(runner->graph, nodes[at]);
-    return api.ggml_backend_graph_compute(backend, runner->graph);
+    int status = api.ggml_backend_graph_compute(backend, runner->graph);
+    /* The program's abort callback stops any graph on its back end, but the decode that these nodes are of is over. */
+    if (status && (backend = api.ggml_backend_dev_init(api.ggml_backend_get_device(backend), NULL))) {
+        status = api.ggml_backend_graph_compute(backend, runner->graph);
+        api.ggml_backend_free(backend);
+    }
+    return status;
 }
 
 int run_on_all_threads(Runner *runner, void *backend, Worker worker, void *job) {

@@ -71,9 +71,12 @@ static int on_python_event(const char *event, void *arguments, void *unused) {
 /* Python frees an audit hook as it exits. That would crash if it had changed its allocator since the hook was added. */
 static bool may_change_allocator(int count, char **words) {
     const char *allocator = getenv("PYTHONMALLOC"), *dev_mode = getenv("PYTHONDEVMODE");
-    for (int at = 1; at < count; at++) {
-        const char *option = words[at][0] == '-' ? strchr(words[at], 'X') : NULL;
-        if (option && !strncmp(option[1] || at + 1 == count ? option + 1 : words[at + 1], "dev", 3)) return true;
+    for (int at = 1; at < count && words[at][0] == '-'; at++) {
+        const char *option = strpbrk(words[at], "XWcm"); /* These take a value, and the last two end Python's options. */
+        if (!option || words[at][1] == '-') continue;
+        if (*option == 'c' || *option == 'm') break;
+        const char *value = option[1] || at + 1 == count ? option + 1 : words[++at];
+        if (*option == 'X' && (!strcmp(value, "dev") || !strncmp(value, "dev=", 4))) return true;
     }
     return (allocator && strstr(allocator, "debug")) || (dev_mode && *dev_mode);
 }

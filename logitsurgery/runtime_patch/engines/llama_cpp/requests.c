@@ -15,6 +15,15 @@ const char *name_of_sampler(void *sampler) {
 
 static bool is_named(void *sampler, const char *name) { return !strcmp(name_of_sampler(sampler), name); }
 
+bool is_all_llama_cpps(void *chain) {
+    if (!is_named(chain, "chain") || !is_in_libllama(((SamplerStart *)chain)->iface)) return false;
+    for (int place = 0; place < api.llama_sampler_chain_n(chain); place++) {
+        SamplerStart *stage = api.llama_sampler_chain_get(chain, place);
+        if (!is_in_libllama(stage->iface) || is_named(stage, "chain")) return false;
+    }
+    return true;
+}
+
 bool is_mask(void *sampler) { return is_named(sampler, "grammar") || is_named(sampler, "reasoning-budget"); }
 
 /* llama.cpp replaces a sampler that is switched off by an empty one, whose name starts with a question mark. */

@@ -14,6 +14,9 @@ typedef struct {
 const char *name_of_sampler(void *sampler);
 void *stage_at(const SamplerChain *sampling, int place);
 
+/* Whether a chain holds only llama.cpp's own samplers, which read nothing but their candidates. */
+bool is_all_llama_cpps(void *chain);
+
 /* Whether a sampler only bans tokens, whatever their logits are. */
 bool is_mask(void *sampler);
 

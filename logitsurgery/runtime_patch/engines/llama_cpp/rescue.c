@@ -1,3 +1,4 @@
+#define _GNU_SOURCE
 #include "rescue.h"
 
 #include <math.h>
@@ -31,6 +32,8 @@ typedef struct Context {
     Reason latest_readers;
     bool has_readers;
     bool has_met_sampler; /* A sampler has been followed from `llama_get_logits_ith` to its chain. */
+    bool is_read_directly; /* A Python program has a pointer to the logits, which it may read after any decode. */
+    pthread_mutex_t readers; /* Several threads may sample the rows of one decode. */
     struct Context *next;
 } Context;
 
@@ -54,6 +57,13 @@ static _Thread_local const float *lent_row; /* The row that `llama_sampler_sampl
 static void leave_decode(Context **context) { decoding = NULL; }
 static void leave_sampler(Context **context) { sampling = (Sampler){0}; }
 
+static void unlock_readers(Context **context) { pthread_mutex_unlock(&(*context)->readers); }
+
+/* Until the end of the block, no other thread reads this context's logits. */
+#define LOCK_READERS(context)                                                                                          \
+    pthread_mutex_lock(&context->readers);                                                                             \
+    __attribute__((cleanup(unlock_readers))) Context *locked = context
+
 /* Call with the lock held. */
 static Context **link_to(void *handle) {
     Context **link = &contexts;
@@ -67,6 +77,7 @@ static Context *context_of(void *handle, bool may_add) {
     if (!*link && may_add && (*link = calloc(1, sizeof **link))) {
         (*link)->handle = handle;
         (*link)->forecast = FIRST_STEP;
+        (*link)->readers = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
         (*link)->postponed.audit_share = settings.audit;
     }
     Context *context = *link;
@@ -87,6 +98,7 @@ static Head *head_of(Context *context, const HeadNodes *nodes) {
 static void note_reader(Context *context, Reason reason) {
     context->has_readers = true;
     if (reason) context->latest_readers = reason;
+    if (reason == CALLER && !api.common_sampler_sample) context->is_read_directly = true;
 }
 
 /* A decode that fails before its first logits leaves the earlier ones readable, so they are kept until now. */
@@ -112,6 +124,7 @@ static Reason judge_step(Context *context, const GraphEnd *end, Head **head) {
     if (!has_screen(*head)) return NO_SCREEN;
     if (strcmp(api.ggml_backend_name(end->head.backend), "CPU")) return BATCH;
     if (postponed->has_mismatched) return MISMATCH;
+    if (context->is_read_directly) return CALLER;
     if (context->forecast) return context->forecast;
     if (sits_out(postponed->races + end->logits->ne[1])) return SLOWER;
     return make_room(postponed, *head) ? SCREENED : ERROR;
@@ -195,6 +208,7 @@ static float *exact_row(void *handle, int32_t index) {
     Context *context = context_of(handle, false);
     float *row = api.llama_get_logits_ith(handle, index);
     if (!context || row == lent_row) return row;
+    LOCK_READERS(context);
     note_reader(context, CALLER);
     int state = state_in(context, row);
     if (state == NOT_POSTPONED) return row;
@@ -224,6 +238,7 @@ static float *get_logits(void *handle) {
 
 /* Turns V candidates from the blank row into enough for a chain. `request` is null if the chain is not known. */
 static void give(Context *context, int state, const SamplerChain *request, bool is_masked, Candidates *all) {
+    LOCK_READERS(context);
     Postponed *postponed = &context->postponed;
     Reason reason = !request                    ? REQUEST
                     : postponed->has_mismatched ? MISMATCH
@@ -255,9 +270,10 @@ static int32_t sampler_sample(void *chain, void *handle, int32_t index) {
         return api.llama_sampler_sample(chain, handle, index);
     }
     Postponed *postponed = &context->postponed;
+    LOCK_READERS(context);
     float *row = api.llama_get_logits_ith(handle, index);
     SamplerChain request;
-    bool is_known = read_sampling(chain, &request);
+    bool is_known = is_all_llama_cpps(chain) && read_sampling(chain, &request);
     note_reader(context, is_known ? SCREENED : REQUEST);
     int state = state_in(context, row);
     if (state != NOT_POSTPONED) {
@@ -268,6 +284,7 @@ static int32_t sampler_sample(void *chain, void *handle, int32_t index) {
         for (int32_t token = 0; token < postponed->vocab; token++) row[token] = -INFINITY;
         for (size_t at = 0; at < all.size; at++) row[all.data[at].id] = all.data[at].logit;
     }
+    if (!is_known) state = NOT_POSTPONED; /* The row is stock's now, and a sampler of the program's may read it too. */
     __attribute__((cleanup(take_back))) Lent lent = {context, row, state};
     lent_row = row;
     return api.llama_sampler_sample(chain, handle, index);

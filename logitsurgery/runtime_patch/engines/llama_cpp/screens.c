@@ -94,7 +94,11 @@ void close_head(Head *head) {
 
 static void look_for_screen(Head *head) {
     struct stat file;
-    if (stat(head->screen_path, &file)) return;
+    bool is_built = was_built(head->screen_path);
+    if (stat(head->screen_path, &file)) {
+        if (is_built) ask_for_screen(head, "was dropped from the cache");
+        return;
+    }
     if (file.st_ino == head->damaged.st_ino && !memcmp(&file.st_ctim, &head->damaged.st_ctim, sizeof file.st_ctim))
         return;
     const Tensor *weight = head->weight;
