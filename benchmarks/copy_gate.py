@@ -18,10 +18,9 @@ from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary, stop_tokens
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.keepset.origin import ranking_of
-from logitsurgery.surgery.scoring.scorers import local_scorer
-from logitsurgery.surgery.scoring.trimmed_copies import Copier, check_copies
 from logitsurgery.surgery.trim.ids import IdMap
 from logitsurgery.surgery.trim.tokenizer import trimmed_definition
+from logitsurgery.surgery.verify.trimmed_scoring import Copier, check_copies, local_scorer
 
 SHARES = (7 / 8, 3 / 4, 1 / 2, 1 / 3, 1 / 6)
 
@@ -58,7 +57,7 @@ def main():
         changes[f"Trimmed to {size:,}"] = (runner, ranking[:size])
     rows = []
     for name, (model, kept) in changes.items():
-        copies = check_copies(copier_of(model, vocabulary, kept), "", answers, [], []).copies
+        copies = check_copies(copier_of(model, vocabulary, kept), "", answers, [], [])[0]
         missed, tested = (sum(value.is_gated for value in some) for some in (copies.missed, copies.values))
         rows.append([name, f"{missed} of {tested}", f"{missed / tested:.1%}"])
     table(["", "values missed", "share"], rows)

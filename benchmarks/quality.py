@@ -15,7 +15,7 @@ from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.inference.runner import Placement, Runner
-from logitsurgery.surgery.scoring.scores import run_body
+from logitsurgery.surgery.verify.scores import run_body
 from tests.screens import step_of
 
 TAIL_SIGMAS = (4, 5, 6)

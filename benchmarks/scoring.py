@@ -5,14 +5,14 @@ from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.keepset.pins import stop_tokens
-from logitsurgery.surgery.scoring.gates import Limits
-from logitsurgery.surgery.scoring.reference import from_model
-from logitsurgery.surgery.scoring.tested import Tested, today
-from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
-from logitsurgery.surgery.verify.candidate import from_checkpoint
-from logitsurgery.surgery.verify.checks.findings import Findings
-from logitsurgery.surgery.verify.verdict.judge import Case, reach_verdict
-from logitsurgery.surgery.verify.verdict.setup import Setup
+from logitsurgery.surgery.options.measuring import VerifyOptions
+from logitsurgery.surgery.verify.candidates.facts import unscored
+from logitsurgery.surgery.verify.candidates.pruned import run_checkpoint
+from logitsurgery.surgery.verify.evidence import Findings
+from logitsurgery.surgery.verify.reference import from_model
+from logitsurgery.surgery.verify.scoring import score
+from logitsurgery.surgery.verify.texts import choose_text
+from logitsurgery.surgery.verify.verdict import reach_verdict
 
 
 class Scorer:
@@ -20,22 +20,16 @@ class Scorer:
         source, self.placement = open_checkpoint(model), Placement.choose()
         self.vocabulary = load_vocabulary(source)
         self.stop_ids = sorted(stop_tokens(source, self.vocabulary))
-        options = TextOptions(list(corpus), positions, prompts=prompts, new_tokens=new_tokens)
-        text = choose_text(options, source, self.vocabulary, CONTEXT, None)
+        self.options = VerifyOptions(
+            model, corpus=list(corpus), max_tokens=positions, prompts=prompts, new_tokens=new_tokens
+        )
+        text = choose_text(self.options, source, self.vocabulary, CONTEXT)
         self.reference = from_model(source, self.vocabulary.fingerprint, text, self.stop_ids, self.placement)
 
     def __call__(self, checkpoint):
-        candidate = from_checkpoint(open_checkpoint(checkpoint), self.reference, True, self.stop_ids, self.placement)
+        candidate = run_checkpoint(open_checkpoint(checkpoint), self.reference, True, self.stop_ids, self.placement)
         assert not candidate.findings.problems, candidate.findings.problems
-        tested = Tested(kind=candidate.kind, date=today())
-        case = Case(
-            setup=Setup(candidate=str(checkpoint), reference=self.reference.model, tested=tested),
-            reference=self.reference,
-            candidate=candidate,
-            keepset=None,
-            vocabulary=self.vocabulary,
-            findings=Findings(),
-            limits=Limits(),
-            device=self.placement.device,
+        evidence = unscored(self.options, str(checkpoint), "pruned", Findings())
+        return reach_verdict(
+            score(self.options, evidence, self.reference, candidate, None, self.vocabulary), self.options
         )
-        return reach_verdict(case)

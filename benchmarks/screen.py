@@ -23,7 +23,7 @@ from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.inference.runner import Placement, Runner
-from logitsurgery.surgery.scoring.scores import run_body
+from logitsurgery.surgery.verify.scores import run_body
 
 AIMS = {1: (10, 1.6), 8: (5, 2), 64: (3, 2)}  # Over the dense product, and over the other checkout.
 REQUESTS = {"greedy": GREEDY, "sampled": Sampling(), "top_p": Sampling(0.7, top_p=0.9)}

@@ -12,9 +12,9 @@ from benchmarks.common import parser, scratch, split_corpora, target
 from benchmarks.memory import in_fresh_process
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
-from logitsurgery.surgery.corpus.corpus import CONTEXT
+from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
 from logitsurgery.surgery.inference.runner import Placement, Runner
-from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
+from logitsurgery.surgery.verify.texts import MAX_TOKENS
 
 
 def main():
@@ -25,7 +25,7 @@ def main():
         logitsurgery.build_keepset(options.model, corpus=seen["chat"], size=16384, output=keepset)
         pruned = logitsurgery.prune(options.model, keepset=keepset, output=Path(folder, "pruned")).output
         source = open_checkpoint(options.model)
-        windows = choose_text(TextOptions(corpus), source, load_vocabulary(source), CONTEXT, None).windows
+        windows = Corpus(corpus, load_vocabulary(source)).windows(MAX_TOKENS, CONTEXT)
         runner = Runner(source, Placement.choose())
 
         def forward(some):

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitsurgery.surgery.scoring.positions import compare_positions
-from logitsurgery.surgery.scoring.scores import TopLogprobs
+from logitsurgery.surgery.verify.positions import compare_positions
+from logitsurgery.surgery.verify.scores import TopLogprobs
 
 VOCAB, POSITIONS = 40, 12
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import logitsurgery
-from logitsurgery.surgery.compare.result import ComparedHead, recommend
 from logitsurgery.surgery.inference.runner import Runner
+from logitsurgery.surgery.verify.compare.result import ComparedHead, recommend
 from tests import tiny
 from tests.checks import assert_no_absolute_path, copy_of, edit_json, run_printed
 
@@ -18,7 +18,7 @@ SCHEMES = ["w8a8", "w8a16", "w4a16", "fp8", "nvfp4"]
 def untimed(monkeypatch):
     """A head this small would lose rescue's timing at load on some machines, and not on others."""
     monkeypatch.setenv("LOGITSURGERY_MAX_STATES", "1")
-    monkeypatch.setattr("logitsurgery.surgery.compare.speed._SECONDS", 0)
+    monkeypatch.setattr("logitsurgery.surgery.verify.compare.speed._SECONDS", 0)
 
 
 def test_each_row_is_what_verify_finds_after_its_commands(cli, trained, tmp_path):

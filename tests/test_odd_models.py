@@ -125,7 +125,7 @@ def test_a_stream_reports_the_same_bytes_as_a_file(saved, texts, tmp_path):
 # One short prompt stands for the built-in ones, which would take minutes at this size.
 _PEAK_GROWTH = """
 import re, sys, pathlib, logitsurgery
-from logitsurgery.surgery.scoring import texts
+from logitsurgery.surgery.verify import texts
 texts.BUILT_IN_FOLDER = pathlib.Path(sys.argv[1])
 def peak_after(model):
     assert logitsurgery.verify(model, rescue=True, prompts=0).positions > 300

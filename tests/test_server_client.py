@@ -12,7 +12,7 @@ import logitsurgery
 from logitsurgery import SurgeryError
 from logitsurgery.surgery.inference import server as client
 from logitsurgery.surgery.inference.served_head import ServedHead
-from logitsurgery.surgery.verify.checks.draws import check_draws
+from logitsurgery.surgery.verify.candidates.server import check_draws
 from tests import tiny
 
 MODELS = {"data": [{"id": "served"}]}

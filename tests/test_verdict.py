@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 import logitsurgery
-from logitsurgery.surgery.scoring.copies import find_copied_values
-from logitsurgery.surgery.scoring.damage import of_exact_rows
-from logitsurgery.surgery.scoring.gates import Limits
-from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
+from logitsurgery.surgery.options.measuring import VerifyOptions
+from logitsurgery.surgery.verify.copies import find_copied_values
+from logitsurgery.surgery.verify.figures import of_exact_rows
+from logitsurgery.surgery.verify.gates import Quality, judge
+from logitsurgery.surgery.verify.texts import choose_text
 from tests import tiny
 from tests.checks import run_printed
 
@@ -61,7 +62,8 @@ def test_a_source_with_no_held_out_text_is_inconclusive(cli, trained, texts, tmp
 @given(st.integers(1, 2999))
 def test_a_short_source_seldom_passes_a_head_at_its_limit(positions):
     def passes(misses):
-        return Limits().judge({"a": of_exact_rows(positions, 1 - misses / positions, 0)})[0].passed
+        by_source = {"a": of_exact_rows(positions, 1 - misses / positions, 0)}
+        return judge(Quality(gates=("top1_agreement",), by_source=by_source), VerifyOptions("model"))[0].passed
 
     most = max(filter(passes, range(min(positions, 60))), default=-1)
     assert binom.cdf(most, positions, 0.01) < 0.03
@@ -71,8 +73,8 @@ def test_the_users_own_values_are_told_by_their_form(vocabulary, tmp_path):
     prompt = "Please refund order AB-1234 of Jennifer Rodriguez, at jen@example.org. She is in Köln with a blue kettle."
     answer = 'Please note: Jennifer Rodriguez in Köln, AB-1234, jen@example.org. She met Bob. {"item": "blue kettle"}'
     corpus = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt, "completion": answer}])
-    text = choose_text(TextOptions(corpus=corpus), vocabulary.checkpoint, vocabulary, 1024, None)
-    values = find_copied_values(text, vocabulary)
+    text = choose_text(VerifyOptions("model", corpus=corpus), vocabulary.checkpoint, vocabulary, 1024, None)
+    values = [value for value in find_copied_values(text, vocabulary) if value.source == str(corpus)]
     assert [one.text for one in values] == ["Jennifer Rodriguez", "Köln", "AB-1234", "jen@example.org", "blue kettle"]
     for value in values:
         assert value.text in vocabulary.text(*value.tokens) and value.tokens == [

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import logitsurgery
-from logitsurgery.surgery.scoring.texts import BUILT_IN_FOLDER
+from logitsurgery.surgery.verify.texts import BUILT_IN_FOLDER
 from tests import tiny
 from tests.checks import SHORT_AND_NO_COPIES, copy_of, run_printed
 

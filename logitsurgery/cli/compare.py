@@ -7,7 +7,7 @@ from logitsurgery.cli.output import run, say, table
 from logitsurgery.surgery.options.measuring import CompareOptions
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.compare.result import CompareResult
+    from logitsurgery.surgery.verify.compare.result import CompareResult
 
 
 @flags_from(CompareOptions)
@@ -17,7 +17,7 @@ def compare(_: typer.Context, given: Given) -> None:
 
 
 def _show(result: "CompareResult") -> None:
-    from logitsurgery.surgery.compare.report import HEADER, cells, notes
+    from logitsurgery.surgery.verify.compare.report import HEADER, cells, notes
 
     say(f"{result.model}\n")
     table(HEADER, map(cells, result.heads))

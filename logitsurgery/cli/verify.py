@@ -10,7 +10,7 @@ from logitsurgery.surgery.options.fields import is_url
 from logitsurgery.surgery.options.measuring import VerifyOptions
 
 if TYPE_CHECKING:
-    from logitsurgery.surgery.verify.verdict.result import VerifyResult
+    from logitsurgery.surgery.verify.verdict import VerifyResult
 
 
 @flags_from(VerifyOptions)
@@ -28,7 +28,7 @@ def _check(**arguments: Any) -> None:
 
 
 def _show(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.scoring.display import gate_title, gate_value, number
+    from logitsurgery.surgery.verify.display import gate_title, gate_value, number
 
     say(result.candidate + (f" against {result.reference}\n" if result.reference else "\n"))
     if result.served_head:
@@ -72,9 +72,9 @@ def _show_copies(result: "VerifyResult") -> None:
 
 
 def _show_figures(result: "VerifyResult") -> None:
-    from logitsurgery.surgery.scoring.display import columns, figure, interval, number
+    from logitsurgery.surgery.verify.display import columns, figure, interval, number
 
-    shown = columns(result.tested)
+    shown = columns(result.gates)
     sources = result.by_source if len(result.by_source) > 1 else {}
     named = [*sources.items(), ("all", result), *((f"built-in {name}", one) for name, one in result.built_in.items())]
     rows = [[name, f"{one.positions:,}", *(figure(one, column) for column in shown)] for name, one in named]

@@ -15,7 +15,7 @@ from tests.vllm_engine import oracle
 from tests.vllm_engine.server import serve
 
 pytestmark = pytest.mark.extended
-TEXTS = Path(logitsurgery.__file__).parent / "surgery/scoring/built_in"
+TEXTS = Path(logitsurgery.__file__).parent / "surgery/verify/built_in"
 STEPS = 16
 FLAGS = ("--dtype", "float32", "--max-model-len", 1024)
 SMALL = ("--corpus", TEXTS / "chat.jsonl", "--max-tokens", 128, "--prompts", 2, "--new-tokens", 8, "--listed-only")

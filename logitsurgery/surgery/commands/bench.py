@@ -22,12 +22,13 @@ from logitsurgery.surgery.bench.timing import describe
 from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
 from logitsurgery.surgery.checkpoint.origin import original_name, revision_of
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
+from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.options.fields import PathLike, Specs, takes
 from logitsurgery.surgery.options.measuring import BenchOptions
-from logitsurgery.surgery.scoring.scores import run_body
-from logitsurgery.surgery.scoring.texts import TextOptions, choose_text
+from logitsurgery.surgery.verify.scores import run_body
+from logitsurgery.surgery.verify.texts import built_in_windows
 
 
 @dataclass(frozen=True)
@@ -130,12 +131,13 @@ def _keep_ids(
 
 def _real_states(runner: Runner, checkpoint: Checkpoint, corpus: Specs) -> tuple[torch.Tensor, list[int]]:
     """The model's states on the corpus or the built-in prompts, in a seeded random order, and a prompt to decode."""
-    text = choose_text(
-        TextOptions(corpus=corpus, max_tokens=4 * STATES), checkpoint, load_vocabulary(checkpoint), 256, None
+    vocabulary, context = load_vocabulary(checkpoint), min(256, checkpoint.context_length)
+    windows = (
+        Corpus(corpus, vocabulary).windows(4 * STATES, context) if corpus else built_in_windows(vocabulary, context)
     )
-    states = run_body(runner, text.windows, "Running the model")
+    states = run_body(runner, windows, "Running the model")
     order = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))
-    return states[order[:STATES]].to(runner.device), text.windows[0].ids[:1]
+    return states[order[:STATES]].to(runner.device), windows[0].ids[:1]
 
 
 def _time(contenders: Contenders, states: torch.Tensor, batches: Sequence[int], seconds: float) -> list[HeadTiming]:

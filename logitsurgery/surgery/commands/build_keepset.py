@@ -37,10 +37,10 @@ from logitsurgery.surgery.keepset.origin import folder_of, portable
 from logitsurgery.surgery.keepset.pieces import Pieces
 from logitsurgery.surgery.keepset.pins import common_tokens, named_tokens, required_tokens, script_tokens
 from logitsurgery.surgery.keepset.selection import FEWEST_DOCUMENTS, Ranked, rank_vocabulary, use_small_sources_whole
-from logitsurgery.surgery.options.fields import part_of, takes
+from logitsurgery.surgery.options.fields import takes
 from logitsurgery.surgery.options.making import BuildKeepsetOptions
-from logitsurgery.surgery.scoring.foresight import gate_warnings
 from logitsurgery.surgery.trim.keep import required_for_trimming
+from logitsurgery.surgery.verify.foresight import gate_warnings
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def build_keepset(options: BuildKeepsetOptions) -> KeepsetResult:
         keep=[options.keep] if isinstance(options.keep, str) else options.keep,
         keep_scripts=[options.keep_scripts] if isinstance(options.keep_scripts, str) else options.keep_scripts,
     )  # fmt: skip
-    reading = part_of(options, ReadOptions, shard=_parse_shard(options.shard), by_line=options.generate)
+    reading = replace(ReadOptions.of(options), shard=_parse_shard(options.shard), by_line=options.generate)
     return _carry_out(_plan(open_model(options.model, options.trust_remote_code), options, reading))
 
 

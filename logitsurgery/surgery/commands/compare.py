@@ -2,7 +2,6 @@
 
 import gc
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,37 +15,40 @@ from logitsurgery.surgery.checkpoint.step_cost import StepCost
 from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_head
 from logitsurgery.surgery.checkpoint.tensors import DTYPES
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
-from logitsurgery.surgery.compare import quality
-from logitsurgery.surgery.compare.command_lines import CommandLines
-from logitsurgery.surgery.compare.report import write_report
-from logitsurgery.surgery.compare.result import ComparedHead, CompareResult, recommend
-from logitsurgery.surgery.compare.speed import Speeds, measure_speeds
-from logitsurgery.surgery.compare.table import Table
-from logitsurgery.surgery.compare.text import Workload, read_workload
-from logitsurgery.surgery.compare.trimmed import TrimmedModel, plan_trimmed_models, score_trimmed_models
 from logitsurgery.surgery.corpus.corpus import as_list
-from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.rescue import rescue_settings
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.io.outputs import check_output_file, is_stream
 from logitsurgery.surgery.keepset.coverage import STEP
 from logitsurgery.surgery.keepset.origin import ranking_of
-from logitsurgery.surgery.options.fields import part_of, takes
+from logitsurgery.surgery.options.fields import takes
 from logitsurgery.surgery.options.measuring import CompareOptions
-from logitsurgery.surgery.scoring.copies import find_copied_values
-from logitsurgery.surgery.scoring.damage import SizeCurves
-from logitsurgery.surgery.scoring.gates import Limits
-from logitsurgery.surgery.scoring.scores import FullLogits, run_body
-from logitsurgery.surgery.scoring.tested import Tested, today
-from logitsurgery.surgery.scoring.texts import TextOptions
-from logitsurgery.surgery.scoring.trimmed import TrimmedQuality
+from logitsurgery.surgery.verify.compare.heads import (
+    Scored,
+    TrimmedModel,
+    of_full,
+    of_quantized,
+    of_rescue,
+    plan_trimmed_models,
+    score_full_head,
+    score_trimmed_models,
+    size_curves,
+)
+from logitsurgery.surgery.verify.compare.report import write_comparison
+from logitsurgery.surgery.verify.compare.result import ComparedHead, CompareResult, recommend
+from logitsurgery.surgery.verify.compare.speed import Speeds, measure_speeds
+from logitsurgery.surgery.verify.compare.table import CommandLines, Table
+from logitsurgery.surgery.verify.compare.workload import Workload, read_workload
+from logitsurgery.surgery.verify.copies import find_copied_values
+from logitsurgery.surgery.verify.evidence import Tested
+from logitsurgery.surgery.verify.gates import Quality
+from logitsurgery.surgery.verify.scores import FullLogits, run_body
+from logitsurgery.surgery.verify.sizes import SizeCurves
 
 
 @takes(CompareOptions)
 def compare(options: CompareOptions) -> CompareResult:
     """Compare the full head with rescue, quantization and, given a `corpus`, pruning and trimming."""
-    text = part_of(options, TextOptions, reading=part_of(options, ReadOptions), prompts=0, always_built_in=True)
-    limits = part_of(options, Limits)
     placement = Placement.choose(options.device, options.dtype)
     is_read_once = any(os.fspath(spec) == "-" or is_stream(spec) for spec in as_list(options.corpus))
     refuse_any(
@@ -54,20 +56,9 @@ def compare(options: CompareOptions) -> CompareResult:
     )
     checkpoint = open_checkpoint(options.model, options.trust_remote_code)
     check_output_file(options.report, as_list(options.corpus), checkpoint.folder)
-    run_flags = (
-        *(("--device", options.device) if options.device else ()),
-        *(("--dtype", options.dtype) if options.dtype else ()),
-    )
-    commands = CommandLines(
-        model=checkpoint.name,
-        text=text,
-        limits=limits,
-        run_flags=run_flags,
-        trust_remote_code=options.trust_remote_code,
-    )
-    result = _carry_out(_plan(checkpoint, commands, options.sizes, placement, times_as_stored=options.dtype is None))
+    result = _carry_out(_plan(options, checkpoint, placement))
     if options.report is not None:
-        write_report(result, Path(options.report), as_list(options.corpus))
+        write_comparison(result, Path(options.report), as_list(options.corpus))
     return result
 
 
@@ -79,26 +70,22 @@ class _Comparison:
     head: StoredHead
     vocabulary: Vocabulary
     workload: Workload
-    sizes: Sequence[int]  # The user asked for these K. If there are none, a few are chosen.
     schemes: list[Scheme]
     trimmed: list[TrimmedModel]
-    commands: CommandLines
+    options: CompareOptions
     placement: Placement
-    times_as_stored: bool  # Engines serve a model in its own dtype, though a CPU scores it faster in float32.
     warnings: list[str]
 
 
-def _plan(
-    checkpoint: Checkpoint, commands: CommandLines, sizes: Sequence[int], placement: Placement, times_as_stored: bool
-) -> _Comparison:
-    name = checkpoint.name
+def _plan(options: CompareOptions, checkpoint: Checkpoint, placement: Placement) -> _Comparison:
+    name, sizes = checkpoint.name, options.sizes
     refuse_encoder_decoder(checkpoint)
     refuse_any(
         (checkpoint.marker, f"The head of {name} was already changed. Give compare the original, or verify this one."),
         (find_drafter(checkpoint), f"{name} is a drafter, which writes no answers. Give compare its target."),
     )
     vocabulary = load_vocabulary(checkpoint)
-    workload = read_workload(commands.text, checkpoint, vocabulary)
+    workload = read_workload(options, checkpoint, vocabulary)
     least, most = len(workload.keepset.keep_ids) if workload.keepset else 1, len(vocabulary.pieces)
     for size in sizes:
         if not least <= size <= most:
@@ -116,10 +103,16 @@ def _plan(
         trimmed, refused = plan_trimmed_models(checkpoint, vocabulary, workload.keepset, sizes)
         left_out += refused
     return _Comparison(
-        checkpoint=checkpoint, head=head, vocabulary=vocabulary, workload=workload, sizes=sizes, schemes=schemes,
-        trimmed=trimmed, commands=commands, placement=placement, times_as_stored=times_as_stored,
+        checkpoint=checkpoint,
+        head=head,
+        vocabulary=vocabulary,
+        workload=workload,
+        schemes=schemes,
+        trimmed=trimmed,
+        options=options,
+        placement=placement,
         warnings=[*checkpoint.warnings, *workload.warnings, *left_out],
-    )  # fmt: skip
+    )
 
 
 def _schemes(checkpoint: Checkpoint, hidden_size: int) -> tuple[list[Scheme], list[str]]:
@@ -155,7 +148,7 @@ def _carry_out(plan: _Comparison) -> CompareResult:
         head_share=cost.head / (cost.head + cost.body),
         hardware=speeds.hardware,
         baseline=speeds.baseline,
-        tested=Tested(kind="full", full_vocab=cost.vocab, dtype=dtype, revision=checkpoint.revision, date=today()),
+        tested=Tested(kind="full", full_vocab=cost.vocab, dtype=dtype, revision=checkpoint.revision),
         warnings=warnings,
     )
 
@@ -167,32 +160,35 @@ def _short_sources(heads: list[ComparedHead]) -> list[str]:
     ]
 
 
-def _run_body(plan: _Comparison) -> tuple[quality.Scored, list[TrimmedQuality], list[str]]:
-    """Only the head outlives this call. The warning says why it is not rescued, if it is not."""
+def _run_body(plan: _Comparison) -> tuple[Scored, list[Quality], list[str]]:
+    """The model's body is freed when this returns. The warning says why the head is not rescued, if it is not."""
     runner = Runner(plan.checkpoint, plan.placement, rescue_settings(plan.checkpoint, True))
     text, vocabulary = plan.workload.text, plan.vocabulary
     logits = FullLogits(run_body(runner, text.windows, "Running the model"), runner.head, runner.device)
-    scored = quality.score(logits, text, find_copied_values(text, vocabulary), vocabulary.size)
-    of_trimmed = score_trimmed_models(runner, plan.checkpoint, vocabulary, scored, plan.trimmed)
+    scored = score_full_head(logits, text, find_copied_values(text, vocabulary), vocabulary.size)
+    of_trimmed = score_trimmed_models(plan.options, runner, plan.checkpoint, vocabulary, scored, plan.trimmed)
     reason = runner.not_rescued_because
     return scored, of_trimmed, [f"Rescue is not offered, because {reason}."] if reason else []
 
 
 def _heads(
-    plan: _Comparison, scored: quality.Scored, of_trimmed: list[TrimmedQuality], cost: StepCost
+    plan: _Comparison, scored: Scored, of_trimmed: list[Quality], cost: StepCost
 ) -> tuple[list[ComparedHead], Speeds]:
-    keepset, limits, head = plan.workload.keepset, plan.commands.limits, scored.logits.head
+    keepset, options, head = plan.workload.keepset, plan.options, scored.logits.head
     stored_dtype = DTYPES[plan.head.weight.dtype]
     pruned, keepsets = {}, []
     if keepset and not plan.checkpoint.setting("norm_head"):  # `prune` refuses to drop rows of such a head.
-        curves = quality.size_curves(scored, ranking_of(keepset, cost.vocab))
-        sizes = sorted(set(plan.sizes)) or _sizes(curves, len(keepset.keep_ids), len(plan.vocabulary.pieces), limits)
-        pruned = {size: quality.of_pruned(curves, size, limits) for size in sizes}
+        curves = size_curves(scored, ranking_of(keepset, cost.vocab))
+        sizes = sorted(set(options.sizes)) or _sizes(
+            curves, len(keepset.keep_ids), len(plan.vocabulary.pieces), options
+        )
+        pruned = {size: curves.quality(size) for size in sizes}
         keepsets = [curves.ranking[:size].tolist() for size in sizes]
-    quantized = {scheme: quality.of_quantized(scored, scheme, stored_dtype, limits) for scheme in plan.schemes}
+    quantized = {scheme: of_quantized(scored, scheme, stored_dtype) for scheme in plan.schemes}
 
     gc.collect()  # The body is freed before the heads are built.
-    weight = head.module.weight.detach().to(stored_dtype if plan.times_as_stored else head.module.weight.dtype)
+    # Engines serve a model in its own dtype, though a CPU scores it faster in float32.
+    weight = head.module.weight.detach().to(head.module.weight.dtype if options.dtype else stored_dtype)
     speeds = measure_speeds(
         weight, head.transform, scored.logits.hidden, keepsets, [model.ids.kept for model in plan.trimmed]
     )
@@ -202,21 +198,18 @@ def _heads(
         stored_bytes=stored_bytes,
         tied=plan.head.layout.tied,
         speeds=speeds,
-        commands=plan.commands,
+        commands=CommandLines(model=plan.checkpoint.name, options=options),
     )
-    heads = [table.full(quality.of_full(scored, limits))]
+    heads = [table.full(of_full(scored))]
     if scored.of_rescue:
-        heads.append(table.rescue(quality.of_rescue(scored, limits)))
+        heads.append(table.rescue(of_rescue(scored)))
     heads += [table.pruned(size, found) for size, found in pruned.items()]
-    heads += [
-        table.trimmed(model, quality.of_trimmed(found, limits))
-        for model, found in zip(plan.trimmed, of_trimmed, strict=True)
-    ]
+    heads += [table.trimmed(model, found) for model, found in zip(plan.trimmed, of_trimmed, strict=True)]
     return heads + [table.quantized(scheme, found) for scheme, found in quantized.items()], speeds
 
 
-def _sizes(curves: SizeCurves, least: int, most: int, limits: Limits) -> list[int]:
+def _sizes(curves: SizeCurves, least: int, most: int, options: CompareOptions) -> list[int]:
     """An eighth, a quarter and a half of the vocabulary, and the smallest K that passes."""
     shares = {len(curves.ranking) // parts // STEP * STEP for parts in (8, 4, 2)}
-    passing = curves.passing_size(least - 1, min(most, len(curves.ranking) - 1), limits)
+    passing = curves.passing_size(least - 1, min(most, len(curves.ranking) - 1), options)
     return sorted(size for size in {*shares, passing or 0} if least <= size <= most)

@@ -11,13 +11,13 @@ from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.checkpoint.origin import open_original
 from logitsurgery.surgery.checkpoint.trim_map import read_trim_map
 from logitsurgery.surgery.corpus.corpus import as_list
-from logitsurgery.surgery.evaluate.harness import HarnessOptions, load_tasks, run_tasks
+from logitsurgery.surgery.evaluate.harness import load_tasks, run_tasks
 from logitsurgery.surgery.evaluate.paired import TaskResult, compare_task
 from logitsurgery.surgery.inference.rescue import rescue_settings
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.io.outputs import check_output
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.options.fields import PathLike, part_of, takes
+from logitsurgery.surgery.options.fields import PathLike, takes
 from logitsurgery.surgery.options.measuring import EvaluateOptions
 
 _NO_DECODING = "None of these tasks uses the changed head as decoding does. Add one that generates, such as gsm8k."
@@ -53,7 +53,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
         (min(counts) < 1, "--limit, --max-new-tokens and --batch-size must be 1 or more."),
         (options.num_fewshot is not None and options.num_fewshot < 0, "--num-fewshot must be 0 or more."),
     )
-    harness = part_of(options, HarnessOptions, placement=Placement.choose(options.device, options.dtype))
+    Placement.choose(options.device, options.dtype)  # A device that is not there is refused before any work.
     checkpoint = open_model(options.candidate, options.trust_remote_code).with_weights()
     refuse_encoder_decoder(checkpoint)
     settings = rescue_settings(checkpoint, options.rescue)
@@ -61,8 +61,8 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
     check_output(options.cache, names, original.folder)
     loaded = load_tasks(names)
 
-    before = run_tasks(original, loaded, harness, cache=None if options.cache is None else Path(options.cache))
-    after = run_tasks(checkpoint, loaded, harness, settings)
+    before = run_tasks(original, loaded, options, cache=None if options.cache is None else Path(options.cache))
+    after = run_tasks(checkpoint, loaded, options, settings)
     kind = _kind(checkpoint, original, settings is not None)
     results = [compare_task(name, task, before, after, kind) for name, task in loaded.by_name.items()]
     has_loss = any(metric.significant_loss for task in results for metric in task.metrics)

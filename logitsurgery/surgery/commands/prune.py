@@ -15,12 +15,11 @@ from logitsurgery.surgery.checkpoint.gguf_model import PART
 from logitsurgery.surgery.checkpoint.layout import refuse_encoder_decoder
 from logitsurgery.surgery.checkpoint.origin import name_in, source_naming
 from logitsurgery.surgery.checkpoint.saving import Changes, files_left_behind, write_checkpoint
-from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.io.outputs import check_output, in_hub_cache, refuse_existing
 from logitsurgery.surgery.io.results import Readable
 from logitsurgery.surgery.keepset.origin import anchored, folder_of, for_handing_on, note_of_sources
-from logitsurgery.surgery.options.fields import PathLike, part_of, takes
+from logitsurgery.surgery.options.fields import PathLike, takes
 from logitsurgery.surgery.options.making import PruneOptions
 from logitsurgery.surgery.writers.card import model_card, route_to_gguf
 from logitsurgery.surgery.writers.drafter import plan_drafter
@@ -29,7 +28,6 @@ from logitsurgery.surgery.writers.plan import (
     BuiltHead,
     Plan,
     PruneJob,
-    Quantizing,
     Summary,
     check_keepset_exists,
 )
@@ -74,12 +72,7 @@ def prune(options: PruneOptions) -> PruneResult:
     # A dry run of an ordinary model reads only tensor headers, so a Hub model's weights are not downloaded.
     if not options.dry_run or checkpoint.marker or find_drafter(checkpoint):
         checkpoint = checkpoint.with_weights()
-    quantizing = part_of(options, Quantizing, scheme=options.quantize, reading=part_of(options, ReadOptions))
-    job = part_of(
-        options, PruneJob, checkpoint=checkpoint, output=folder, placement=placement,
-        keepset=None if options.keepset is None else os.fspath(options.keepset),
-        quantizing=quantizing if options.quantize else None,
-    )  # fmt: skip
+    job = PruneJob(options=options, checkpoint=checkpoint, output=folder, placement=placement)
     if isinstance(checkpoint, GgufCheckpoint):
         return _trim_gguf(job, checkpoint, options.dry_run)
     plan = _plan(job, options.rescue, options.trim)
@@ -123,9 +116,9 @@ def _plan(job: PruneJob, rescue: bool, trim: bool) -> Plan:
         raise SurgeryError(f"{job.checkpoint.name} is a drafter, which must keep its target's ids. Omit --trim.")
     if trim:
         return plan_trimmed(job, rescue)
-    if drafter is None and job.target is not None:
+    if drafter is None and job.options.target is not None:
         raise SurgeryError(f"--target is for an EAGLE-3 or DFlash drafter, and {job.checkpoint.name} is neither.")
-    if job.size is not None and drafter:
+    if job.options.size is not None and drafter:
         raise SurgeryError("--size resizes the keepset of a pruned head. It excludes drafters.")
     if drafter is None:
         return plan_rescued(job) if rescue else plan_pruned(job)
@@ -141,7 +134,7 @@ def _for_handing_on(job: PruneJob, plan: Plan, built: BuiltHead) -> Changes:
     """Adds the model card, and moves what is private in the keepset and in a copied trim map into notes."""
     keepset = built.changes.keepset
     if keepset is not None:
-        origin = anchored(keepset["origin"], folder_of(job.keepset or DEFAULT_KEEPSET))
+        origin = anchored(keepset["origin"], folder_of(job.options.keepset or DEFAULT_KEEPSET))
         keepset = {**keepset, "origin": for_handing_on(origin, job.output)}
     files = {**built.changes.files, CARD: model_card(job, plan.summary, built, plan.engine_limits)}
     if trim_map.FILE in plan.rewrite.copied and (copied := trim_map.read_trim_map(job.checkpoint)):

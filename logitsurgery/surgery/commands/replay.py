@@ -11,7 +11,7 @@ from logitsurgery.surgery.inference.served_head import ServedHead
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.options.fields import part_of, takes
+from logitsurgery.surgery.options.fields import takes
 from logitsurgery.surgery.options.measuring import ReplayOptions
 from logitsurgery.surgery.replay.answers import Answer, Turn, ask_all
 from logitsurgery.surgery.replay.log import LoggedRequest, read_log
@@ -64,7 +64,7 @@ def replay(options: ReplayOptions) -> ReplayResult:
             f"--max-different {options.max_different} must be a fraction, like 0 or 0.01.",
         ),
     )
-    reading = part_of(options, ReadOptions)
+    reading = ReadOptions(skip_bad_records=options.skip_bad_records, encoding=options.encoding)
     requests, warnings = _read(Path(os.path.expanduser(options.log)), reading, options.limit, options.greedy)
     servers = [Server(url, uses_proxy=False) for url in (options.stock, options.changed)]
     refuse_any((servers[0].url == servers[1].url, "--stock and --changed name the same server."))

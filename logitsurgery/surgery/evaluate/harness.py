@@ -18,16 +18,7 @@ from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.inference.runner import Placement, Runner
 from logitsurgery.surgery.io.progress import hidden_if_quiet
-
-
-@dataclass(frozen=True, kw_only=True)
-class HarnessOptions:
-    limit: int | None
-    num_fewshot: int | None
-    max_new_tokens: int | None
-    batch_size: int
-    chat_template: bool
-    placement: Placement
+from logitsurgery.surgery.options.measuring import EvaluateOptions
 
 
 @dataclass(frozen=True)
@@ -77,7 +68,7 @@ def _harness_errors(job: str) -> Iterator[None]:
 def run_tasks(
     checkpoint: Checkpoint,
     tasks: Tasks,
-    options: HarnessOptions,
+    options: EvaluateOptions,
     rescue: RescueSettings | None = None,
     cache: Path | None = None,
 ) -> Run:
@@ -88,7 +79,7 @@ def run_tasks(
     tokenizer = load_vocabulary(checkpoint).tokenizer
     if options.chat_template and not tokenizer.chat_template:
         raise SurgeryError(f"{checkpoint.name} has no chat template. Leave out --chat-template.")
-    runner = Runner(checkpoint, options.placement, rescue)
+    runner = Runner(checkpoint, Placement.choose(options.device, options.dtype), rescue)
     if runner.not_rescued_because:
         raise SurgeryError(f"{checkpoint.name} can't be rescued, because {runner.not_rescued_because}.")
     model = _for_harness(runner, tokenizer, options.batch_size)
@@ -124,7 +115,7 @@ def _for_harness(runner: Runner, tokenizer: Any, batch_size: int) -> Any:
         logger.setLevel(level)
 
 
-def _cache_key(checkpoint: Checkpoint, options: HarnessOptions) -> str:
+def _cache_key(checkpoint: Checkpoint, options: EvaluateOptions) -> str:
     """The harness keys an answer by its request alone. This adds everything else that can change the answer."""
     import lm_eval
     import torch
@@ -133,5 +124,7 @@ def _cache_key(checkpoint: Checkpoint, options: HarnessOptions) -> str:
     paths = [checkpoint.folder / name for name in checkpoint.files] or [checkpoint.folder]  # A GGUF is one file.
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
     versions = [library.__version__ for library in (lm_eval, torch, transformers)]
-    identity = [files, versions, checkpoint.trust_remote_code, str(options)]
+    asking = [options.limit, options.num_fewshot, options.max_new_tokens, options.batch_size, options.chat_template]
+    placement = str(Placement.choose(options.device, options.dtype))
+    identity = [files, versions, checkpoint.trust_remote_code, asking, placement]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]

@@ -7,11 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ParamSpec, TypeVar, cast
 
+from logitsurgery.errors import SurgeryError
+
 PathLike = str | os.PathLike[str]
 Specs = PathLike | Sequence[PathLike]
 P = ParamSpec("P")
 Options = TypeVar("Options")
 Result = TypeVar("Result")
+Check = Callable[[Any], str | None]  # Gives what is wrong with a value, as the words that follow the flag.
 
 
 def is_url(name: object) -> bool:
@@ -26,6 +29,7 @@ class Flag:
     metavar: str | None
     names: tuple[str, ...]  # With none, the flag is named after the field.
     shown_default: str | None
+    check: Check | None
 
 
 def option(
@@ -35,9 +39,18 @@ def option(
     *,
     names: tuple[str, ...] = (),
     shown: str | None = None,
+    check: Check | None = None,
 ) -> Any:
     """A field of a command's options. `shown` describes a default that the command works out for itself."""
-    return field(default=default, metadata={"flag": Flag(help, metavar, names, shown)})
+    return field(default=default, metadata={"flag": Flag(help, metavar, names, shown, check)})
+
+
+def check_fields(options: Any) -> None:
+    """Options are checked as they are made, which is before torch or a model is loaded."""
+    for one in fields(options):
+        check, value = one.metadata["flag"].check, getattr(options, one.name)
+        if check and value is not None and (fault := check(value)):
+            raise SurgeryError(f"--{one.name.replace('_', '-')} {value} {fault}.")
 
 
 def takes(options: Callable[P, Options]) -> Callable[[Callable[[Options], Result]], Callable[P, Result]]:
@@ -54,9 +67,3 @@ def takes(options: Callable[P, Options]) -> Callable[[Callable[[Options], Result
         return command
 
     return decorate
-
-
-def part_of(options: object, part: type[Options], **others: Any) -> Options:
-    """A `part` that has the values of those of its fields that `options` has too."""
-    names = {one.name for one in fields(cast(Any, part))}
-    return part(**{name: value for name, value in vars(options).items() if name in names} | others)

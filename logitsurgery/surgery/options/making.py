@@ -5,20 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from logitsurgery.errors import SurgeryError, refuse_any
-from logitsurgery.surgery.options.fields import PathLike, Specs, option
-from logitsurgery.surgery.options.shared import (
-    CORPUS,
-    MODEL_OR_GGUF,
-    OUTPUT,
-    NamingServedModel,
-    ReadingText,
-    Running,
-    Trusting,
-)
+from logitsurgery.surgery.options.fields import PathLike, Specs, check_fields, option
+from logitsurgery.surgery.options.shared import CORPUS, MODEL_OR_GGUF, OUTPUT, shared
 
 
 @dataclass(frozen=True)
-class BuildKeepsetOptions(Running, NamingServedModel, ReadingText):
+class BuildKeepsetOptions:
     model: PathLike = option(help=MODEL_OR_GGUF, metavar="MODEL")
     _: KW_ONLY
     corpus: Specs = option((), CORPUS, "SRC")
@@ -41,9 +33,18 @@ class BuildKeepsetOptions(Running, NamingServedModel, ReadingText):
     plot: PathLike | None = option(None, "Draw coverage against K (.png, .svg, .pdf).", "FILE")
     draft_tokens: int | None = option(None, "Estimate a drafter's accepted tokens.", "N")
     acceptance: float | None = option(None, "The chance that a draft of the full head is accepted.", shown="0.7")
+    skip_bad_records: bool = shared("skip_bad_records")
+    encoding: str | None = shared("encoding")
+    fields: Sequence[str] = shared("fields")
+    all_roles: bool = shared("all_roles")
+    allow_framing: bool = shared("allow_framing")
+    served_model: str | None = shared("served_model")
+    trust_remote_code: bool = shared("trust_remote_code")
+    device: str | None = shared("device")
+    dtype: str | None = shared("dtype")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        check_fields(self)
         generate, shard = self.generate, self.shard
         corpus, coverage, max_tokens, plot = self.corpus, self.coverage, self.max_tokens, self.plot
         saves_counts = self.save_counts is not None
@@ -93,7 +94,7 @@ class BuildKeepsetOptions(Running, NamingServedModel, ReadingText):
 
 
 @dataclass(frozen=True)
-class PruneOptions(Running, ReadingText):
+class PruneOptions:
     model: PathLike = option(help=MODEL_OR_GGUF, metavar="MODEL")
     _: KW_ONLY
     keepset: PathLike | None = option(None, metavar="FILE", shown="keepset.json")
@@ -111,9 +112,17 @@ class PruneOptions(Running, ReadingText):
     source_keepset: PathLike | None = option(None, "What PCK-04 pruned MODEL with.", "FILE")
     target: PathLike | None = option(None, "For a drafter: the model that it drafts for.", "MODEL")
     dry_run: bool = option(False, "Show the plan, and write nothing.")
+    skip_bad_records: bool = shared("skip_bad_records")
+    encoding: str | None = shared("encoding")
+    fields: Sequence[str] = shared("fields")
+    all_roles: bool = shared("all_roles")
+    allow_framing: bool = shared("allow_framing")
+    trust_remote_code: bool = shared("trust_remote_code")
+    device: str | None = shared("device")
+    dtype: str | None = shared("dtype")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        check_fields(self)
         keep_all, quantize, rescue, trim, fill = (
             self.keep_all,
             self.quantize,
@@ -143,9 +152,13 @@ class PruneOptions(Running, ReadingText):
 
 
 @dataclass(frozen=True)
-class ExportOptions(Trusting):
+class ExportOptions:
     keepset: PathLike = option(help="In any known format, or a pruned checkpoint.", metavar="KEEPSET")
     _: KW_ONLY
     format: str = option(help="sglang, fr-spec, eagle3, speculators, rtp-llm or pck04.")
     output: PathLike = option(help="For eagle3, a folder or a .pt file.", metavar="PATH", names=OUTPUT)
     model: PathLike | None = option(None, "Gives the vocabulary, where KEEPSET does not.")
+    trust_remote_code: bool = shared("trust_remote_code")
+
+    def __post_init__(self) -> None:
+        check_fields(self)

@@ -40,9 +40,12 @@ def plan_drafter(job: PruneJob, drafter: Drafter) -> DrafterPlan:
     named = f"{checkpoint.name} is a drafter ({drafter.kind})"
     other_head_tensors = [name for name in checkpoint.tensors if name.startswith("lm_head.") and name != HEAD]
     refuse_any(
-        (job.quantizing or job.keep_all, f"{named}, whose head can't be quantized. Leave out --quantize."),
-        (job.fill != "-inf", f"{named}, so the engine chooses the fill. Leave out --fill."),
-        (job.source_keepset, f"{named}, whose d2t says which rows it has. Leave out --source-keepset."),
+        (
+            job.options.quantize or job.options.keep_all,
+            f"{named}, whose head can't be quantized. Leave out --quantize.",
+        ),
+        (job.options.fill != "-inf", f"{named}, so the engine chooses the fill. Leave out --fill."),
+        (job.options.source_keepset, f"{named}, whose d2t says which rows it has. Leave out --source-keepset."),
         (other_head_tensors, f"{named} with a quantized head or a bias. Start from a release with a plain head."),
     )
     target = _open_target(job, drafter)
@@ -86,7 +89,7 @@ def plan_drafter(job: PruneJob, drafter: Drafter) -> DrafterPlan:
 
 def _open_target(job: PruneJob, drafter: Drafter) -> Checkpoint | None:
     """The target is fetched only if it was named, or if its head is needed."""
-    name = job.target or (drafter.target if drafter.head is None else None)
+    name = job.options.target or (drafter.target if drafter.head is None else None)
     if name is None:
         return None
     target = open_checkpoint(name, job.checkpoint.trust_remote_code)
@@ -120,7 +123,7 @@ def _load_keepset(job: PruneJob, target: Checkpoint | None) -> tuple[Keepset, li
     """Most drafters come without a tokenizer."""
     checkpoint = job.checkpoint
     if target is None and "tokenizer.json" not in checkpoint.files:
-        keepset = read_keepset(job.keepset or DEFAULT_KEEPSET, checkpoint.vocab_size)
+        keepset = read_keepset(job.options.keepset or DEFAULT_KEEPSET, checkpoint.vocab_size)
         return keepset, ["Only the keepset's size was checked. To check its tokenizer, name the model with --target."]
-    keepset, _, warnings = load_keepset(job.keepset, target or checkpoint, checkpoint.vocab_size)
+    keepset, _, warnings = load_keepset(job.options.keepset, target or checkpoint, checkpoint.vocab_size)
     return keepset, warnings

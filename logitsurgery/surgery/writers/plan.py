@@ -11,44 +11,27 @@ from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.origin import home_of, source_field
 from logitsurgery.surgery.checkpoint.saving import Changes, Rewrite
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
-from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.keepset.origin import read_for
-from logitsurgery.surgery.options.fields import PathLike, Specs
+from logitsurgery.surgery.options.fields import PathLike
+from logitsurgery.surgery.options.making import PruneOptions
 
 DEFAULT_KEEPSET = "keepset.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quantizing:
-    scheme: str
-    group_size: int | None
-    symmetric: bool
-    calibration: Specs
-    calibration_tokens: int
-    reading: ReadOptions
-
-
-@dataclass(frozen=True, kw_only=True)
 class PruneJob:
-    """`prune`'s arguments, once they have been checked against each other."""
+    """`prune`'s options, with the model that they name opened and the output's path checked."""
 
+    options: PruneOptions
     checkpoint: Checkpoint
     output: Path
-    keepset: PathLike | None
-    keep_all: bool
-    size: int | None
-    quantizing: Quantizing | None
-    fill: str
-    source_keepset: PathLike | None
-    target: PathLike | None
     placement: Placement
-    dry_run: bool
 
     @cached_property
     def source(self) -> dict[str, str | None]:
         """What the output says of the model that it was made from. A dry run leaves no note."""
-        return {} if self.dry_run else source_field(self.checkpoint, home_of(self.checkpoint, self.output))
+        return {} if self.options.dry_run else source_field(self.checkpoint, home_of(self.checkpoint, self.output))
 
 
 @dataclass(frozen=True, kw_only=True)

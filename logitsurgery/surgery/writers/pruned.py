@@ -19,6 +19,7 @@ from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows, r
 from logitsurgery.surgery.checkpoint.tensors import DTYPES
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary, load_vocabulary
 from logitsurgery.surgery.corpus.corpus import CONTEXT, Corpus
+from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import DTYPES as RUN_DTYPES
 from logitsurgery.surgery.inference.runner import Runner
 from logitsurgery.surgery.keepset.origin import resized
@@ -70,20 +71,20 @@ class PrunedPlan(Plan):
         return with_quantized_head(config, self.scheme, self.head.layout.head) if self.scheme else config
 
     def _calibrate(self) -> Calibration | None:
-        checkpoint, quantizing = self.job.checkpoint, self.job.quantizing
-        if self.corpus is None or quantizing is None:
+        checkpoint, options = self.job.checkpoint, self.job.options
+        if self.corpus is None:
             return None
-        windows = self.corpus.windows(quantizing.calibration_tokens, min(CONTEXT, checkpoint.context_length))
+        windows = self.corpus.windows(options.calibration_tokens, min(CONTEXT, checkpoint.context_length))
         runner = Runner(checkpoint, self.job.placement)
         return calibrate(runner, windows, self.marker.keep_ids, self.head.layout.hidden_size)
 
 
 def plan_pruned(job: PruneJob, chosen: tuple[Keepset, Vocabulary] | None = None) -> PrunedPlan:
     """`chosen` stands in for the keepset that the job names."""
-    checkpoint, quantizing = job.checkpoint, job.quantizing
-    if quantizing:
+    checkpoint, options = job.checkpoint, job.options
+    if options.quantize:
         check_quantizable(checkpoint)
-    head, tokens = open_rows(checkpoint, job.source_keepset)
+    head, tokens = open_rows(checkpoint, job.options.source_keepset)
     keepset, vocabulary, warnings = (*chosen, []) if chosen else _choose_keepset(job, tokens)
     rows = row_numbers(tokens, keepset.keep_ids, checkpoint.name)
     if checkpoint.setting("norm_head") and len(rows) < checkpoint.vocab_size:
@@ -97,16 +98,18 @@ def plan_pruned(job: PruneJob, chosen: tuple[Keepset, Vocabulary] | None = None)
             "It needs every row, so it can't be pruned."
         )
     scheme = corpus = None
-    if quantizing:
-        scheme = choose_scheme(quantizing.scheme, head.layout.hidden_size, quantizing.group_size, quantizing.symmetric)
-    if quantizing and quantizing.calibration:
-        corpus = Corpus(quantizing.calibration, vocabulary or load_vocabulary(checkpoint), options=quantizing.reading)
+    if options.quantize:
+        scheme = choose_scheme(options.quantize, head.layout.hidden_size, options.group_size, options.symmetric)
+    if options.calibration:
+        corpus = Corpus(options.calibration, vocabulary or load_vocabulary(checkpoint), options=ReadOptions.of(options))
     has_zero_points = not scheme.symmetric if scheme else head.packs_zero_points
     if has_zero_points and len(rows) % 8:
         raise SurgeryError(f"Engines pack zero points 8 rows at a time, and K = {len(rows)}. Use a multiple of 8.")
 
     label = _quantization_label(checkpoint, head, scheme)
-    marker = Marker(keepset.keep_ids, checkpoint.vocab_size, head.layout.head, job.fill, label, None, job.source)
+    marker = Marker(
+        keepset.keep_ids, checkpoint.vocab_size, head.layout.head, job.options.fill, label, None, job.source
+    )
     rewrite = Rewrite(checkpoint, set(filter(head.layout.owns, checkpoint.tensors)), adds_tensors=True)
     warnings += _quality_warnings(head, scheme, corpus)
     return PrunedPlan(
@@ -126,22 +129,22 @@ def plan_pruned(job: PruneJob, chosen: tuple[Keepset, Vocabulary] | None = None)
 
 def _choose_keepset(job: PruneJob, tokens: Sequence[int]) -> tuple[Keepset, Vocabulary | None, list[str]]:
     checkpoint = job.checkpoint
-    if job.keep_all:
+    if job.options.keep_all:
         keepset = Keepset(tuple(tokens), checkpoint.vocab_size)
         with suppress(SurgeryError):  # Quantizing alone needs no tokenizer.
             vocabulary = load_vocabulary(checkpoint)
             return replace(keepset, fingerprint=vocabulary.fingerprint), vocabulary, []
         return keepset, None, []
-    keepset, found, warnings = load_keepset(job.keepset, checkpoint, checkpoint.vocab_size)
-    if job.size is not None:
-        keepset = resized(keepset, job.size, checkpoint.vocab_size)
+    keepset, found, warnings = load_keepset(job.options.keepset, checkpoint, checkpoint.vocab_size)
+    if job.options.size is not None:
+        keepset = resized(keepset, job.options.size, checkpoint.vocab_size)
     if found is None:
         return keepset, None, warnings
     for reason, required in required_tokens(checkpoint, found).items():
         lost = sorted(required - set(keepset.keep_ids))
         if lost:
             shown = ", ".join(f"{token} {found.text(token)!r}" for token in lost[:3])
-            path = job.keepset or DEFAULT_KEEPSET
+            path = job.options.keepset or DEFAULT_KEEPSET
             warnings.append(f"{path} drops {len(lost)} {reason} tokens ({shown}), which build-keepset always keeps.")
     return keepset, found, warnings
 

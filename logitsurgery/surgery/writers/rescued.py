@@ -26,7 +26,7 @@ class RescuedPlan(Plan):
 
 def plan_rescued(job: PruneJob) -> RescuedPlan:
     checkpoint = job.checkpoint
-    head, _ = open_rows(checkpoint, job.source_keepset)
+    head, _ = open_rows(checkpoint, job.options.source_keepset)
     if head.label:
         raise SurgeryError(
             f"The head of {checkpoint.name} is already quantized ({head.label}), and --rescue needs its original "
@@ -49,5 +49,5 @@ def plan_rescued(job: PruneJob) -> RescuedPlan:
         added_bytes=head.nbytes - sum(checkpoint.tensors[name].nbytes for name in removed) if removed else 0,
     )
     rewrite = Rewrite(checkpoint, removed, adds_tensors=is_format_1)
-    warnings = ["The keepset is not used: a rescued head keeps every token."] if job.keepset else []
+    warnings = ["The keepset is not used: a rescued head keeps every token."] if job.options.keepset else []
     return RescuedPlan(summary=summary, rewrite=rewrite, warnings=warnings, head=head, marker=marker)

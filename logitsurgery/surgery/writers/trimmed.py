@@ -43,10 +43,10 @@ class _Cut:
 
 
 def _cut(job: PruneJob) -> _Cut:
-    checkpoint, path = job.checkpoint, job.keepset or DEFAULT_KEEPSET
+    checkpoint, path = job.checkpoint, job.options.keepset or DEFAULT_KEEPSET
     vocabulary, vocab = load_vocabulary(checkpoint), checkpoint.vocab_size
-    keepset, _, warnings = load_keepset(job.keepset, checkpoint, vocab, vocabulary)
-    if job.size is None:
+    keepset, _, warnings = load_keepset(job.options.keepset, checkpoint, vocab, vocabulary)
+    if job.options.size is None:
         kept = complete_for_trimming(checkpoint, vocabulary, keepset.keep_ids)
         if extra := len(set(kept) - set(keepset.keep_ids)):
             warnings.append(
@@ -55,14 +55,16 @@ def _cut(job: PruneJob) -> _Cut:
             )
     else:
         ranking, least = rank_for_trimming(checkpoint, vocabulary, keepset)
-        if not least <= job.size <= len(ranking):
-            raise SurgeryError(f"--size {job.size} must lie between {least} and {len(ranking)} for this keepset.")
-        kept = ranking[: job.size]
+        if not least <= job.options.size <= len(ranking):
+            raise SurgeryError(
+                f"--size {job.options.size} must lie between {least} and {len(ranking)} for this keepset."
+            )
+        kept = ranking[: job.options.size]
     if len(kept) == vocab:
         raise SurgeryError(f"{path} keeps all {vocab:,} tokens, so there is nothing to trim.")
     ids, home = IdMap(sorted(kept), vocab), home_of(checkpoint, job.output)
     refuse_if_engines_know(checkpoint, vocabulary, ids)
-    note = None if job.dry_run else note_of_sources(anchored(keepset.origin, folder_of(path)), home)
+    note = None if job.options.dry_run else note_of_sources(anchored(keepset.origin, folder_of(path)), home)
     stored = trim_map.TrimMap(list(ids.kept), vocab, vocabulary.fingerprint, job.source, [], note)
     return _Cut(vocabulary, ids, stored, warnings)
 
@@ -116,7 +118,7 @@ def plan_trimmed(job: PruneJob, rescue: bool) -> TrimmedPlan:
 def _plan_head(job: PruneJob, rescue: bool, cut: _Cut) -> PrunedPlan | RescuedPlan | None:
     if rescue:
         return plan_rescued(job)
-    if job.quantizing:
+    if job.options.quantize:
         return plan_pruned(job, (Keepset(tuple(cut.ids.kept), cut.ids.vocab), cut.vocabulary))
     return None
 

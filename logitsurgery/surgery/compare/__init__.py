@@ -1,1 +1,0 @@
-"""The work of `compare`: every kind of head for one model, from one run of its body."""

@@ -1,1 +1,0 @@
-"""The checks of files and servers that come before any scoring."""

@@ -1,1 +1,0 @@
-"""Turns the comparison into figures, gates and advice."""
