@@ -1,4 +1,4 @@
-"""The rules of docs/modules.md: which folder may import which, and how long a function may be."""
+"""The rules of docs/contributing.md: which folder may import which, and how long a function may be."""
 
 import ast
 import graphlib

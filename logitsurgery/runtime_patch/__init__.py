@@ -1,1 +1,1 @@
-"""What runs inside an engine. It imports little beyond torch and that engine, as docs/modules.md says."""
+"""What runs inside an engine. It imports little beyond torch and that engine, as docs/contributing.md says."""

@@ -45,7 +45,7 @@ def stock(zoo, trimmed):
 def test_a_pruned_checkpoint_fails_as_the_manual_says(stock):
     line = "assert loaded_weight.shape[output_dim] == self.org_vocab_size"
     assert line in stock["pruned"] and stock["pruned"].endswith("AssertionError\n")
-    assert line in (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    assert line in (Path(__file__).parents[2] / "docs/engines.md").read_text()
 
 
 def test_a_rescued_checkpoint_is_served_as_the_original(stock):
