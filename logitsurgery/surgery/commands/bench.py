@@ -57,7 +57,7 @@ def bench(options: BenchOptions) -> BenchResult:
         (options.shape is not None and not parsed, f"--shape {options.shape} must be V x H, such as 262144x2560."),
         (options.corpus and model is None, "--corpus needs a MODEL to run on it."),
         (size is not None and keepset is not None, "--size and --keepset exclude each other."),
-        (min(*options.batches, options.new_tokens, 1) < 1, "--batch and --new-tokens must be 1 or more."),
+        (min(*options.batches, 1) < 1, "--batch must be 1 or more."),
     )
     placement = Placement.choose(options.device, options.dtype or "auto")
     if model is None:
