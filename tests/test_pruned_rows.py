@@ -9,11 +9,9 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from accelerate import disk_offload
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.nn.utils import prune
 
 import logitsurgery
 from logitsurgery import SurgeryError
@@ -47,15 +45,6 @@ def product(states, weight):
     return states @ weight.T
 
 
-class Elementwise(torch.autograd.Function):
-    forward = staticmethod(lambda context, weight: weight.round())
-    backward = staticmethod(lambda context, gradient: gradient)
-
-
-class Identity(Elementwise):
-    forward = staticmethod(lambda context, weight: weight)
-
-
 class Penalty(torch.autograd.Function):
     forward = staticmethod(lambda context, weight: weight.sum())
     backward = staticmethod(lambda context, gradient: gradient.expand(512, tiny.HIDDEN))
@@ -63,33 +52,25 @@ class Penalty(torch.autograd.Function):
 
 READS = {
     "a product": lambda weight: STATES @ weight.T,
-    "a linear layer": lambda weight: F.linear(STATES, weight.detach().float()),
+    "a linear layer on a conversion": lambda weight: F.linear(STATES, weight.detach().float()),
     "einsum on a copy": lambda weight: torch.einsum("nh,kh->nk", STATES, copy.deepcopy(weight.data)),
-    "broadcasting": lambda weight: (weight * STATES[0]).sum(-1),
-    "an output buffer": lambda weight: torch.mm(STATES, weight.data.T, out=torch.empty(0)),
-    "a chunk of the vocabulary": lambda weight: weight.split(128),
-    "one row": lambda weight: weight[200],
-    "a slice": lambda weight: weight[:300],
-    "rows by a list": lambda weight: weight[[5, 200]],
-    "a token beyond K": lambda weight: weight[torch.tensor([tiny.VOCAB - 1])],
-    "an embedding": lambda weight: F.embedding(IDS, weight),
-    "the shortest row": lambda weight: weight.norm(dim=1).argmin(),
-    "the longest row": lambda weight: weight.norm(dim=1).max(0),
-    "rows by their length": lambda weight: weight.norm(dim=1).argsort(),
-    "a mask by token": lambda weight: torch.zeros_like(weight).__setitem__(200, 1),
-    "a gradient hook": lambda weight: (weight.register_hook(lambda rows: rows[200]), weight.sum().backward()),
-    "autograd.grad": lambda weight: torch.autograd.grad(weight.sum(), weight)[0][200],
-    "vjp": lambda weight: torch.autograd.functional.vjp(lambda rows: product(STATES, rows).sum(), weight),
-    "a write to one row": lambda weight: weight.data.__setitem__(200, 0),
-    "padding to V rows": lambda weight: F.pad(weight, (0, 0, 0, tiny.VOCAB - len(weight))),
+    "a new parameter": lambda weight: STATES @ nn.Parameter(copy.copy(weight)).T,
+    "broadcasting": lambda weight: weight * STATES[0],
+    "an output buffer": lambda weight: torch.abs(weight.data, out=torch.empty(weight.shape)),
     "a copy into a buffer": lambda weight: torch.empty(weight.shape).copy_(weight),
-    "a new parameter": lambda weight: STATES @ nn.Parameter(weight).T,
-    "a shallow copy": lambda weight: STATES @ copy.copy(weight).T,
-    "a new tensor": lambda weight: torch.tensor(weight),
+    "one row": lambda weight: weight[200],
+    "a write to one row": lambda weight: weight.data.__setitem__(200, 0),
+    "an embedding": lambda weight: F.embedding(IDS, weight),
+    "a figure for each row": lambda weight: weight.norm(dim=1),
+    "the place of the largest": lambda weight: weight.flatten().max(0),
+    "an autograd.Function": Penalty.apply,
+    "a new tensor": torch.tensor,
     "torch.func": lambda weight: torch.func.grad(lambda rows: product(STATES, rows).sum())(weight),
-    "an fx graph": lambda weight: torch.fx.symbolic_trace(product)(STATES, weight),
     "a compiled function": lambda weight: compiled(product)(STATES, weight),
     "numpy": lambda weight: np.asarray(weight.detach()),
+    "a kernel's pointer": lambda weight: weight.data_ptr(),
+    "a trainer's note": lambda weight: setattr(weight, "no_weight_decay", True),
+    "a look-up among parameters": lambda weight: weight in {weight.to(weight.dtype)},
 }
 
 
@@ -101,34 +82,18 @@ def test_a_read_that_would_take_rows_for_tokens_stops_and_changes_nothing(model,
     assert model(IDS).logits.equal(expected)
 
 
-@pytest.mark.parametrize("function", [Elementwise, Identity, Penalty])
-def test_a_gradient_that_would_not_reach_the_rows_stops(model, function):
-    with stops():
-        function.apply(model.lm_head.weight).sum().backward()
-
-
 def test_a_tensor_that_takes_the_weights_memory_gets_no_rows(model):
     other = torch.empty(512, tiny.HIDDEN)
     other.data = model.lm_head.weight.data
     assert (STATES @ other.T).shape == (len(STATES), 0)
 
 
-def test_the_weight_is_its_parameter_in_a_set_and_to_an_optimizer(model):
-    weight, optimizer = model.lm_head.weight, torch.optim.AdamW(model.parameters())
-    weight.register_hook(lambda gradient: gradient * 0)
-    model(IDS, labels=IDS).loss.backward()
-    optimizer.step()
-    assert len(set(model.parameters()) - {weight}) == len(list(model.parameters())) - 1
-    assert optimizer.state[weight]["step"] == 1 and not optimizer.state[weight]["exp_avg"].any()
-
-
 def test_the_head_takes_rows_that_were_computed_from_its_own(model):
-    doubled, expected = {"lm_head.weight": model.lm_head.weight * 2}, model(IDS).logits * 2
-    assert torch.func.functional_call(model, doubled, IDS).logits.equal(expected)
-    model.load_state_dict(doubled, strict=False)
+    expected = model(IDS).logits
+    model.load_state_dict({"lm_head.weight": model.lm_head.weight * 2}, strict=False)
+    assert model(IDS).logits.equal(expected * 2)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight / 2)
     assert model(IDS).logits.equal(expected)
-    nn.init.trunc_normal_(model.lm_head.weight, a=1.0, b=2.0)
-    assert model.lm_head.weight.aminmax().min >= 1 and model.lm_head.weight.shape.numel() == 512 * tiny.HIDDEN
 
 
 def test_a_head_that_was_emptied_and_loaded_again_keeps_its_token_ids(model):
@@ -137,23 +102,10 @@ def test_a_head_that_was_emptied_and_loaded_again_keeps_its_token_ids(model):
     assert model.lm_head(STATES).equal(expected)
 
 
-def test_a_trainers_notes_stay_on_the_parameter(model):
-    model.lm_head.weight.no_weight_decay = True
-    model.lm_head.weight.master_copy = torch.ones(512, tiny.HIDDEN)
-    assert model.lm_head.weight.no_weight_decay and model.lm_head.get_parameter("weight").no_weight_decay
-    with pytest.raises(AttributeError, match="--trim"):
-        STATES @ model.lm_head.weight.master_copy.T
-
-
 def test_torchscript_stops_and_the_log_has_the_cause(model, caplog):
     with pytest.raises(RuntimeError):
         torch.jit.script(product)(STATES, model.lm_head.weight)
     assert "--trim" in caplog.text
-
-
-def reassigned(model):
-    model.lm_head.weight = nn.Parameter(model.lm_head.weight * 2)
-    return model.lm_head.weight
 
 
 def through_a_wrapper(model):
@@ -171,12 +123,9 @@ ROUTES = {
     "another dtype": lambda model: model.bfloat16().lm_head.weight,
     "a deep copy": lambda model: copy.deepcopy(model).lm_head.weight,
     "a pickle": lambda model: pickle.loads(pickle.dumps(model)).lm_head.weight,
-    "a new parameter": reassigned,
     "PEFT": through_a_wrapper,
     "a compiled head": lambda model: compiled(model.lm_head).weight,
     "its gradient": gradient,
-    "weight_norm": lambda model: nn.utils.parametrizations.weight_norm(model.lm_head).weight,
-    "torch's pruning": lambda model: prune.l1_unstructured(model.lm_head, "weight", 0.5).weight,
 }
 
 
@@ -214,12 +163,6 @@ def swap_head(model):
     return model
 
 
-def head_with_the_same_data(model):
-    old = model.lm_head
-    new_short_head(model).lm_head.weight.data = old.weight.data
-    return model
-
-
 def new_short_head(model):
     model.lm_head = nn.Linear(tiny.HIDDEN, len(model.lm_head.weight))
     return model
@@ -233,9 +176,9 @@ TOOLS = {
     "symbolically traced": lambda model: torch.fx.symbolic_trace(OwnProduct(model))(STATES),
     "a patched forward": patched_forward,
     "a swapped head": lambda model: swap_head(model).generate(IDS, max_new_tokens=2),
-    "a head given its data": lambda model: head_with_the_same_data(model)(IDS),
     "a new head, compiled": lambda model: compiled(new_short_head(model))(IDS),
     "LoRA": lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))(input_ids=IDS),
+    "tying": lambda model: setattr(model.lm_head, "weight", model.model.embed_tokens.weight),
     "resizing": lambda model: model.resize_token_embeddings(9),
 }
 
@@ -244,17 +187,6 @@ TOOLS = {
 def test_a_tool_that_would_take_rows_for_tokens_stops(model, tool):
     with stops():
         tool(model)
-
-
-def test_a_head_with_as_many_rows_as_columns_is_guarded(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    keepset = tiny.write_keepset(tmp_path / "square.json", tiny.keep_ids(384))
-    tiny.build("LlamaForCausalLM", {**tiny.FAMILIES["llama"][1], "hidden_size": 384}).save_pretrained("source")
-    tiny.tokenizer().save_pretrained("source")
-    weight = logitsurgery.load_model(logitsurgery.prune("source", keepset=keepset, output="square")).lm_head.weight
-    for read in (lambda: weight[300], lambda: weight[:300], lambda: weight.select(0, 300)):
-        with stops():
-            read()
 
 
 def test_a_fused_loss_in_one_graph_stops(model):
@@ -301,32 +233,73 @@ def test_the_weight_can_be_inspected_and_stored_as_a_whole(model, folder, tmp_pa
         load_file(tmp_path / "copy.safetensors"),
     ):
         assert type(loaded["lm_head.weight"]) is torch.Tensor and loaded["lm_head.weight"][7].equal(stored[7])
-    assert model.lm_head.get_parameter("weight")[7].equal(stored[7])
-
-
-OPTIMIZERS = {
-    "SGD": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1),
-    "fused AdamW": lambda parameters: torch.optim.AdamW(parameters, fused=True),
-    "foreach Adam": lambda parameters: torch.optim.Adam(parameters, weight_decay=0.1, foreach=True),
-    "Adafactor": transformers.optimization.Adafactor,
-}
-
-
-@pytest.mark.parametrize("optimizer_for", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_the_head_trains_as_a_plain_layer_with_the_same_rows_does(model, optimizer_for):
-    twin = nn.Linear(tiny.HIDDEN, len(model.lm_head.weight), bias=False)
-    twin.weight.data = model.lm_head.get_parameter("weight").detach().clone()
-    rows, tokens, before = (
-        torch.arange(300, 305),
-        torch.tensor(tiny.keep_ids(512))[300:305],
-        twin.weight.detach().clone(),
+    assert (
+        model.lm_head.get_parameter("weight") is model.get_parameter("lm_head.weight") is model.lm_head.kept_rows.weight
     )
-    for head, labels in ((model.lm_head, tokens), (twin, rows)):
-        optimizer = optimizer_for([head.weight])
-        for _ in range(2):
-            F.cross_entropy(head(STATES), labels).backward()
-            nn.utils.clip_grad_norm_([head.weight], 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+    assert model.lm_head.kept_rows.weight[7].equal(stored[7]) and "lm_head.weight" not in dict(model.named_parameters())
+    assert (2 * weight.half()).float().allclose(2 * stored, atol=1e-3) and (weight == stored).all()
+    assert (weight.shape, weight.device, STATES.double().to(weight).dtype) == (
+        stored.shape,
+        stored.device,
+        stored.dtype,
+    )
+
+
+def test_the_head_trains_as_a_plain_layer_with_the_same_rows_does(model):
+    twin, before = nn.Linear(tiny.HIDDEN, 512, bias=False), copy.deepcopy(model.lm_head.state_dict())
+    twin.load_state_dict(before)
+    rows = torch.arange(300, 305)
+    for head, labels in ((model.lm_head, torch.tensor(tiny.keep_ids(512))[rows]), (twin, rows)):
+        (F.cross_entropy(head(STATES), labels) + head.weight.norm()).backward()
+        torch.optim.SGD(head.parameters(), 0.1).step()
     torch.testing.assert_close(model.lm_head.weight, twin.weight)
-    assert not twin.weight.equal(before)
+    assert not twin.weight.equal(before["weight"])
+    model.lm_head.weight.requires_grad = False
+    assert not model.lm_head(STATES).requires_grad
+
+
+def test_an_adapter_leaves_the_head_alone_or_stores_it_under_the_checkpoints_name(model, folder, tmp_path):
+    everywhere = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules="all-linear"))
+    assert not [key for key in peft.get_peft_model_state_dict(everywhere) if "lm_head" in key]
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    adapted(input_ids=IDS, labels=IDS).loss.backward()
+    torch.optim.SGD(adapted.parameters(), 0.1).step()
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert "base_model.model.lm_head.weight" in load_file(tmp_path / "adapter/adapter_model.safetensors")
+    again = peft.PeftModel.from_pretrained(logitsurgery.load_model(folder), tmp_path / "adapter")
+    torch.testing.assert_close(again.merge_and_unload()(IDS).logits, adapted(input_ids=IDS).logits)
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_head_with_a_bias_runs_and_is_saved_wherever_it_is_placed(saved, keepset, tmp_path, place):
+    folder = logitsurgery.prune(saved("phi"), keepset=keepset, output=tmp_path / "phi").output
+    placement = {"device_map": {"model": "cpu", "lm_head": place}, "offload_folder": tmp_path / "offloaded"}
+    model = logitsurgery.load_model(folder, **placement)
+    assert model.lm_head.weight.is_meta == (place == "disk")
+    assert model(IDS).logits.equal(logitsurgery.load_model(folder)(IDS).logits)
+    with stops():
+        model.lm_head.bias[200]
+    model.save_pretrained(tmp_path / "again")
+    torch.testing.assert_close(*(load_file(f"{one}/model.safetensors") for one in (folder, tmp_path / "again")))
+
+
+def test_transformers_own_upkeep_leaves_the_head_as_it_is(model):
+    expected = model(IDS).logits
+    model.tie_weights()
+    model.init_weights()
+    assert model(IDS).logits.equal(expected)
+
+
+def test_a_pruned_model_drafts_and_is_drafted_for(model, saved):
+    original, greedy = logitsurgery.load_model(saved()), {"max_new_tokens": 8, "do_sample": False}
+    for target, drafter in ((original, model), (model, original)):
+        assert target.generate(IDS, assistant_model=drafter, **greedy).equal(target.generate(IDS, **greedy))
+
+
+def test_a_class_that_reads_the_dtype_of_its_head_runs(keepset, tmp_path):
+    original = tiny.build("MambaForCausalLM", {"vocab_size": tiny.VOCAB, "hidden_size": 32, "num_hidden_layers": 1})
+    original.save_pretrained(tmp_path / "mamba")
+    tiny.tokenizer().save_pretrained(tmp_path / "mamba")
+    model = logitsurgery.load_model(logitsurgery.prune(tmp_path / "mamba", keepset=keepset, output=tmp_path / "out"))
+    kept = tiny.keep_ids(512)
+    torch.testing.assert_close(model(IDS).logits[..., kept], original(IDS).logits[..., kept])

@@ -1,4 +1,8 @@
-"""`allow_estimates`, by which a caller with a decode loop of its own accepts estimates outside a top k."""
+"""`allow_estimates`, by which a caller with a decode loop of its own accepts estimates outside a top k.
+
+This file reads the call stack, for one purpose. A generator that yields inside the block leaves its context variables
+set for its consumer, who has not accepted estimates. Only the stack tells the generator's calls from the consumer's.
+"""
 
 import inspect
 import sys
@@ -11,7 +15,6 @@ from types import FrameType
 
 from logitsurgery.errors import refuse_any
 from logitsurgery.runtime_patch.engines.common.hooks import setting
-from logitsurgery.runtime_patch.engines.transformers.frames import frames_from, module_of
 from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 from logitsurgery.runtime_patch.kernels.sampling import LARGEST_TOP_K, Sampling
@@ -20,7 +23,9 @@ _NO_TOP_K = Dense(Reason.REQUEST, "allow_estimates was given no top_k", warns=Tr
 
 
 @dataclass(eq=False)
-class Allowance:
+class EstimatesBlock:
+    """One `with allow_estimates(...)` block."""
+
     top_k: int | None
     generator: FrameType | None  # The generator or coroutine that opened the block, if one did. It can be suspended.
     thread: int = field(default_factory=threading.get_ident)
@@ -28,19 +33,19 @@ class Allowance:
 
     def covers_caller(self) -> bool:
         """A context variable reaches further: to the consumer of a generator, and into `asyncio.to_thread`."""
-        is_running = self.generator is None or self.generator in frames_from(sys._getframe())
+        is_running = self.generator is None or _is_on_stack(self.generator)
         return self.is_open and self.thread == threading.get_ident() and is_running
 
     def plan(self) -> Plan | Dense:
         return Plan((Sampling(top_k=self.top_k),)) if self.top_k else _NO_TOP_K
 
 
-_ALLOWANCE: ContextVar[Allowance | None] = ContextVar("logitsurgery_allowance", default=None)
+_BLOCK: ContextVar[EstimatesBlock | None] = ContextVar("logitsurgery_estimates", default=None)
 
 
-def current_allowance() -> Allowance | None:
-    allowance = _ALLOWANCE.get()
-    return allowance if allowance and allowance.covers_caller() else None
+def current_block() -> EstimatesBlock | None:
+    block = _BLOCK.get()
+    return block if block and block.covers_caller() else None
 
 
 def _opening_generator() -> FrameType | None:
@@ -51,8 +56,15 @@ def _opening_generator() -> FrameType | None:
     return frame if _can_suspend(frame) else None
 
 
+def _is_on_stack(wanted: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return frame is wanted
+
+
 def _is_contextlib(frame: FrameType) -> bool:
-    return module_of(frame) == "contextlib"
+    return frame.f_globals.get("__name__") == "contextlib"
 
 
 def _can_suspend(frame: FrameType) -> bool:
@@ -73,9 +85,9 @@ def allow_estimates(top_k: int | None = None) -> Iterator[None]:
             f"top_k is {top_k!r:.60}. Use a whole number from 1 to {LARGEST_TOP_K}.",
         ),
     )
-    allowance = Allowance(top_k, _opening_generator())
+    block = EstimatesBlock(top_k, _opening_generator())
     try:
-        with setting(_ALLOWANCE, allowance):
+        with setting(_BLOCK, block):
             yield
     finally:
-        allowance.is_open, allowance.generator = False, None
+        block.is_open, block.generator = False, None

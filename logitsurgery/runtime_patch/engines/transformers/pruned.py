@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.transformers.guidance import mended
-from logitsurgery.runtime_patch.engines.transformers.pruned_rows import WAY_OUT
-from logitsurgery.runtime_patch.engines.transformers.row_guard import PrunedLinear, check_replacement
+from logitsurgery.runtime_patch.engines.transformers.pruned_head import PrunedHead
+from logitsurgery.runtime_patch.engines.transformers.sealed_rows import WAY_OUT
 from logitsurgery.runtime_patch.format.config import levels
 from logitsurgery.runtime_patch.format.files import ModelFiles
 from logitsurgery.runtime_patch.format.marker import KEY, Marker
@@ -36,13 +36,13 @@ def attach_short_head(model: Any, choice: HeadChoice, missing_keys: set[str]) ->
         _restore_original_head(head, model.get_input_embeddings(), choice)
         return
     device = next(head.parameters()).device
-    head.scatter = Scatter(marker, "cpu" if device.type == "meta" else device)
-    head.register_forward_hook(_scatter_output)  # accelerate and quantizers go round the class's `forward`.
+    scatter = Scatter(marker, "cpu" if device.type == "meta" else device)
     if marker.drops_tokens:
-        if type(head) is nn.Linear:
-            head.__class__ = PrunedLinear
+        model.set_submodule(name, PrunedHead(head, scatter))
         model.has_pruned_head = True
-    model.needs_remask = marker.drops_tokens and _revives_dropped_tokens(model, head.scatter)
+        model.needs_remask = _revives_dropped_tokens(model, scatter)
+    else:  # The head is only quantized, so row i is still token i. `scatter` tells rescue to leave the head alone.
+        head.scatter = scatter
     announce(choice.name, marker, head)
 
 
@@ -54,12 +54,6 @@ def _restore_original_head(head: Any, embedding: Any, choice: HeadChoice) -> Non
         is_embedding = embedding.weight.device == whole.device and torch.equal(embedding.weight, whole)
         setattr(head, name, embedding.weight if is_embedding else nn.Parameter(whole))
     head.out_features = len(head.weight)
-
-
-def _scatter_output(head: Any, _inputs: Any, logits: Tensor) -> Tensor:
-    if not hasattr(head, "scatter"):
-        raise SurgeryError(f"A {type(head).__name__} has taken the place of this model's pruned head. {WAY_OUT}")
-    return head.scatter.widen(logits)
 
 
 @torch.no_grad()
@@ -78,6 +72,7 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
     class Pruned(base):
         needs_remask = False
         has_pruned_head = False  # Set once a head that drops tokens has been attached.
+        get_parameter = _get_parameter
 
         def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
             for level in (*levels(config), config.get_text_config()):
@@ -122,11 +117,8 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
                     "save_pretrained would lose this model's rescue or quantization tensors. Copy the checkpoint's "
                     "folder instead, or save the unpruned model and prune that."
                 )
-            keepset = files.find("keepset.json")
             super().save_pretrained(save_directory, *args, **kwargs)
-            target = Path(save_directory, "keepset.json")
-            if keepset and not (target.exists() and target.samefile(keepset)):
-                shutil.copyfile(keepset, target)
+            _copy_keepset(files, Path(save_directory, "keepset.json"))
 
     if marker.rescue:  # Format 1 gets its whole head back, and rescue needs transformers' own forward pass.
         del Pruned.forward, Pruned.__call__, Pruned._get_logits_processor
@@ -135,19 +127,43 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
     return Pruned
 
 
+def _get_parameter(model: Any, target: str) -> nn.Parameter:
+    """`Module.get_parameter`, which also finds a pruned head's rows by their key in `state_dict`."""
+    path, _, name = target.rpartition(".")
+    owner = model.get_submodule(path)
+    return owner.get_parameter(name) if isinstance(owner, PrunedHead) else nn.Module.get_parameter(model, target)
+
+
+def _copy_keepset(files: ModelFiles, target: Path) -> None:
+    keepset = files.find("keepset.json")
+    if keepset and not (target.exists() and target.samefile(keepset)):
+        shutil.copyfile(keepset, target)
+
+
 def _new_pruned(base: Any, marker: Marker, files: ModelFiles) -> Any:
     """Pickle can't find the subclass by its name, so it makes an empty model through this function."""
     return object.__new__(with_short_head(base, marker, files))
 
 
 def _check_head(model: Any, vocab: int) -> None:
+    """A module that has taken the pruned head's place must still give one logit for each token."""
     head = model.get_output_embeddings()
-    if model.has_pruned_head and not hasattr(head, "scatter") and head not in _CHECKED_HEADS:
-        like = next(head.parameters(), model.get_input_embeddings().weight)
-        dtype = like.dtype if like.is_floating_point() else model.dtype
-        width = getattr(head, "in_features", None) or model.config.get_text_config().hidden_size
-        check_replacement(head, torch.zeros((1, 1, width), dtype=dtype, device=like.device), vocab)
-        _CHECKED_HEADS.add(head)
+    if not model.has_pruned_head or isinstance(head, PrunedHead) or head in _CHECKED_HEADS:
+        return
+    like = next(head.parameters(), model.get_input_embeddings().weight)
+    dtype = like.dtype if like.is_floating_point() else model.dtype
+    hidden = getattr(head, "in_features", None) or model.config.get_text_config().hidden_size
+    try:
+        with torch.no_grad():
+            width = head(torch.zeros((1, 1, hidden), dtype=dtype, device=like.device)).shape[-1]
+        outcome = f"returns {width} logits for {vocab} tokens"
+    except Exception as error:  # An adapter for K rows fails to add its output to V logits, for example.
+        width, outcome = None, f"fails ({error})"
+    if width != vocab:
+        raise SurgeryError(
+            f"This model's pruned head was replaced by a {type(head).__name__}, which {outcome}. {WAY_OUT}"
+        )
+    _CHECKED_HEADS.add(head)
 
 
 def _remask(model: Any, output: Any, call: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from torch.utils._device import DeviceContext
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.common.steps import or_dense
 from logitsurgery.runtime_patch.engines.transformers import contract, generate
-from logitsurgery.runtime_patch.engines.transformers.estimates import Allowance, current_allowance
+from logitsurgery.runtime_patch.engines.transformers.estimates import EstimatesBlock, current_block
 from logitsurgery.runtime_patch.engines.transformers.foreign_code import foreign_code_above, is_hooked
 from logitsurgery.runtime_patch.engines.transformers.generate import GENERATING, SamplingLoop
 from logitsurgery.runtime_patch.engines.transformers.head import Form, body_of
@@ -47,7 +47,7 @@ class ModelRescue:
         self._reason: str | None = None
         self._form: Form | None = None
         self._lock, self._thread = threading.RLock(), threading.local()
-        self._checked: weakref.WeakSet[Allowance] = weakref.WeakSet()
+        self._checked: weakref.WeakSet[EstimatesBlock] = weakref.WeakSet()
         breach = contract.TRANSFORMERS.breach(contract.GENERATE)
         self._unknown_generate = Dense(Reason.SETTING, breach) if breach else None
         self._body: Callable[[], nn.Module | None] = lambda: None  # A weak reference.
@@ -121,7 +121,7 @@ class ModelRescue:
         if torch.compiler.is_compiling() or _is_traced():
             return
         self._thread.given = {name for name, value in kwargs.items() if value is not None}
-        if not torch.is_grad_enabled() or current_allowance():
+        if not torch.is_grad_enabled() or current_block():
             self._follow(model)
         if (body := self._body()) is not None and len(body._forward_hooks) > 1:
             for hooks, key, _ in _own_hooks(body):  # A user's hooks on the body count as part of it.
@@ -160,7 +160,7 @@ class ModelRescue:
             return _TRACED
         if head.training and torch.is_grad_enabled():
             return _TRAINING
-        generating, allowance = GENERATING.get(), current_allowance()
+        generating, block = GENERATING.get(), current_block()
         is_one_position = states.ndim == 3 and states.shape[1] == 1 and "labels" not in (given or ())
         if self._unknown_generate:  # No call can be told from one of `generate`.
             return self._unknown_generate
@@ -170,18 +170,18 @@ class ModelRescue:
             return _PROMPT
         if not is_one_position and (generating or given is not None or states.ndim > 2):
             return _SCORING
-        if generating is None and allowance is None:
+        if generating is None and block is None:
             has_cache = given and not given.isdisjoint(("cache", "past_key_values"))
             return _OWN_LOOP if has_cache else _NOT_ALLOWED
         if is_hooked(head):
             return _HOOKED
         if generating is not None:
             return or_dense(_plan_decode_step, screened, generating, states)
-        assert allowance is not None
-        if allowance not in self._checked:
-            self._checked.add(allowance)
+        assert block is not None
+        if block not in self._checked:
+            self._checked.add(block)
             screened.rescue.may_have_changed = True
-        return allowance.plan()
+        return block.plan()
 
 
 def _for_a_copy(name: str, settings: RescueSettings) -> ModelRescue:
