@@ -4,5 +4,5 @@ from logitsurgery.runtime_patch.engines.sglang import load
 
 
 def register() -> None:
-    """SGLang only logs what a plugin raises, so every refusal lies in a hook."""
+    """Install the hooks. SGLang only logs what a plugin raises here, so a model is refused later, from a hook."""
     load.register()

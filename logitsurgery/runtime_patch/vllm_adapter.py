@@ -4,5 +4,5 @@ from logitsurgery.runtime_patch.engines.vllm import load
 
 
 def register() -> None:
-    """vLLM may call this more than once in a process."""
+    """Install the hooks. vLLM may call `register` more than once in a process."""
     load.register()

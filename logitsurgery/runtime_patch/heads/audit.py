@@ -14,14 +14,14 @@ from logitsurgery.runtime_patch.kernels.reference import wrong_tokens
 
 LOG = logging.getLogger("logitsurgery")
 _LOG_EVERY_SECONDS = 10.0
-# On probation, this many first steps of each kind of request are checked, and then this share of all steps.
+# On probation, the first PROBATION_STEPS steps of each kind of request are audited, then PROBATION_SHARE of all steps.
 PROBATION_STEPS, PROBATION_SHARE = 256, 0.01
 
 
 def inexact_states(step: Step, found: Tensor, dense: Tensor) -> Tensor:
-    """[M] bool, for a step that ended in logits: whether they differ in either top k, or in a changed token.
+    """[M] bool: whether `found` differs from `dense` in the top k of either, or in a token that an edit changes.
 
-    Two right products may differ in their last bits, because they add in another order. That is allowed for.
+    Two right products may differ in their last bits, because they add in another order. Such a difference passes.
     """
     found, dense = (logits[:, : len(step.rows)].float() for logits in (found, dense))
     top_k, roles = step.sampling_table()[:, 1].long().to(found.device), step.roles()
@@ -45,7 +45,7 @@ def inexact_states(step: Step, found: Tensor, dense: Tensor) -> Tensor:
 
 
 def wrong_draws(step: Step, ours: Tensor, engines: Tensor, dense: Tensor, is_engines_noise: bool) -> Tensor:
-    """[M] bool, for a step that ended in tokens: whether ours differs from the engine's by more than rounding.
+    """[M] bool: whether the head's token differs from the engine's by more than rounding can explain.
 
     `dense` are the head's [M, V] logits. If the engine drew with other noise, its token need only pass our cut-offs.
     """
@@ -57,7 +57,7 @@ def wrong_draws(step: Step, ours: Tensor, engines: Tensor, dense: Tensor, is_eng
 
 
 class Audit:
-    """Steps are picked by a counter on the host, so the others cost nothing, and every run picks the same ones.
+    """Picks the steps to audit, by a counter on the host: other steps cost nothing, and every run picks the same.
 
     `probation` names what has not been tested, such as a new release of the engine. One mismatch then ends rescue.
     """
@@ -70,7 +70,7 @@ class Audit:
         self._steps_by_kind: Counter[object] = Counter()
 
     def is_due(self, kinds: Iterable[object]) -> bool:
-        """Call this once for each screened step, with the kinds of its requests."""
+        """Whether to audit a step whose requests are of these `kinds`. Call it once for each screened step."""
         due = self._credit >= 1
         self._credit += self.share - due
         new = {kind for kind in kinds if self._steps_by_kind[kind] < PROBATION_STEPS} if self.probation else set()

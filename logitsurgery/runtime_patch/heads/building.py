@@ -1,4 +1,4 @@
-"""Builds a head's screens and holds each kernel to the reference, at load and again for new weights."""
+"""Builds a head's screens and checks each kernel against the reference, at load and again for new weights."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ from logitsurgery.runtime_patch.kernels.interface import Kernel, Step
 from logitsurgery.runtime_patch.kernels.screen import Encoder, Screen, build_screen, fill_screen
 
 LOG = logging.getLogger("logitsurgery")
-_QUIET_SECONDS = 2.0  # A build that takes longer says that it is under way.
+_QUIET_SECONDS = 2.0  # A build that takes longer logs that it is under way.
 _PRODUCTS = frozenset({"__matmul__", "matmul", "mm", "bmm", "addmm", "addmm_"})
 
 
@@ -30,7 +30,7 @@ class Option:
 
 
 def build_options(name: str, kernels: Sequence[Kernel], encoder: Encoder, template: Step) -> Iterator[Option]:
-    """A screen for each kernel that passes its check. They share one basis. Raises NoGain if none passes."""
+    """A screen for each kernel that passes its check, all in one basis. Raises NoGain if no kernel passes."""
     failures = []
     for kernel in kernels:
         try:
@@ -47,7 +47,7 @@ def build_options(name: str, kernels: Sequence[Kernel], encoder: Encoder, templa
 
 
 def refill_options(options: Sequence[Option], step: Step, basis_is_intact: bool) -> None:
-    """Round `step.rows` into the screens that the options have. Raises NoGain if a kernel then fails its check."""
+    """Quantize `step.rows` into the options' existing screens. Raises NoGain if a kernel then fails its check."""
     basis = options[0].screen.basis
     if not (basis_is_intact and suits(basis, step.rows)):
         for target, source in zip(basis.tensors(), fit_basis(step.rows).tensors(), strict=True):
@@ -63,7 +63,7 @@ def refill_options(options: Sequence[Option], step: Step, basis_is_intact: bool)
 
 
 def with_peaked_states(step: Step, batch: int, mean: Tensor) -> Step:
-    """The same step for `batch` states that each favour one token, as real states do. `mean` is the mean row."""
+    """`step` with `batch` made-up states that each favour one token, as real states do. `mean` is the mean row."""
     rows = step.rows
     sample = rows[:: max(1, len(rows) // 1024)].float().nan_to_num(0, 0, 0) - mean
     # Rows that are long, but no outliers, give the clearest peak.
@@ -77,7 +77,7 @@ def with_peaked_states(step: Step, batch: int, mean: Tensor) -> Step:
 class FullPrecision(TorchFunctionMode):
     """The bounds assume that a screen is built in true fp32, and a process may have asked torch for TF32 or bf16.
 
-    That setting belongs to the whole process, so it is left alone. This thread's products run in float64 instead.
+    torch's setting belongs to the whole process, so it is left alone. This thread's products run in float64 instead.
     """
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,7 +96,7 @@ def _is_reduced(device: torch.device) -> bool:
 
 @contextmanager
 def building(name: str, device: torch.device) -> Iterator[None]:
-    """Leaves the caller's autocast, autograd and inference modes, and logs if the build takes long."""
+    """Turn off autocast, autograd and inference mode for the block, and log if the build takes long."""
     notice = threading.Timer(_QUIET_SECONDS, LOG.info, ("logitsurgery: building and checking a screen for %s.", name))
     notice.start()
     try:

@@ -12,7 +12,7 @@ _BLOCK_BYTES = 4096
 
 
 def row_checksums(rows: Tensor) -> Tensor:
-    """One or more sums for each row, on the CPU. They can be compared only with those of the same device."""
+    """One or more checksums for each row, returned on the CPU. Only checksums from the same device are comparable."""
     data = rows.detach().contiguous().view(torch.uint8)
     sums = native_checksums(data) if data.is_cpu else None
     return portable_checksums(data) if sums is None else sums
@@ -37,7 +37,7 @@ def portable_checksums(data: Tensor) -> Tensor:
 
 
 def checksums(tensors: list[Tensor]) -> Tensor:
-    """The same for tensors of any shape, with one row of sums for each block of their bytes."""
+    """Checksums for tensors of any shape, with one row of sums for each block of their bytes."""
     sums = []
     for tensor in tensors:
         data = tensor.detach().contiguous().view(-1).view(torch.uint8)

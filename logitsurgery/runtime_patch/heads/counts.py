@@ -1,4 +1,4 @@
-"""Counts a rescued head's steps, and logs each reason for a dense one the first time."""
+"""Counts a rescued head's steps, and logs each reason for a dense step the first time that it occurs."""
 
 import logging
 from collections import Counter
@@ -24,7 +24,7 @@ class Listener(Protocol):
 
 
 class RowCount:
-    """Sums the rows that steps have rescored. On a GPU the total lags by some steps, since nothing may wait for it."""
+    """Sums the rows that steps have rescored. On a GPU the total lags by some steps, to avoid a host sync."""
 
     def __init__(self) -> None:
         self.total = 0

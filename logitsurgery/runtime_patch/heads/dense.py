@@ -18,7 +18,7 @@ class NoGain(Exception):
 
 
 def describe_cause(cause: object) -> str:
-    """A text, a NoGain or an unexpected error, as the end of "..., because"."""
+    """Word a text, a NoGain or an unexpected error so that it can follow "because"."""
     if isinstance(cause, Exception) and not isinstance(cause, NoGain):
         return f"{type(cause).__name__} was raised ({first_line(cause)})"
     return str(cause)
@@ -26,17 +26,20 @@ def describe_cause(cause: object) -> str:
 
 @dataclass(frozen=True)
 class DenseHead:
-    """This process's share of the head. It stays in place: the screen is derived from it, and rescores from it."""
+    """This process's share of the engine's head, which stays in place.
+
+    The screen is built and rescored from its rows.
+    """
 
     weight: Tensor  # [rows, H]. Engines may pad it with rows that belong to no token.
     bias: Tensor | None
-    product: Callable[[Tensor], Tensor]  # The engine's own way from [M, H] states to [M, rows] logits.
+    product: Callable[[Tensor], Tensor]  # The engine's own function from [M, H] states to [M, rows] logits.
     transform: Transform
     tokens: range  # The token of each real row.
     multiplies_by_weight: bool = False  # If not, `product` may use a copy that an edit of `weight` does not reach.
     rounds_to: torch.dtype | None = None  # Set if the engine rounds its product to this dtype before it adds the bias.
-    # The engine's own way from [N, rows] logits to the final ones, which shows how it rounds them. By default that is
-    # `transform`. It is called once, as the screen is built.
+    # The engine's own function from [N, rows] logits to the sampler's, which shows how it rounds them. The default is
+    # `transform`. The function is called once, as the screen is built.
     finish: Callable[[Tensor], Tensor] | None = None
 
     @property
@@ -53,12 +56,12 @@ class DenseHead:
         return places.long().to(self.weight.device)
 
     def probe_state(self) -> Tensor:
-        """[1, H], always the same."""
+        """A fixed [1, H] state with which to test the engine's product."""
         columns = torch.arange(self.weight.shape[1], dtype=torch.float32, device=self.weight.device)
         return (columns.square() + 1).sin()[None].to(self.weight.dtype)
 
     def finals(self, dtype: torch.dtype) -> Tensor | None:
-        """`Step.finals` on the host, for logits of this dtype. None if there is no rounding after the head's own."""
+        """The table `Step.finals`, on the host, for logits of `dtype`. None if nothing rounds after the head."""
         transform, device = self.transform, self.weight.device
         if dtype.itemsize != 2 or (transform.scale == 1 and transform.cap is None):
             return None

@@ -1,4 +1,4 @@
-"""A drafter's copy of the kept rows of its head. The target checks each draft, so a dropped token costs only that."""
+"""A drafter's pruned copy of its head. The target checks each draft, so a dropped token costs only a rejected draft."""
 
 import logging
 import os
@@ -59,7 +59,7 @@ class DraftSource:
 
 
 class DraftRows:
-    """Its logits are as wide as the engine's own, with -inf for dropped tokens. So nothing after the head changes."""
+    """A drafter's pruned head. Its logits have the engine's own width, with -inf for dropped tokens."""
 
     def __init__(self, name: str, keep_ids: tuple[int, ...], source: DraftSource) -> None:
         self.source, self.may_have_changed = source, False
@@ -84,7 +84,7 @@ class DraftRows:
         return write_columns(logits, self.columns, kept)
 
     def catch_up(self) -> None:
-        """Copy the rows again if they have changed. That is done in place, since a CUDA graph may hold the address."""
+        """Copy the rows again if they have changed, in place, since a CUDA graph may hold their address."""
         if not self.may_have_changed:
             return
         self.may_have_changed = False
@@ -93,5 +93,5 @@ class DraftRows:
             rows = self.source.weight().detach()[self.columns]
             if not torch.equal(rows, self.rows):
                 self.product = self.source.product_with(self.rows.copy_(rows))
-        except Exception as error:  # Old rows can only lose drafts, so no error here is worth a server.
+        except Exception as error:  # Stale rows can only lose drafts, so no error here may stop a server.
             LOG.warning("logitsurgery: a drafter's short head keeps its old rows, because %s.", describe_cause(error))

@@ -1,4 +1,4 @@
-"""Builds a model's rescued head, keeps it true to the weights, and falls back to the dense head on any failure."""
+"""Builds a model's rescued head, rebuilds it when the weights change, and falls back to the dense head on failure."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ _NO_TOKEN = Dense(Reason.REQUEST, "its logits hold a NaN or an infinity, or it a
 
 
 class Rescue:
-    """Holds a model's rescued head, or the reason why it has none. Only a bad setting raises.
+    """Holds a model's rescued head, or the reason why the model has none. Only a bad setting raises.
 
     `current_head` returns the engine's head as it is now, or raises NoGain. `note` is added to the log line.
     `untested` names a release of the engine that the tests have not run, which is served on probation.
@@ -49,11 +49,11 @@ class Rescue:
         self.head: RescuedHead | None = None
         self.reason: str | None = None  # Why `head` is None.
         self.counts = counts or StepCounts(name)
-        self.may_have_changed = False  # Set this after anything that could have written to the head or its screen.
+        self.may_have_changed = False  # Set after anything that could have written to the head or its screen.
         self.rebuild()
 
     def __call__(self, states: Tensor, plan: Plan | Dense) -> Tensor | None:
-        """[M, H] -> [M, rows] as the engine's head gives them. None means that the caller takes the dense product.
+        """[M, H] states -> [M, rows] logits, like the engine's head. With None, the caller takes the dense product.
 
         If the head has drawn the tokens, they are in the plan, and the result is [0, rows].
         """
@@ -70,13 +70,13 @@ class Rescue:
         return outcome
 
     def _screen(self, head: RescuedHead, states: Tensor, plan: Plan) -> Tensor | Dense | None:
-        """None is for an audited step, which the engine answers from its own product."""
+        """The screened logits, or why the step is dense. None for an audited step, which the engine answers itself."""
         if self.may_have_changed:
             return _STALE
         option = head.option_for(states.shape[0], plan) if head.fits(states, plan) else TOO_MANY_STATES
         if isinstance(option, Dense):
             return option
-        # A replay would copy requests that differ from host memory that has been reused since.
+        # Differing requests are copied from host memory, which will have been reused when a graph is replayed.
         if _is_captured(states) and (len(set(plan.samplings)) > 1 or plan.edits):
             return TOO_MANY_STATES
         saved = [generator.get_state() for generator in plan.generators]
@@ -112,7 +112,7 @@ class Rescue:
         return None
 
     def _audits(self, states: Tensor, plan: Plan) -> bool:
-        """No value can be read while a call is traced or captured."""
+        """Whether to audit the step. A traced or captured call is never audited, since its values can't be read."""
         if self.audit is None or torch.compiler.is_compiling() or type(states) is not Tensor or _is_captured(states):
             return False
         return self.audit.is_due(sampling.kind for sampling in plan.samplings)
@@ -128,7 +128,7 @@ class Rescue:
             )
 
     def rebuild(self) -> None:
-        """Start afresh, which includes the timing. Call it for a head that has changed its device, dtype or shape."""
+        """Build and time the screen from scratch. Call it for a head that has changed its device, dtype or shape."""
         self.head, self.may_have_changed = None, False
         try:
             head = RescuedHead(self.name, self.current_head(), self.settings, self.runs_in_graph)
@@ -148,7 +148,7 @@ class Rescue:
             LOG.warning("logitsurgery: %s uses a 4-bit screen on torch's own product: %s.", self.name, head.remark)
 
     def catch_up(self) -> None:
-        """Call this between steps. If anything may have changed, it compares every row, and rebuilds what differs."""
+        """If the weights may have changed, compare every row, and rebuild what differs. Call it between steps."""
         if self.head is None or not self.may_have_changed:
             return
         try:
@@ -159,7 +159,7 @@ class Rescue:
 
     @contextmanager
     def borrowing(self) -> Iterator[DenseHead | None]:
-        """Take the engine's head as it is now, catch up with it, and hold none of it after this block."""
+        """Borrow the engine's current head for the block, and refresh the screen if the weights have changed."""
         head = self.head
         if head is None:
             yield None
@@ -190,7 +190,7 @@ class Rescue:
             self._probe_logits = _probe_logits(head.dense)
 
     def _check_product(self, dense: DenseHead, changed: Tensor) -> None:
-        """vLLM on a CPU multiplies by a repacked copy, which an edit of the weight does not reach."""
+        """Raise NoGain if the engine's product ignores the `changed` rows, as vLLM's repacked copy on a CPU does."""
         dense.checked_dtype(changed[:: max(1, len(changed) // _TRIED_ROWS)].to(dense.weight.device))
         if dense.weight.is_cpu and _probe_logits(dense)[changed].equal(self._probe_logits[changed]):
             raise NoGain("its head's weight was edited, and the engine's own product has not followed")
@@ -213,7 +213,7 @@ class Rescue:
 
 
 def _is_captured(states: Tensor) -> bool:
-    """Whether this call goes into a CUDA graph."""
+    """Whether a CUDA graph is being captured."""
     return states.is_cuda and torch.cuda.is_current_stream_capturing()
 
 

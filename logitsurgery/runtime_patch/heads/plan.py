@@ -21,11 +21,11 @@ class Edits:
 
     states: tuple[int, ...]  # The states that have an edit, in ascending order.
     vocab: int
-    apply: Callable[[Tensor], Tensor]  # It treats each logit on its own, keeps no state, and may work in place.
-    # Writes NaN into the probe for every token that `apply` may change other than by banning it. None if there is none.
+    apply: Callable[[Tensor], Tensor]  # Treats each logit on its own, keeps no state, and may work in place.
+    # Writes NaN into the probe for every token that `apply` may change other than by a ban. None if there are none.
     mark: Callable[[Tensor], object] | None = None
-    # A last mask, which depends on some tokens' best logit. It is given the probe, and a function from a probe to the
-    # [M] best logits of the tokens which that probe allows.
+    # A last mask that depends on the best logit of some tokens. Its arguments are the probe, and a function from a
+    # probe to the [M] best logits of the tokens which that probe allows.
     mask_by_best: Callable[[Tensor, Callable[[Tensor], Tensor]], object] | None = None
 
     def new_probe(self, device: torch.device) -> Tensor:
@@ -34,17 +34,20 @@ class Edits:
 
 @dataclass(eq=False)
 class Plan:
-    """With `noise`, the head draws the tokens. Without, it gives the engine logits whose top k are exact."""
+    """How one step is sampled.
+
+    With `noise`, the head draws the tokens. Without, it returns logits whose top k are exact.
+    """
 
     samplings: tuple[Sampling, ...]  # One for each state, or one for them all.
     edits: Edits | None = None
-    noise: Callable[[], Noise] | None = None  # It is not called if every state is greedy.
-    generators: Sequence[torch.Generator] = ()  # Those that `noise` advances. A step that ends dense winds them back.
-    is_engines_noise: bool = True  # If not, the engine draws otherwise for some request that has no seed.
+    noise: Callable[[], Noise] | None = None  # Not called if every state is greedy.
+    generators: Sequence[torch.Generator] = ()  # The generators that `noise` advances. A dense step rewinds them.
+    is_engines_noise: bool = True  # False if the engine uses other noise for some request that has no seed.
 
-    # The head sets at most one of these two.
-    tokens: Tensor | None = None  # [M] int64. The engine must take these, and has been given no logits.
-    audit: Callable[[Tensor], None] | None = None  # The engine must sample as usual, and call this with its tokens.
+    # The head sets at most one of `tokens` and `audit`.
+    tokens: Tensor | None = None  # [M] int64. The engine must use these tokens, and is given no logits.
+    audit: Callable[[Tensor], None] | None = None  # The engine must sample as usual, and pass its tokens to `audit`.
 
 
 def mark_tokens(probe: Tensor, tokens_by_row: Iterable[tuple[int, Sequence[int]]]) -> None:
@@ -58,5 +61,5 @@ def mark_tokens(probe: Tensor, tokens_by_row: Iterable[tuple[int, Sequence[int]]
 
 
 def to_device(on_host: Tensor, device: torch.device) -> Tensor:
-    """A copy that does not wait for the device."""
+    """Copy a host tensor to `device` without waiting for the device."""
     return on_host if device.type == "cpu" else on_host.pin_memory().to(device, non_blocking=True)

@@ -44,7 +44,10 @@ class Scatter(nn.Module):
         self.register_buffer("dropped", dropped, persistent=False)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Scatter":
-        """`to_empty` would leave random ids here, and no state dict holds the right ones."""
+        """Rebuild the buffers after a move.
+
+        `to_empty` would leave random ids, and no state dict holds the right ones.
+        """
         before = self.keep_ids
         super()._apply(*args, **kwargs)
         if self.keep_ids is not before:
@@ -56,7 +59,7 @@ class Scatter(nn.Module):
         return self.kept < self.full_vocab
 
     def allow_mixing(self) -> None:
-        """For an engine that runs others' logits processors. Guidance subtracts logits, which turns -inf into NaN."""
+        """Use a finite fill, for an engine that runs custom logits processors. Guidance would turn -inf into NaN."""
         self.fill = FILLS["finite"]
 
     def forward(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
@@ -85,11 +88,14 @@ class Scatter(nn.Module):
         return logits
 
     def survives(self, logits: Tensor) -> bool:
-        """Whether a model's final logits still have the fill at every dropped token. If not, it needs `remask`."""
+        """Whether a model's final logits still have the fill at every dropped token.
+
+        If not, the model needs `remask`.
+        """
         return bool((self.check_width(logits)[..., self.dropped.to(logits.device)] == self.fill).all())
 
     def remask(self, logits: Tensor) -> Tensor:
-        """Drop the dropped tokens again, for models that go on to transform their head's output."""
+        """Write the fill at the dropped tokens again, for a model that transforms its head's output."""
         self.check_width(logits)
         if not self.drops_tokens:
             return logits

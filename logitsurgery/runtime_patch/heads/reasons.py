@@ -23,7 +23,7 @@ class Dense:
 
     reason: Reason
     detail: str = ""  # The detail must not vary from step to step, since each new text is logged.
-    warns: bool = False  # Whether to warn, though the reason is an ordinary one.
+    warns: bool = False  # Whether to log a warning, even for a reason that normally gets none.
 
     def __str__(self) -> str:
         return f"{self.reason.value}: {self.detail}" if self.detail else self.reason.value

@@ -1,4 +1,4 @@
-"""A rescued head: it estimates every logit from a screen, and rescores those that matter from the engine's own rows."""
+"""A rescued head: estimates every logit from a screen, and recomputes those that matter from the engine's own rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ from logitsurgery.runtime_patch.kernels.noise import Noise
 from logitsurgery.runtime_patch.kernels.sampling import GREEDY, LARGEST_TOP_K, Sampling
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Encoder
 
-# Above this temperature a top-p reaches so far down that a state rescores about as many rows as this many others.
+# Above a temperature of _HOT, top-p reaches so far down that one state rescores as many rows as _HOT_STATES others.
 _HOT, _HOT_STATES = 1.2, 6
 TOO_MANY_STATES = Dense(Reason.BATCH)
 _NEEDS_TOP_K = Dense(
@@ -40,7 +40,7 @@ _NEEDS_TOP_K = Dense(
 
 
 class RescuedHead:
-    """Raises NoGain if no screen runs here, is right, and beats the dense product.
+    """Raises NoGain unless some screen runs on this machine, passes its check, and beats the dense product.
 
     An engine sets `runs_in_graph` if it replays the head from a CUDA graph, and so does not pay the host's time.
     """
@@ -68,7 +68,7 @@ class RescuedHead:
 
     @property
     def options(self) -> list[Option]:
-        """The screens that won at some batch size. The others are not kept."""
+        """The screens that were fastest at some batch size. The others are freed."""
         winners = (choice.option for choice in self.token_table + self.top_k_table if choice.option)
         return list({option.kernel.name: option for option in winners}.values())
 
@@ -88,11 +88,11 @@ class RescuedHead:
 
     @property
     def largest_batches(self) -> tuple[int, int]:
-        """For any step, and for those that certify one token for each state."""
+        """The largest screened batch for steps that certify a top k, and for steps that certify one token a state."""
         return _largest_batch(self.top_k_table), _largest_batch(self.token_table)
 
     def describe_pinning(self) -> str:
-        """The settings that skip the timing, and keep to the batch sizes at which the screen won without a gap."""
+        """A sentence that names the settings which skip the timing, and pin the kernel and batch sizes that won."""
         if self.settings.max_states is not None:
             return ""
         tables = (self.token_table, self.top_k_table)
@@ -111,7 +111,7 @@ class RescuedHead:
         )
 
     def option_for(self, batch: int, plan: Plan) -> Option | Dense:
-        """The screen that serves such a step, or why none does."""
+        """The screen that serves a step of this size and plan, or why the step is dense."""
         samplings, draws = set(plan.samplings), plan.noise is not None
         if not draws and not all(sampling.reads_only_top_k for sampling in samplings):
             return _NEEDS_TOP_K
@@ -129,7 +129,7 @@ class RescuedHead:
         return Dense(Reason.REQUEST, cause) if cause else choice.option
 
     def fits(self, states: Tensor, plan: Plan) -> bool:
-        """Whether the plan is for these states. The native kernels would read past the end of what does not fit."""
+        """Whether `states` match the head and the plan. On a mismatch the native kernels would read out of bounds."""
         if states.ndim != 2 or (states.dtype, states.device) != (self.rows.dtype, self.rows.device):
             return False
         batch, size = states.shape
@@ -138,7 +138,7 @@ class RescuedHead:
         return batch > 0 and size == self.rows.shape[1] and is_ascending and len(plan.samplings) in (1, batch)
 
     def certify(self, option: Option, states: Tensor, plan: Plan) -> tuple[Step, Tensor]:
-        """[M, H] -> [M, rows] as the engine's head gives them, with estimates outside each state's top k."""
+        """[M, H] states -> [M, rows] logits, like the engine's head, with estimates outside each state's top k."""
         step = self._step(states, plan.samplings)
         if plan.edits:
             step = self._with_probe(step, plan.edits, plan.edits.apply(plan.edits.new_probe(states.device)))
@@ -158,9 +158,9 @@ class RescuedHead:
         return step, drawn
 
     def refresh(self, dense: DenseHead, screen_is_intact: bool = True) -> None:
-        """Round new weights into the screens. They keep their addresses, which CUDA graphs may have recorded.
+        """Quantize new weights into the screens. The screens keep their addresses, which CUDA graphs may have recorded.
 
-        Pass `screen_is_intact=False` if the memory of `tensors()` was discarded. Then none of it is read.
+        Pass `screen_is_intact=False` if the memory of `tensors()` was discarded, so that none of that memory is read.
         """
         if dense.rows.shape != self.rows.shape:
             raise NoGain("its head has changed shape")
@@ -173,7 +173,10 @@ class RescuedHead:
                 refill_options(self.options, self._step(dense.probe_state(), (GREEDY,)), screen_is_intact)
 
     def borrow(self, dense: DenseHead) -> None:
-        """Rescore from this head. It must hold the values that the screens were made from, or else be refreshed."""
+        """Rescore from `dense`.
+
+        Its weights must be those that the screens were built from, or `refresh` must follow.
+        """
         self.dense, self.rows, self.bias = dense, dense.rows, dense.real_bias
 
     def give_back(self) -> None:
@@ -221,7 +224,7 @@ class RescuedHead:
         )
 
     def _edit(self, option: Option, step: Step, edits: Edits) -> Step:
-        """Run the engine's edits, on a probe that has the exact logit of each token that they may change."""
+        """Run the engine's masks, biases and penalties on a probe with the exact logits that they may change."""
         probe = edits.new_probe(step.states.device)
         if edits.mark:
             edits.mark(probe)
@@ -256,7 +259,7 @@ def _checked(noise: Noise, step: Step) -> Noise:
 
 
 def _banned_rows(dense: DenseHead) -> Tensor | None:
-    """`Step.banned`, on the host."""
+    """The mask `Step.banned`, on the host. None if the model bans no token."""
     tokens = dense.tokens
     if not dense.transform.banned:
         return None

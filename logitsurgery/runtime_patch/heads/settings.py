@@ -34,7 +34,7 @@ def environment_settings() -> RescueSettings:
 
 
 def find_settings(config: Any, marker: Marker | None) -> RescueSettings | None:
-    """The settings for a model, or None if nothing asks to rescue it. The override wins over the other two."""
+    """A model's rescue settings, or None if nothing asks for rescue. The override wins over marker and environment."""
     override = setting(config, OVERRIDE)
     if isinstance(override, Mapping):
         if unknown := override.keys() - set(_OVERRIDABLE):

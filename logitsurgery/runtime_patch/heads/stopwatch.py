@@ -1,4 +1,4 @@
-"""Times a few jobs at load, by the wall clock and, on a GPU, by the device's own."""
+"""Times a few jobs at load, by the wall clock and, on a GPU, by the device's clock."""
 
 import math
 import time
@@ -17,10 +17,10 @@ class Times:
     """The seconds that one call takes."""
 
     wall: float  # From the call until its result is ready, which includes the host's work of launching it.
-    device: float | None  # The time for which it occupies a GPU whose queue is never empty. None on a CPU.
+    device: float | None  # The time for which the call occupies a GPU whose queue is never empty. None on a CPU.
 
     def paid(self, runs_in_graph: bool) -> float:
-        """The one that an engine pays. Outside a CUDA graph, a host that is the bottleneck pays for the launches."""
+        """The time that an engine pays: device time inside a CUDA graph, and otherwise wall time, launches included."""
         return self.device if runs_in_graph and self.device is not None else self.wall
 
     def __str__(self) -> str:
@@ -30,7 +30,7 @@ class Times:
 
 
 def best_times(jobs: Mapping[Key, Job], filler: Job, device: torch.device, rounds: int) -> dict[Key, Times]:
-    """The jobs take turns, which evicts their caches. `filler` is any job that keeps the device busy."""
+    """Each job's best time. Jobs take turns, which evicts their caches. `filler` is any job that keeps the GPU busy."""
     wall, on_device = dict.fromkeys(jobs, math.inf), dict[Key, float]()
     for _ in range(rounds):
         for key, job in jobs.items():

@@ -1,4 +1,4 @@
-"""`LOGITSURGERY_RESCUE`. It imports no torch, since the launcher reads it too."""
+"""Reads `LOGITSURGERY_RESCUE`. This module imports no torch, since the llama.cpp launcher uses it too."""
 
 import os
 
@@ -15,12 +15,12 @@ def on_or_off(text: str, name: str) -> bool:
 
 
 def switch_is_on() -> bool:
-    """Raises for a value that is not understood."""
+    """Whether LOGITSURGERY_RESCUE asks for rescue. Raises for a value that is not understood."""
     return on_or_off(os.environ.get(SWITCH, "").strip() or "0", SWITCH)
 
 
 def switched_off() -> str | None:
-    """Why the switch forbids rescue, whatever else asks for it. A value that is not understood may be meant as off."""
+    """Why LOGITSURGERY_RESCUE forbids rescue, or None. A value that is not understood counts as off."""
     text = os.environ.get(SWITCH, "").strip()
     if not text or text.lower() in _ON:
         return None

@@ -22,7 +22,7 @@ class Transform:
     banned: tuple[int, ...] = ()  # Tokens that the model itself sets to -inf, or to a number that stands for it.
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """Works in place."""
+        """Apply the scale and the soft cap to `logits`, in place."""
         if self.scale != 1:
             logits *= self.scale
         if self.cap is not None:
@@ -37,7 +37,7 @@ def probe_values(tokens: Tensor) -> Tensor:
 
 
 def fit_transform(answers: Tensor) -> Transform | None:
-    """`answers` are the model's [PROBES, V] logits for `probe_values`. None if it does more than a `Transform` can."""
+    """Fit a `Transform` to `answers`, the model's [PROBES, V] logits for `probe_values`. None if none fits."""
     answers = answers.float().cpu()
     banned = (answers <= -1000).all(0)
     tokens = (~banned).nonzero()[:, 0]

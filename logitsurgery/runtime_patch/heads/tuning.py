@@ -18,11 +18,11 @@ from logitsurgery.runtime_patch.kernels.noise import random_noise
 from logitsurgery.runtime_patch.kernels.sampling import Sampling
 
 BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
-_ALWAYS_TIMED = 8  # Batches up to this size are timed however long that takes.
-_SECONDS = 10.0  # After this long no larger batch is timed, and those take the dense product.
+_ALWAYS_TIMED = 8  # Batches up to this size are timed even after _SECONDS have passed.
+_SECONDS = 10.0  # After this long no larger batch is timed, and larger batches take the dense product.
 _PATIENT_ROUNDS = 40
 _MARGIN = 0.85  # Real text varies, so a screen must win by more than noise.
-_DENSE, _PROBE_ONE, _PROBE_ALL = "dense", "probe one state", "probe every state"  # The jobs that are no screen.
+_DENSE, _PROBE_ONE, _PROBE_ALL = "dense", "probe one state", "probe every state"  # The timed jobs besides screens.
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Timing:
 
 @dataclass(frozen=True)
 class Choice:
-    """What serves the steps of up to `batch` states that are too large for the choice before it."""
+    """What serves a step of up to `batch` states, if the step is too large for the previous choice in the table."""
 
     batch: int
     option: Option | None  # None stands for the dense product.
     # A step that ends in logits runs its masks and penalties on the probe, and the engine runs them again. If more
-    # states than this have any, that costs more than the screen saves.
+    # than `most_edited` states have any, the second run costs more than the screen saves.
     most_edited: int
     timing: Timing | None = None
 
@@ -66,7 +66,7 @@ def tune(
         choose = partial(_time_and_choose, batch, options, jobs, template.states.device, runs_in_graph)
         choices = choose(5 if batch <= _ALWAYS_TIMED else 2)
         if batch == 1 and not all(choice.option for choice in choices):
-            # This loss would last for the life of the process, and a machine is often busy while a model loads.
+            # Retry, since a loss at one state would last for the whole process, and a machine is often busy at load.
             choices = choose(_PATIENT_ROUNDS)
         elif batch > 1 and (
             (choices[0].option and not for_token[-1].option) or (choices[1].option and not for_top_k[-1].option)
@@ -101,7 +101,7 @@ def _jobs(options: Sequence[Option], product: Callable[[Tensor], Tensor], step: 
 
 
 def _penalize_probe(edited: int, vocab: int, device: torch.device) -> Tensor:
-    """Stands for an engine's edit, with the passes that a repetition penalty makes."""
+    """Imitate an engine's logits processor for timing, with the passes that a repetition penalty makes."""
     logits = torch.full((edited, vocab), PROBE, dtype=torch.float32, device=device)
     return torch.where(logits < 0, logits * 1.1, logits / 1.1)
 
@@ -113,7 +113,7 @@ def _typical_draw(step: Step) -> Step:
 
 
 def _typical_top_k(step: Step, bits: int) -> Step:
-    """Random rows are marked as changed, so that the step costs as much as a real one."""
+    """`step` with random rows marked as edited, so that it rescores as many rows as a real step does."""
     batch, count, device = len(step.states), len(step.rows), step.states.device
     generator = torch.Generator("cpu").manual_seed(0)
     picks = torch.randint(count, (batch, typical_rescored(count, bits, draws=False)), generator=generator, device="cpu")

@@ -32,7 +32,7 @@ def round_up(value: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Basis:
-    """Moves a state into the screen's basis. All are fp32. D is H, padded with zeros to a multiple of SIDE."""
+    """The tensors that move a state into the screen's basis, all fp32. D is H, padded to a multiple of SIDE."""
 
     column_scale: Tensor  # [D] A state is multiplied by this first, and a row is divided by it.
     lead: Tensor  # [LEAD + 1, D] The orthonormal lead directions, and last the mean row, in the scaled columns.
@@ -43,7 +43,7 @@ class Basis:
 
     @property
     def width(self) -> int:
-        """D"""
+        """D, the padded hidden size."""
         return self.column_scale.shape[0]
 
     def tensors(self) -> list[Tensor]:
@@ -56,7 +56,7 @@ def basis_bytes(hidden_size: int) -> int:
 
 
 def rotate(vectors: Tensor, signs: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """[N, D] -> [N, D]. It overwrites `vectors`."""
+    """Apply the random rotation to [N, D] `vectors`, in place."""
     matrices = vectors.view(len(vectors), -1, SIDE)
     spare = torch.empty_like(matrices)
     for index in range(ROUNDS):
@@ -88,7 +88,7 @@ def fit_basis(rows: Tensor) -> Basis:
 
 
 def suits(basis: Basis, rows: Tensor) -> bool:
-    """Whether the mean row and the lead are about where the basis has them, as after training but not dummy weights."""
+    """Whether `basis` still fits `rows`, as after fine-tuning, but not once real weights replace dummy weights."""
     sample, mean = _centred_sample(rows)
     shift = mean - (basis.lead[LEAD] * basis.column_scale)[: len(mean)]
     if not shift.norm() <= 0.2 * sample.norm(dim=1).mean():
@@ -127,7 +127,7 @@ def _principal_directions(sample: Tensor, count: int, generator: torch.Generator
 def _spread_of_columns(sample: Tensor, directions: Tensor) -> Tensor:
     """[H] each column's spread outside of `directions`, relative to the median column's.
 
-    Real states are largest in the columns where this is smallest, so evening it out shortens the states.
+    Real states are largest in the columns of smallest spread, so evening out the spread shortens the states.
     """
     squares = sample.new_zeros(sample.shape[1])
     for chunk in sample.split(256):

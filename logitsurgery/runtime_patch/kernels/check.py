@@ -1,4 +1,4 @@
-"""Holds a kernel to the reference on the head that it is about to serve.
+"""Checks a kernel against the reference, on the head that the kernel is about to serve.
 
 Triton compiles anew on each machine, torch's int4 layout is private, and compilers differ. So no kernel is trusted
 until it has given the reference's results here.
@@ -36,14 +36,14 @@ class WrongKernel(Exception):
 
 
 def check_kernel(kernel: Kernel, screen: Screen, encoder: Encoder, template: Step) -> None:
-    """Raises if the kernel is wrong. `template` gives the head, and states of the kind that it will see."""
+    """Raise if the kernel is wrong. `template` gives the head, and states like those that the kernel will see."""
     for step in checked_steps(kernel, template):
         if step.draws:
             check_tokens(kernel, screen, step)
             continue
         if step.edited:
             check_estimates(kernel, screen, encoder, step)
-        # Which rows two readings leave to be rescored has no reference. What must be exact does.
+        # The reference does not say which rows a two-plane kernel rescores, so only its exact logits are checked.
         (check_top_k if isinstance(kernel, NativeKernel) else check_logits)(kernel, screen, step)
 
 
@@ -70,21 +70,21 @@ def checked_steps(kernel: Kernel, template: Step) -> Iterator[Step]:
 
 
 def readings_of(kernel: Kernel, screen: Screen, step: Step, rows: Tensor) -> list[Reading]:
-    """A kernel's estimates of some rows, for each time that it reads its screen."""
+    """A kernel's estimates of `rows`, once for each pass that the kernel makes over its screen."""
     if isinstance(kernel, NativeKernel):
         return kernel.read(screen, step, rows)
     return reference.read(screen, kernel.estimate(screen, step), rows)
 
 
 def expected_readings(kernel: Kernel, encoder: Encoder, rows: Tensor, states: Tensor) -> list[Reading]:
-    """The same from the reference, for these rows' weights and without the bias."""
+    """The reference's counterpart of `readings_of`, from the weights in `rows` and without the bias."""
     if isinstance(kernel, NativeKernel):
         return planes.readings(encoder.basis, planes.round_to_planes(encoder, rows), states)
     return reference.readings(encoder, rows, kernel.bits, states)
 
 
 def check_estimates(kernel: Kernel, screen: Screen, encoder: Encoder, step: Step) -> None:
-    """On a sample of rows, the kernel's estimates are the reference's, and those lie within their bounds."""
+    """Check on a sample of rows that the kernel's estimates match the reference's, and lie within their bounds."""
     device = step.rows.device
     sample = torch.linspace(0, len(step.rows) - 1, _SAMPLED_ROWS, dtype=torch.float64, device="cpu").long().to(device)
     bias = step.bias[sample].float() if step.bias is not None else torch.zeros((), device=device)
@@ -108,7 +108,7 @@ def check_estimates(kernel: Kernel, screen: Screen, encoder: Encoder, step: Step
 
 
 def check_top_k(kernel: Kernel, screen: Screen, step: Step) -> None:
-    """The kernel's logits are the dense product's wherever either has one of the top k, or an edit needs one."""
+    """Check that the kernel's logits match the dense product's in the top k of either, and at each edited token."""
     found = kernel.certify(screen, kernel.estimate(screen, step), step)[0][:, : len(step.rows)].float()
     dense, roles = reference.dense_logits(step).to(step.dtype).float(), step.roles()
     size = dense.nan_to_num(0, 0, 0).abs().mean(1, keepdim=True)
@@ -123,7 +123,7 @@ def check_top_k(kernel: Kernel, screen: Screen, step: Step) -> None:
 
 
 def check_logits(kernel: Kernel, screen: Screen, step: Step) -> None:
-    """From the same estimates, the kernel rescores the reference's rows and gives its logits."""
+    """Check that, from the same estimates, the kernel rescores the same rows as the reference and gives its logits."""
     estimates = kernel.estimate(screen, step)
     expected, expected_counts = reference.certify(screen, Estimates(estimates.values.clone(), estimates.lengths), step)
     found, counts = kernel.certify(screen, estimates, step)
@@ -141,7 +141,7 @@ def check_logits(kernel: Kernel, screen: Screen, step: Step) -> None:
 
 
 def check_tokens(kernel: Kernel, screen: Screen, step: Step) -> None:
-    """The kernel fills the probe as the reference does, and draws the plain sampler's tokens."""
+    """Check that the kernel fills the probe as the reference does, and draws the plain sampler's tokens."""
     assert step.probe is not None
     expected = replace(step, probe=step.probe.clone())
     reference.fill_probe(expected)

@@ -1,4 +1,4 @@
-"""The one place that lists the kernels, and picks those for a device."""
+"""The one place that lists the kernels, and picks the kernels for a device."""
 
 import os
 from typing import Any
@@ -15,8 +15,8 @@ from logitsurgery.runtime_patch.kernels.sampling import Sampling
 from logitsurgery.runtime_patch.kernels.screen import Screen
 
 VARIABLE = "LOGITSURGERY_KERNEL"
-# Of the CPU's kernels, a head takes the first that can run. On CUDA it checks and times both, since the better one
-# depends on the card and the batch size. Where nothing is timed, it takes the first that passes its check.
+# On a CPU, a head takes the first kernel that can run. On CUDA the head checks and times both, since the better kernel
+# depends on the card and the batch size. Where nothing is timed, the head takes the first that passes its check.
 _BY_PREFERENCE = (
     NativeKernel("cpu-neon", NEON),
     NativeKernel("cpu-avx512", AVX512),
@@ -29,7 +29,7 @@ KERNELS: dict[str, Kernel] = {kernel.name: kernel for kernel in _BY_PREFERENCE}
 
 
 def choose_kernels(device: torch.device) -> tuple[list[Kernel], str | None]:
-    """The kernels to try on a device, and a remark if it has none, or only a slow one."""
+    """The kernels to try on a device, and a remark for the log if the device has no kernel, or only a slow kernel."""
     named = [name.strip() for name in os.environ.get(VARIABLE, "").split(",") if name.strip()]
     for name in named:
         if name not in KERNELS:
@@ -49,14 +49,14 @@ def choose_kernels(device: torch.device) -> tuple[list[Kernel], str | None]:
 
 
 def draw(kernel: Kernel, screen: Screen, step: Step) -> Drawn:
-    """One whole step that ends in tokens."""
+    """Run one whole step that ends in tokens."""
     return kernel.draw(screen, step)
 
 
 def certify(kernel: Kernel, screen: Screen, step: Step) -> tuple[Tensor, Tensor]:
-    """One whole step that ends in logits. Returns what `Kernel.certify` does."""
+    """Run one whole step that ends in logits. Returns the logits, and each state's number of rescored rows."""
     if torch.compiler.is_compiling() or type(step.states) is not Tensor:
-        # A tracer's tensors have no memory for a kernel to read. It is shown one operator with fixed shapes instead.
+        # A tracer's tensors have no memory for a kernel to read, so the tracer is shown one fixed-shape operator.
         tensors = (step.states, step.rows, step.bias, step.banned, step.probe)
         top_k = [sampling.top_k for sampling in step.samplings]
         settings = (step.scale, step.cap, step.dtype, step.padding)

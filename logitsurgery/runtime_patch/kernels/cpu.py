@@ -79,7 +79,7 @@ class NativeKernel(Kernel):
         return planes.pack(planes.round_to_planes(encoder, rows))
 
     def estimate(self, screen: Screen, step: Step) -> Estimates:
-        """From the first plane."""
+        """Estimate every logit from the first plane alone."""
         batch, padded = step.states.shape[0], screen.scale.shape[0]
         size = _library().logitsurgery_workspace_bytes(ctypes.c_int64(padded), ctypes.c_int64(screen.basis.width))
         values, workspace = (screen.basis.lead.new_empty((batch, width)) for width in (padded, size // 4))
@@ -121,7 +121,7 @@ class NativeKernel(Kernel):
         return drawn
 
     def _job(self, step: Step) -> _Job:
-        """The fields that every entry point reads. This runs with cold caches, so it calls as little as it can."""
+        """A job with the fields that every entry point reads. Caches are cold here, so it makes few calls."""
         states, bias = step.states, step.bias
         job = _Job(_parallel_for(), torch.get_num_threads(), self.path, *states.shape, step.rows.shape[0])
         job.states, job.states_dtype = states.data_ptr(), DTYPES.index(states.dtype)
@@ -130,7 +130,7 @@ class NativeKernel(Kernel):
         return job
 
     def _rescoring_job(self, step: Step, samplings: Tensor, logits_dtype: torch.dtype) -> _Job:
-        """The caller keeps `samplings` alive."""
+        """A job that can also rescore. It holds only the address of `samplings`, which the caller must keep alive."""
         job = self._job(step)
         job.rows, job.rows_dtype = step.rows.data_ptr(), DTYPES.index(step.rows.dtype)
         job.samplings, job.banned, job.finals = samplings.data_ptr(), _address(step.banned), _address(step.finals)
@@ -164,7 +164,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def native_uniforms(words: int, used: int, uniforms: Tensor, path: int | None = None) -> int:
-    """`logitsurgery_uniforms` of `cpu.h`, by default on the widest path. `words` is an address."""
+    """Call `logitsurgery_uniforms` of `cpu.h`, by default with the widest vectors. `words` is an address."""
     entry_point = getattr(_library(), "logitsurgery_uniforms", None)
     if entry_point is None or not (paths := _library().logitsurgery_paths()) or not 0 < used <= 624:
         raise RuntimeError("The native kernel can't continue this generator.")
@@ -173,7 +173,7 @@ def native_uniforms(words: int, used: int, uniforms: Tensor, path: int | None = 
 
 
 def native_checksums(data: Tensor) -> Tensor | None:
-    """[N, 1] for contiguous bytes [N, B] on the CPU, as fast as they can be read. None if the kernel can't run."""
+    """[N, 1] checksums of contiguous [N, B] bytes on the CPU. None if the native kernel can't run."""
     entry_point = getattr(_library(), "logitsurgery_checksums", None)
     if entry_point is None or not _library().logitsurgery_paths():
         return None

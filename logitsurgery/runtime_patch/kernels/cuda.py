@@ -1,4 +1,4 @@
-"""The CUDA kernel, for a screen of either width. Triton is imported when it is first used.
+"""The CUDA kernel, for a 2-bit or a 4-bit screen. Triton is imported at the first use.
 
 A step is two launches in `cuda_estimate.py`, and then three in `cuda_draw.py` or two in `cuda_certify.py`. It allocates
 its results and the workspace of `cuda_workspace.py`. Every shape is fixed and no value is read on the host, so
@@ -27,7 +27,7 @@ def _module(name: str) -> ModuleType:
 
 class TritonKernel(Kernel):
     device_type = "cuda"
-    checked_batches = (3, 9, 17)  # One for each of `cuda_estimate.STATE_TILES`.
+    checked_batches = (3, 9, 17)  # One batch size for each of `cuda_estimate.STATE_TILES`.
 
     def __init__(self, name: str, bits: int) -> None:
         self.name, self.bits = name, bits

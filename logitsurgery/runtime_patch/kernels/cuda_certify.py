@@ -61,11 +61,11 @@ def _seeds(
     rows: tl.tensor,  # [V, H]
     bias: tl.tensor,  # [V], or None
     finals: tl.tensor,  # `Step.finals`, or None
-    probe: tl.tensor,  # This and the next are as in `probed`.
+    probe: tl.tensor,  # `probe` and `probe_stride` are as in `probed`.
     probe_stride: tl.tensor,
     work: tl.tensor,
     rescored: tl.tensor,  # [M], set to 0, or for a draw to the number of seeds
-    seeds: tl.tensor,  # This and the next three are as in `Step`.
+    seeds: tl.tensor,  # `seeds`, `draws`, `scale` and `cap` are as in `Step`.
     draws: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
@@ -76,7 +76,7 @@ def _seeds(
     RECORD: tl.constexpr,
     CONSTANTS: tl.constexpr,
 ) -> None:
-    """A program ranks a few of one state's groups by counting the better ones, and rescores the seeds among them."""
+    """Each program ranks a few of one state's groups by counting better groups, and rescores their seeds."""
     record = work + tl.program_id(0).to(tl.int64) * RECORD
     keys = (record + ws.KEYS).to(tl.pointer_type(tl.int64))
     group = tl.program_id(1) * ws.AT_ONCE + tl.arange(0, ws.AT_ONCE)
@@ -110,7 +110,7 @@ def _seeds(
 
 @triton.jit
 def _threshold(record: tl.tensor, seeds: tl.tensor, scale: tl.tensor, cap: tl.tensor, rounding: tl.tensor) -> tl.tensor:
-    """The logit below which a row can't be among the top k, or tie with one that is."""
+    """The logit below which a row can neither be among the top k, nor tie with a row that is."""
     top_k, keys = tl.load(record + ws.TOP_K).to(tl.int32), (record + ws.SEEDS).to(tl.pointer_type(tl.int64))
     kth, at = tl.full((64,), -ws.INFINITY, tl.float32), tl.arange(0, 64)
     for start in range(0, seeds, 64):
@@ -136,13 +136,13 @@ def _rescore(
     bias: tl.tensor,  # [V], or None
     errors: tl.tensor,  # [N] bf16
     lead_scales: tl.tensor,  # [N] bf16
-    banned: tl.tensor,  # This and the next two are as in `roles_of`.
+    banned: tl.tensor,  # `banned`, `probe` and `probe_stride` are as in `roles_of`.
     probe: tl.tensor,
     probe_stride: tl.tensor,
     work: tl.tensor,
     logits: tl.tensor,  # [M, COLUMNS]
     rescored: tl.tensor,  # [M], raised by the number of rows that are rescored
-    seeds: tl.tensor,  # This and the next three are as in `Step`.
+    seeds: tl.tensor,  # `seeds`, `scale`, `cap` and `rounding` are as in `Step`.
     scale: tl.tensor,
     cap: tl.tensor,
     rounding: tl.tensor,
@@ -154,7 +154,7 @@ def _rescore(
     RECORD: tl.constexpr,
     CONSTANTS: tl.constexpr,
 ) -> None:
-    """A program writes its share of one state's logits: exact ones where they could matter, and else the estimates."""
+    """Each program writes its share of one state's logits: exact where they could matter, and otherwise estimates."""
     state, row = tl.program_id(0).to(tl.int64), scanned_rows(tl.program_id(1), tl.num_programs(1))
     record, written = work + state * RECORD, logits + state * COLUMNS
     value, largest = tl.load(record + ws.STATE + 2 * D + row, row < V, 0.0), tl.load(record + ws.LARGEST)
@@ -164,7 +164,7 @@ def _rescore(
             upper_bounds(record, value, errors, lead_scales, row, V),
             _threshold(record, seeds, scale, cap, rounding),
         )
-        may_be_top = tl.where(bound < threshold, 0, 1) == 1  # A NaN makes this true.
+        may_be_top = tl.where(bound < threshold, 0, 1) == 1  # A NaN bound counts as a possible top.
         chosen = (value == -ws.INFINITY) | ((role & ws.EXACT) != 0) | (((role & ws.UNRANKED) == 0) & may_be_top)
         value = tl.minimum(tl.maximum(value, -limit), limit)
     else:

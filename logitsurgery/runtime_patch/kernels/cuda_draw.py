@@ -1,8 +1,8 @@
 """`Kernel.draw` in Triton, in three launches, and `Kernel.fill_probe`. `cuda_workspace.py` names a record's fields.
 
-The seeds give a first token, which is nearly always the right one. All programs then list the tokens that could beat
-it, or change whether the cut-offs keep it. Last, one program for each state draws from that list. If the list shows
-that it is too short, that program first makes one of every token that the cut-offs could keep.
+The seeds give a first token, which is nearly always right. All programs then list the tokens that could beat the first
+token, or change whether the cut-offs keep it. Last, one program for each state draws from that list. If the list turns
+out too short, that program first lists every token that the cut-offs could keep.
 """
 
 import triton
@@ -69,7 +69,7 @@ def fill_probe(step: Step) -> None:
 @triton.jit(do_not_specialize=["probe_stride"], do_not_specialize_on_alignment=["states", "probe"])
 def _fill_probe(
     states: tl.tensor,  # [M, H]
-    rows: tl.tensor,  # This and the next four are as in `_draw`.
+    rows: tl.tensor,  # `rows` to `probe_stride` are as in `_draw`.
     bias: tl.tensor,
     finals: tl.tensor,
     probe: tl.tensor,
@@ -130,7 +130,7 @@ def _scores(
 def _choose(
     record: tl.tensor, keys: tl.tensor, count: tl.tensor, known: tl.tensor, noise: tl.tensor, V: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The plain sampler on a list of exact logits. It has every token from the depth `known` up.
+    """The plain sampler on a list of exact logits. The list holds every token whose logit is at least `known`.
 
     Returns the token's key, its score, a *floor* below which no token matters, and a *depth*. The token is right if
     the list has every token from that depth up, and every token above the floor that has a better score.
@@ -182,7 +182,7 @@ def _choose(
 
     # A cut token with a better score stays cut if top_k more tokens, each as likely as one at the depth, can't save it.
     depth = best + temperature * tl.log((least_cut / top_p - total) / tl.maximum(top_k, 1))
-    depth -= tl.where(known == ws.INFINITY, ws.MARGIN, 0.0)  # The tokens that are yet to be listed will lower it.
+    depth -= tl.where(known == ws.INFINITY, ws.MARGIN, 0.0)  # Tokens yet to be listed will lower the depth.
     depth = tl.minimum(tl.where(depth == depth, depth, -ws.INFINITY), tl.where(top_k > 0, value_of(key), best))
     has_cut_off = is_greedy | (top_k > 0) | (min_p > 0)
     lowest = tl.where(top_p < 1, counted_from, floor)
@@ -204,7 +204,7 @@ def _add_to_list(
     H: tl.constexpr,
     D: tl.constexpr,
 ) -> tl.tensor:
-    """List the rows that reach `depth`, or both `floor` and `score`. Returns how many it rescored."""
+    """List the rows that reach `depth`, or both `floor` and `score`. Returns the number of rows rescored."""
     rows, bias, finals, errors, lead_scales, banned, probe, probe_stride, scale, cap, rounding = head
     temperature, probe_row = tl.load(record + ws.TEMPERATURE), tl.load(record + ws.PROBE_ROW)
     estimates = tl.load(record + ws.STATE + 2 * D + row, row < V, 0.0)
@@ -230,7 +230,7 @@ def _add_to_list(
             its_edit == ws.PROBE, exact_finals(products, bias, finals, some, scale, cap, ROUNDING), its_edit
         )
         wanted &= tl.where(logits < floor, 0, 1) == 1
-        # An argmax takes the first NaN. No sum with this stand-in for it overflows.
+        # An argmax takes the first NaN, so NaN becomes 1e30, which wins too but overflows no sum.
         logits = tl.where(logits < ws.INFINITY, logits, 1e30)
         first = tl.atomic_add(length, tl.sum(wanted.to(tl.int32)), sem="relaxed")
         tl.store(keys + first + tl.cumsum(wanted.to(tl.int32), 0) - 1, key_of(logits, some), wanted)
@@ -245,17 +245,17 @@ def _draw(
     errors: tl.tensor,  # [N] bf16
     lead_scales: tl.tensor,  # [N] bf16
     banned: tl.tensor,  # [N] uint8, or None
-    probe: tl.tensor,  # This and the next are as in `probed`.
+    probe: tl.tensor,  # `probe` and `probe_stride` are as in `probed`.
     probe_stride: tl.tensor,
-    noise_kind: tl.tensor,  # This and the next three are from `noise_arguments`.
+    noise_kind: tl.tensor,  # `noise_kind` to `positions` are from `noise_arguments`.
     table: tl.tensor,
     noise_seeds: tl.tensor,
     positions: tl.tensor,
     work: tl.tensor,
-    tokens: tl.tensor,  # This and the next two are the fields of `Drawn`.
+    tokens: tl.tensor,  # `tokens`, `token_logits` and `rescored` are the fields of `Drawn`.
     token_logits: tl.tensor,
     rescored: tl.tensor,
-    seeds: tl.tensor,  # This and the next three are as in `Step`.
+    seeds: tl.tensor,  # `seeds`, `scale`, `cap` and `rounding` are as in `Step`.
     scale: tl.tensor,
     cap: tl.tensor,
     rounding: tl.tensor,
@@ -268,7 +268,7 @@ def _draw(
     CONSTANTS: tl.constexpr,
     IS_LAST: tl.constexpr,
 ) -> None:
-    """In the first launch a program lists its share of one state's rows. In the last it draws that state's token."""
+    """In the first launch each program lists its share of one state's rows. In the last, it draws the state's token."""
     state, programs = tl.program_id(0).to(tl.int64), (V + ws.SCANNED - 1) // ws.SCANNED
     record = work + state * RECORD
     head = (rows, bias, finals, errors, lead_scales, banned, probe, probe_stride, scale, cap, rounding)

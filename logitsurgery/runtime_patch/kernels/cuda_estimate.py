@@ -132,7 +132,7 @@ def _split_off_lead(
         directions = tl.load(lead + direction[None, None, :] * D + at[:, :, None], at[:, :, None] < D, 0.0)
         along = first_copy(add_products(directions, projections, tl.zeros((ws.PARTS, 32, ws.COPIES), tl.float32)))
         tl.store(record + ws.STATE + D + at, _scaled(state, unit, column_scale, at, H) - along, at < D)
-    tl.debug_barrier()  # The same goes for the rest.
+    tl.debug_barrier()  # Every thread next reads the rest, which some of them stored.
 
 
 @triton.jit
@@ -155,14 +155,14 @@ def _rotate(
 @triton.jit(do_not_specialize=["edited"], do_not_specialize_on_alignment=["states"])
 def _move(
     states: tl.tensor,  # [M, H]
-    column_scale: tl.tensor,  # This and the next five are the fields of `Basis`.
+    column_scale: tl.tensor,  # `column_scale` to `right` are the fields of `Basis`.
     lead: tl.tensor,
     lead_balance: tl.tensor,
     signs: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
     work: tl.tensor,
-    common: tl.tensor,  # The numbers of every state's `Sampling`. If they are -1, each has its own after the records.
+    common: tl.tensor,  # The `Sampling.numbers` that all states share, or -1 if each has its own after the records.
     edited: tl.tensor,  # The number of states that have a row of the probe
     H: tl.constexpr,
     D: tl.constexpr,
@@ -238,7 +238,7 @@ def _search(
     value = tl.load(record + ws.STATE + 2 * D + row, present, 0.0)
     edited = probed(probe, probe_stride, tl.load(record + ws.PROBE_ROW, present, -1.0), row, V)
     draws, scale, cap = transform
-    if draws != 0:  # A changed token has its final logit in the probe, and competes with that.
+    if draws != 0:  # An edited token has its final logit in the probe, and competes with that logit.
         value = tl.where(edited == ws.PROBE, final_of(value, scale, cap), edited)
     else:
         value = tl.where(edited == ws.PROBE, value, -ws.INFINITY)
@@ -257,10 +257,10 @@ def _product(
     lead_scale: tl.tensor,  # [N] bf16
     bias: tl.tensor,  # [V], or None
     banned: tl.tensor,  # [N] uint8, or None
-    probe: tl.tensor,  # This and the next are as in `probed`.
+    probe: tl.tensor,  # `probe` and `probe_stride` are as in `probed`.
     probe_stride: tl.tensor,
     work: tl.tensor,
-    draws: tl.tensor,  # This and the next two are as in `Step`.
+    draws: tl.tensor,  # `draws`, `logit_scale` and `cap` are as in `Step`.
     logit_scale: tl.tensor,
     cap: tl.tensor,
     batch: tl.tensor,  # M

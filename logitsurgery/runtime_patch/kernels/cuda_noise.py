@@ -9,7 +9,7 @@ from logitsurgery.runtime_patch.kernels.noise import Noise, NoiseKind
 
 
 def noise_arguments(noise: Noise | None, any_floats: Tensor, any_longs: Tensor) -> tuple[int, Tensor, Tensor, Tensor]:
-    """The kind, the table, the seeds and the positions. Stand-ins for missing ones spare a compiled variant."""
+    """The noise's kind, table, seeds and positions. Dummy tensors replace missing ones, which avoids a recompile."""
     if noise is None or noise.kind is NoiseKind.EXPONENTIAL:
         return int(NoiseKind.EXPONENTIAL), noise.values if noise else any_floats, any_longs, any_longs
     if noise.positions is None:

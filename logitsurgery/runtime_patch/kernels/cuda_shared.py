@@ -9,7 +9,7 @@ from logitsurgery.runtime_patch.kernels.interface import Step
 
 
 def probe_argument(step: Step, work: Tensor) -> tuple[Tensor, int]:
-    """The probe and its stride. With no probe, a tensor of its dtype stands in, which spares a compiled variant."""
+    """The probe and its stride. With no probe, `work` is passed as a dummy, which avoids a recompile."""
     return (work, 0) if step.probe is None else (step.probe, step.probe.stride(0))
 
 
@@ -58,7 +58,7 @@ def value_of(key: tl.tensor) -> tl.tensor:
 def probed(
     probe: tl.tensor,  # [edited states, V] fp32
     probe_stride: tl.tensor,
-    probe_row: tl.tensor,  # The state's row of `probe`. If it is -1, the probe is not read.
+    probe_row: tl.tensor,  # The state's row of `probe`, or -1 if the probe is not to be read.
     row: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tensor:
@@ -69,7 +69,7 @@ def probed(
 @triton.jit
 def roles_of(
     banned: tl.tensor,  # [N] uint8, or None
-    probe: tl.tensor,  # This and the next two are as in `probed`.
+    probe: tl.tensor,  # `probe`, `probe_stride` and `probe_row` are as in `probed`.
     probe_stride: tl.tensor,
     probe_row: tl.tensor,
     row: tl.tensor,
@@ -85,7 +85,7 @@ def roles_of(
 
 @triton.jit
 def final_of(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """Final logits, but for their rounding."""
+    """Logits after the scale and the soft cap, without the engine's rounding."""
     final = logits * scale
     if cap != 0:
         small = tl.exp(-2 * tl.abs(final) / cap)
@@ -104,7 +104,7 @@ def upper_bounds(
 
 @triton.jit
 def scanned_rows(program: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """[SCANNED]. Likely tokens cluster at low ids, so a program takes strips of 8 rows from all over the head."""
+    """The [SCANNED] rows of one program: strips of 8 from all over the head, since likely tokens cluster at low ids."""
     at = tl.arange(0, ws.SCANNED)
     return (at // 8 * programs + program) * 8 + at % 8
 

@@ -47,12 +47,10 @@ EXPONENTIAL, VLLM_MURMUR = (
     tl.constexpr(int(kind)) for kind in (noise.NoiseKind.EXPONENTIAL, noise.NoiseKind.VLLM_MURMUR)
 )
 TO_FLOAT16, BIAS_IS_LATER = tl.constexpr(2), tl.constexpr(4)  # See `rounding_mode`.
-MARGIN = tl.constexpr(
-    0.25
-)  # With a top-p, a draw lists the tokens down to this far below the depth that its seeds ask for.
-PARTS = tl.constexpr(
-    8
-)  # The warps of a launch that multiplies a matrix by one state. Each takes a part of the product.
+# With a top-p, a draw lists the tokens down to this far below the depth that its seeds ask for.
+MARGIN = tl.constexpr(0.25)
+# The warps of a launch that multiplies a matrix by one state. Each warp takes a part of the product.
+PARTS = tl.constexpr(8)
 COPIES = tl.constexpr(8)  # A tensor core multiplies by at least this many vectors, so it gets copies of a single one.
 AT_ONCE = tl.constexpr(16)  # Rows that a program rescores side by side. A tensor core takes no fewer.
 SCANNED = tl.constexpr(1024)  # Rows that one program looks through.

@@ -26,11 +26,11 @@ _LEAST_SEEDS = 8
 PROBE = 1.2837461
 # In `certify`, a token's role is a sum of these flags.
 UNRANKED = 1  # The sampler will ban or change this logit, so it can't stand for one of the top k.
-EXACT = 2  # Rescore it whatever its estimate.
+EXACT = 2  # The token is rescored whatever its estimate.
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SAMPLING_FIELDS = 6  # `Sampling.numbers`, and the state's row of the probe.
-NO_TOKEN = -1  # `Kernel.draw` may give this for a state that has a NaN or an infinite logit, or no allowed token.
+NO_TOKEN = -1  # `Kernel.draw` may return NO_TOKEN for a state with a NaN or infinite logit, or no allowed token.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Estimates:
 
 @dataclass(frozen=True)
 class Reading:
-    """What one reading of a screen says of some rows, for checks. Both are [M, rows] fp32."""
+    """The estimates of some rows from one pass over a screen, for checks. Both fields are [M, rows] fp32."""
 
     values: Tensor
     sigma: Tensor  # The standard deviation of each estimate's error.
@@ -63,7 +63,7 @@ class Step:
     banned: Tensor | None = None  # [V padded to whole tiles] uint8: 1 for each token that the model itself bans.
     edited: tuple[int, ...] = ()  # The states that have a mask, a bias or a penalty, in ascending order.
     # [len(edited), V] fp32, as the engine's edits left it. Each row is contiguous. A banned token has -inf, and an
-    # untouched one PROBE. `certify` rescores the tokens with any other value. `draw` takes that for the final logit.
+    # untouched token PROBE. Any other value is rescored by `certify`, and is taken for the final logit by `draw`.
     probe: Tensor | None = None
     rounds_to: torch.dtype | None = None  # The model rounds its product to this dtype, and then adds the bias in it.
     finals: Tensor | None = None  # [65536] fp32: the final logit for each 16-bit logit, as the model rounds it.
@@ -98,7 +98,7 @@ class Step:
         return table
 
     def roles(self) -> Tensor:
-        """[M, V] uint8. The native kernels work these out as they go, and never hold them all."""
+        """Each token's flags UNRANKED and EXACT, [M, V] uint8. The native kernels compute them on the fly."""
         roles = self.states.new_zeros((len(self.states), len(self.rows)), dtype=torch.uint8)
         if self.probe is not None:
             roles[list(self.edited)] = roles_in(self.probe)
@@ -107,7 +107,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Drawn:
-    """What `Kernel.draw` returns. Each is [M]."""
+    """What `Kernel.draw` returns. Each field is [M]."""
 
     tokens: Tensor  # int64
     logits: Tensor  # fp32: each token's final logit, after any edit.
@@ -115,13 +115,13 @@ class Drawn:
 
 
 def roles_in(probe: Tensor) -> Tensor:
-    """A banned token is unranked. A token that was changed in any other way is also exact."""
+    """The flags of each token in a probe: UNRANKED if it is banned, and also EXACT if it was changed otherwise."""
     changed, possible = (probe != PROBE).view(torch.uint8), (probe != -torch.inf).view(torch.uint8)
     return (possible * EXACT).add_(UNRANKED).mul_(changed)
 
 
 def rounding_of(dtype: torch.dtype) -> float:
-    """Two logits this close, relative to their size, may come out as a tie, so both must be exact."""
+    """The relative distance within which two logits of `dtype` may round to a tie, so that both must be exact."""
     return max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
@@ -138,26 +138,29 @@ def new_drawn(step: Step) -> Drawn:
 
 
 class Kernel:
-    """To add a kernel, subclass this and list it in `choose.py`. `reference.py` defines what it must compute."""
+    """The base of every kernel.
+
+    To add one, subclass it and list it in `choose.py`. `reference.py` defines its results.
+    """
 
     name: str
     device_type: str
     bits: int
     checked_batches: tuple[int, ...] = (3,)  # One batch size for each variant of the kernel's code.
-    product_rounding = 1e-5  # The relative error of its product with the codes.
+    product_rounding = 1e-5  # The relative error of the kernel's product with the codes.
 
     def unavailable(self) -> str | None:
-        """Why this kernel can't run on this machine, if it can't."""
+        """Why the kernel can't run on this machine, or None."""
         return None
 
     def cannot_draw(self, sampling: Sampling) -> str | None:
-        """What a request does that `draw` can't serve, if it does any such thing."""
+        """Why `draw` can't serve a request with these settings, or None."""
         if sampling.has_top_p_of_all:
             return f"the {self.name} kernel needs a top_k that comes before top_p"
         return f"it has a top_k above {LARGEST_TOP_K}" if sampling.top_k > LARGEST_TOP_K else None
 
     def encode(self, encoder: Encoder, rows: Tensor) -> list[Tensor]:
-        """The next pieces of `Screen.row_tensors`, padded to whole tiles."""
+        """Quantize `rows` into the next pieces of `Screen.row_tensors`, padded to whole tiles."""
         rounded = padded(encoder.round(rows, self.bits))
         return [rounded.scale, rounded.lead_scale, rounded.error, *self.pack(rounded)]
 
@@ -177,5 +180,5 @@ class Kernel:
         raise NotImplementedError
 
     def draw(self, screen: Screen, step: Step) -> Drawn:
-        """One whole step, from its estimates on."""
+        """Run one whole step: estimate, rescore, and draw each state's token."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The noise with which each engine draws a token. It is defined here, and the kernels work it out as they go."""
+"""Defines the noise with which each engine draws a token. The kernels compute the same noise on the fly."""
 
 import enum
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from torch import Tensor
 
 
 class NoiseKind(enum.IntEnum):
-    """cpu.h repeats these."""
+    """How the noise is stored or derived. cpu.h repeats these numbers."""
 
     EXPONENTIAL = 0  # `values` are [M, V] fp32, as `Tensor.exponential_` gives them.
-    UNIFORM = 1  # `values` are the [M, V] fp32 uniform numbers from which torch would make those. Only on a CPU.
+    UNIFORM = 1  # `values` are the [M, V] fp32 uniform numbers from which torch makes exponentials. Only on a CPU.
     VLLM_MURMUR = 2  # vLLM's V2 runner hashes the seed, the position and the token. `values` are [M] int64 seeds.
     SGLANG_MURMUR = 3  # SGLang has the same hash, and reads its range from the other end.
     SPLITMIX = 4  # vLLM's V1 runner on a CPU hashes a seed for each step, and the token. Only on a CPU.
@@ -49,7 +49,7 @@ class Noise:
 
 
 def random_noise(batch: int, device: torch.device, generator: torch.Generator | None = None) -> Noise:
-    """For requests that have no seed, where any exact draw is right."""
+    """Fresh noise, for requests that have no seed, where any draw from the exact distribution is right."""
     seeds, positions = torch.randint(2**62, (2, batch), device=device, generator=generator)
     return Noise(NoiseKind.VLLM_MURMUR, seeds, positions)
 

@@ -1,4 +1,4 @@
-"""The CPU's screen: two bits a weight, in two *planes* of one bit each. This defines what its kernel computes.
+"""The CPU's screen: two bits a weight, in two *planes* of one bit each. Defines what the CPU kernel computes.
 
 A step reads the first plane of every row, and the second only for the rows that the first can't rule out. Each reading
 has an estimate and an error of its own.
@@ -14,9 +14,9 @@ from logitsurgery.runtime_patch.kernels.basis import Basis
 from logitsurgery.runtime_patch.kernels.interface import Reading
 from logitsurgery.runtime_patch.kernels.screen import ROW_TILE, Encoder, Screen, round_rest
 
-# A token can be lost to either plane's bound. With this many times SIGMAS for each, the two chances add up to one.
+# A token can be lost to either plane's bound. Widening both by this factor keeps the total chance that of SIGMAS.
 SIGMAS_FOR_EACH_PLANE = 1.02
-ERROR_STEPS, BROKEN = 400, 255  # An error is stored in these parts of its scale. The last value stands for infinity.
+ERROR_STEPS, BROKEN = 400, 255  # An error is stored in steps of 1/ERROR_STEPS of its scale. BROKEN stands for infinity.
 STATE_ROUNDING = 0.045  # The errors allow for a state that has lost this share of its length to rounding.
 _SUMMED = 32  # The kernel adds up the table entries of this many columns in one byte.
 _TILE = 64
@@ -83,7 +83,7 @@ def _bytes_of(bits: tuple[Tensor, ...]) -> Tensor:
 
 
 def stored_sigmas(screen: Screen, lengths: Tensor, rows: Tensor) -> list[Tensor]:
-    """For each reading, [M, rows] the standard deviations that a screen's own terms give."""
+    """For each of the two passes, the [M, rows] standard deviations that the screen's stored errors give."""
     terms = screen.packed[2][rows, -3:]
     second_scale = terms[:, :2].clone().view(torch.bfloat16)[:, 0]
     readings = ((screen.scale[rows], screen.error[rows]), (second_scale, terms[:, 2]))

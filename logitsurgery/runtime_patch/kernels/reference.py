@@ -1,4 +1,4 @@
-"""The arithmetic of one step, in plain torch. It is the definition: every kernel is held to it."""
+"""The arithmetic of one step, in plain torch. This is the definition that every kernel is checked against."""
 
 import math
 from collections.abc import Callable
@@ -77,14 +77,14 @@ def sigma_of(error: Tensor, lead_scale: Tensor, lengths: Tensor) -> Tensor:
 
 
 def readings(encoder: Encoder, rows: Tensor, bits: int, states: Tensor) -> list[Reading]:
-    """What a screen that is read once gives for these rows, without the bias."""
+    """The estimates of `rows` from a screen that is read in one pass, without the bias."""
     rounded = encoder.round(rows, bits)
     found = estimate(encoder.basis, rounded, bits, states)
     return [Reading(found.values, sigma_of(rounded.error, rounded.lead_scale, found.lengths))]
 
 
 def read(screen: Screen, estimates: Estimates, rows: Tensor) -> list[Reading]:
-    """The same from a kernel's own estimates, with the bias."""
+    """A `Reading` of `rows` from a kernel's own estimates, with the bias."""
     return [
         Reading(estimates.values[:, rows], sigma_of(screen.error[rows], screen.lead_scale[rows], estimates.lengths))
     ]
@@ -138,13 +138,13 @@ def _seeds(ranked_values: Tensor, step: Step) -> tuple[Tensor, Tensor]:
 
 
 def _final(logits: Tensor, step: Step) -> Tensor:
-    """Final logits, but for their rounding."""
+    """Logits after the scale and the soft cap, without the engine's rounding."""
     scaled = logits * step.scale
     return torch.tanh(scaled / step.cap) * step.cap if step.cap else scaled
 
 
 def _threshold(seed_logits: Tensor, top_k: Tensor, step: Step) -> Tensor:
-    """[M, 1] a logit below which a row can neither be among the top k, nor tie with one that is."""
+    """[M, 1] a logit below which a row can neither be among the top k, nor tie with a row that is."""
     kth = _final(seed_logits.gather(1, top_k.long() - 1), step)
     lowered = kth - step.rounding * kth.abs()
     if step.cap:
@@ -153,7 +153,7 @@ def _threshold(seed_logits: Tensor, top_k: Tensor, step: Step) -> Tensor:
 
 
 def final_logits(step: Step, logits: Tensor) -> Tensor:
-    """fp32 final logits, from logits as the head gives them."""
+    """The fp32 logits that the sampler is given, from the head's raw output."""
     logits = logits.to(step.rounds_to or step.dtype)
     if step.finals is None:
         return _final(logits.float(), step)
@@ -161,14 +161,14 @@ def final_logits(step: Step, logits: Tensor) -> Tensor:
 
 
 def after_edits(step: Step, finals: Tensor) -> Tensor:
-    """[M, V] the logits that `draw` samples from, if these are the final ones. It overwrites `finals`."""
+    """Apply the edits and bans to `finals`, in place. Returns the [M, V] logits that `draw` samples from."""
     if step.probe is not None:
         finals[list(step.edited)] = torch.where(step.probe == PROBE, finals[list(step.edited)], step.probe)
     return finals if step.banned is None else finals.masked_fill_(step.banned[: len(step.rows)].bool(), -torch.inf)
 
 
 def fill_probe(step: Step) -> None:
-    """See `Kernel.fill_probe`."""
+    """Replace each NaN in `step.probe` by that token's final logit. See `Kernel.fill_probe`."""
     assert step.probe is not None
     places, rows = step.probe.isnan().nonzero().T
     step.probe[places, rows] = _exact_finals(step, rows.new_tensor(step.edited)[places], rows)
@@ -226,7 +226,7 @@ def _has_no_cut_off(sampling: Sampling) -> bool:
 
 
 def _may_matter(bounds: Tensor, noise: Tensor, sampling: Sampling) -> Tensor:
-    """[V] bool. Once the bounds of these tokens are exact logits, no other token can change the draw."""
+    """[V] bool: the tokens to rescore. Once their bounds are exact logits, no other token can change the draw."""
     if _has_no_cut_off(sampling):
         scores = scores_of(bounds, noise, sampling)
         return scores == scores.max()

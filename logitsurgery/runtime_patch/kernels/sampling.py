@@ -1,4 +1,4 @@
-"""How a request turns logits into a token, and a plain sampler that defines it.
+"""How a request turns logits into a token, and a plain sampler that is the definition.
 
 Every engine draws by the Gumbel-max rule: of the tokens that the cut-offs keep, it takes the one with the highest
 *score*, which is `logit / temperature - log(q)`. `q` is exponential noise that does not depend on the logits.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 # To certify a list of more top tokens than this, so many rows would be rescored that the dense product is faster.
 LARGEST_TOP_K = 256
-# Flags for the cut-offs that come before top-p. Top-p is a share of the probability that those have kept.
+# Flags for the cut-offs that come before top-p. Top-p is a share of the probability that those cut-offs have kept.
 AFTER_TOP_K, AFTER_MIN_P = 1, 2
 
 
@@ -27,7 +27,7 @@ class Sampling(NamedTuple):
     edits: tuple[str, ...] = ()  # The engine's names for the masks, biases and penalties that change logits first.
 
     def simplified(self, vocab: int) -> "Sampling":
-        """The same request, without the settings that have no effect. Call this on what an engine gives."""
+        """The same request without the settings that have no effect. Adapters call it on an engine's settings."""
         if self.temperature == 0:
             return GREEDY._replace(edits=self.edits)
         return self if 0 < self.top_k < vocab else self._replace(top_k=0)
@@ -48,7 +48,7 @@ class Sampling(NamedTuple):
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Requests of one kind pass through the same code of an engine."""
+        """A key that is equal for requests which pass through the same code of an engine."""
         return self.temperature == 0, self.top_k > 0, self.top_p < 1, self.min_p > 0, self.edits
 
 
@@ -78,7 +78,7 @@ def kept_tokens(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def scores_of(logits: Tensor, noise: Tensor, sampling: Sampling) -> Tensor:
-    """[V] float64, for one state's logits and its exponential noise."""
+    """Each token's Gumbel-max score, [V] float64, from one state's logits and its exponential noise."""
     if sampling.temperature == 0:
         return logits.double()
     return (logits.double() / sampling.temperature - noise.double().log()).masked_fill(logits == -math.inf, -math.inf)

@@ -1,6 +1,6 @@
 """Builds a screen: a copy of a head in two or four bits a weight, with the size of each row's rounding error.
 
-Rows are rounded in the basis that `basis.py` describes. Its lead is kept in 8 bits, and its rest in two or four.
+Rows are rounded in the basis that `basis.py` describes. A row's lead is kept in 8 bits, and its rest in two or four.
 """
 
 from collections.abc import Iterator
@@ -41,13 +41,13 @@ class Screen:
 
     basis: Basis
     packed: tuple[Tensor, ...]  # The codes and the lead codes, in the kernel's own layout.
-    scale: Tensor  # These three are [N], as in `Rounded`, or as in `planes.Planes` for the first plane.
+    scale: Tensor  # `scale`, `lead_scale` and `error` are [N], as in `Rounded`, or in `planes.Planes`' first plane.
     lead_scale: Tensor
     error: Tensor
 
     @property
     def row_tensors(self) -> list[Tensor]:
-        """All but the basis, which several screens of one head share."""
+        """Every tensor but those of the basis, which several screens of one head share."""
         return [self.scale, self.lead_scale, self.error, *self.packed]
 
     def tensors(self) -> list[Tensor]:
@@ -71,7 +71,7 @@ def screen_bytes(rows: int, hidden_size: int, bits: int = 2) -> int:
 
 
 class Encoder:
-    """Rounds rows in a basis. Unless it is given one, it fits one to `rows`."""
+    """Quantizes rows in a basis. With no `basis` given, it fits a basis to `rows`."""
 
     def __init__(self, rows: Tensor, basis: Basis | None = None) -> None:
         self.basis = basis = basis or fit_basis(rows)
@@ -123,7 +123,7 @@ def round_rest(rest: Tensor, bits: int, state_rounding: float, dtype: torch.dtyp
 
 
 def _bf16_above(values: Tensor) -> Tensor:
-    """Rounds up, because a bound must not shrink."""
+    """Round up to bf16, because a bound must not shrink."""
     return (values * (1 + 2**-8)).bfloat16()
 
 

@@ -1,7 +1,7 @@
-"""The noise that `torch.multinomial` draws. On a CPU torch takes longer to make it than a whole screened step.
+"""The noise that `torch.multinomial` draws. On a CPU torch takes longer to make the noise than a screened step takes.
 
 So the native kernel runs torch's Mersenne Twister in vectors, from the generator's saved state, and writes the new
-state back. That is checked against torch itself before it is first used.
+state back. The result is checked against torch's own before the first use.
 """
 
 import struct
@@ -33,7 +33,10 @@ def multinomial_noise(batch: int, vocab: int, device: torch.device) -> Noise:
 
 
 def fill_uniforms(uniforms: Tensor, generator: torch.Generator, path: int | None = None) -> bool:
-    """Returns False, with the generator left alone, if another thread has drawn from it meanwhile."""
+    """Fill `uniforms` from `generator`.
+
+    Returns False, leaving the generator alone, if another thread drew meanwhile.
+    """
     before = generator.get_state()
     after = before.clone()
     seed, countdown, flag, _ = _HEADER.unpack_from(after.numpy().data)
@@ -50,7 +53,7 @@ def fill_uniforms(uniforms: Tensor, generator: torch.Generator, path: int | None
 
 @cache
 def _matches_torch() -> bool:
-    """False without the native kernel, and for a build of torch that stores its state or draws in another way."""
+    """Whether the native kernel is there, and reproduces this torch build's random numbers and generator state."""
     ours, theirs = (torch.Generator("cpu").manual_seed(1) for _ in range(2))
     try:
         for count in (5, 1001, 40_000):

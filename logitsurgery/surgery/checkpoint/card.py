@@ -24,12 +24,15 @@ NOT_VERIFIED = f"{_VERDICT}No result is recorded. `logitsurgery verify MODEL --c
 
 
 def _read(path: Path) -> str:
-    """Bytes that are not UTF-8 pass through unchanged."""
+    """The card's text, or "" if there is no file. Bytes that are not UTF-8 pass through unchanged."""
     return read_limited(path, MAX_TYPED_FILE).decode("utf-8-sig", "surrogateescape") if path.is_file() else ""
 
 
 def card_with_section(checkpoint: Checkpoint, section: str, base_model: str | None) -> bytes:
-    """The card of `checkpoint` below `section`, which replaces one from an earlier run. `base_model` is a Hub id."""
+    """The card of `checkpoint` with `section` on top, in place of an earlier run's section.
+
+    `base_model` is a Hub id.
+    """
     original = _read(checkpoint.folder / CARD)
     found = _METADATA.match(original)
     metadata, text = (found[1], original[found.end() :]) if found else ("", original)
@@ -41,7 +44,7 @@ def card_with_section(checkpoint: Checkpoint, section: str, base_model: str | No
 
 
 def _entries(metadata: str) -> dict[str, tuple[yaml.Node, yaml.Node]] | None:
-    """Each key's node and its value's. None unless this is a plain mapping, with one key after another."""
+    """The YAML nodes of each key and its value. None unless `metadata` is a plain block mapping."""
     try:
         root = yaml.compose(metadata, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
@@ -53,14 +56,14 @@ def _entries(metadata: str) -> dict[str, tuple[yaml.Node, yaml.Node]] | None:
 
 
 def _end_of(node: yaml.Node) -> int:
-    """The end of a node's own text. That of a block includes the comments that follow it."""
+    """Where a node's own text ends. YAML's end mark for a block would include the comments that follow it."""
     if isinstance(node, yaml.CollectionNode) and not node.flow_style:
         return _end_of(node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1])
     return node.end_mark.index
 
 
 def _with_value(metadata: str, name: str, value: str) -> str:
-    """The publisher's text is edited in place. To load and dump it would change `no` to false, and lose comments."""
+    """Set a key by editing the YAML text. Loading and dumping would change `no` to false, and lose comments."""
     entries = _entries(metadata)
     if entries is None:
         return metadata
@@ -84,7 +87,7 @@ def _with_tag(metadata: str, tag: str) -> str:
 
 
 def card_to_update(checkpoint: Checkpoint) -> Path:
-    """Raises unless `prune` wrote this folder, so that no source model is ever written to."""
+    """The card's path. Raises unless `prune` wrote the folder, so that no source model is ever written to."""
     path = checkpoint.folder / CARD
     if checkpoint.revision or not (checkpoint.marker or _END in _read(path)):
         raise SurgeryError(f"--update-card is for a local folder that prune wrote, and {checkpoint.name} is none.")

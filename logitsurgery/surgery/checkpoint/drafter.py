@@ -1,4 +1,4 @@
-"""EAGLE-3 and DFlash drafters. They are no language models: they only propose tokens for a target model to check.
+"""EAGLE-3 and DFlash drafters, which are not language models: they only propose tokens for a target model to check.
 
 Such a drafter may have a head of K rows. Its tensor `d2t` then gives each row's token as an offset from the row's
 number, and `t2d` marks those tokens in the target's vocabulary.
@@ -20,15 +20,15 @@ _KINDS = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dflashdraftmodel": "DFlash"}
 @dataclass(frozen=True)
 class Drafter:
     kind: str  # "EAGLE-3" or "DFlash".
-    head: Stored | None  # None if it uses the target's head.
-    target: str | None  # The model that it drafts for, if its config says.
+    head: Stored | None  # None if the drafter uses the target's head.
+    target: str | None  # The target model's name, if the drafter's config has it.
 
     def rows(self, vocab: int) -> int:
         return vocab if self.head is None else self.head.shape[0]
 
 
 def find_drafter(checkpoint: Checkpoint) -> Drafter | None:
-    """None for an ordinary model. No weight is read."""
+    """The drafter that `checkpoint` holds, or None for an ordinary model. No weight is read."""
     config = checkpoint.config
     names = [
         str(name).lower()

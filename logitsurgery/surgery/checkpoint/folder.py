@@ -30,7 +30,7 @@ _WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", "
 _OTHER_COPIES = ("onnx", "original", "metal", "coreml", "openvino", "runs", "params.json", "__pycache__")
 # Weights beside the model's own, such as a drafter's. `model.fp16.safetensors` and the like are copies of the model.
 _EXTRA_WEIGHTS = re.compile(r"(?!consolidated|(pytorch_)?model(-\d|\.))([^/]+|\d+_\w+/[^/]+)\.safetensors")
-_NEEDED_FILES = ["*config.json", "token*", "*_tokens*.json", "chat_template*", "*.py"]  # Beside the weights.
+_NEEDED_FILES = ["*config.json", "token*", "*_tokens*.json", "chat_template*", "*.py"]  # Needed beside weights.
 _TOKENIZER_FILES = re.compile(
     r"(tokenizer|vocab|merges|added_tokens|special_tokens|chat_template)\w*\.(json|model|txt|jinja)"
 )
@@ -46,7 +46,7 @@ def is_side_file(name: str) -> bool:
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str  # An absolute path, or a Hub id.
-    folder: Path  # For a Hub id this is a snapshot, which holds the weights only after `with_weights`.
+    folder: Path  # For a Hub id, a snapshot that holds the weights only after `with_weights`.
     files: tuple[str, ...]
     revision: str | None = None  # A Hub commit.
     trust_remote_code: bool = False
@@ -75,7 +75,7 @@ class Checkpoint:
             raise SurgeryError(f"transformers can't read {self.name}/config.json: {first_line(error)}") from error
 
     def setting(self, *keys: str) -> Any:
-        """The first of these settings that the language model has."""
+        """The value of the first of `keys` that the language model's config has."""
         stated = setting(self.config, *keys)
         if stated is not None or self.hf_config is None:
             return stated
@@ -83,7 +83,7 @@ class Checkpoint:
 
     @property
     def warnings(self) -> list[str]:
-        """What every command that runs or changes this model should say about it."""
+        """Warnings that every command which runs or changes the model should show."""
         own_class = (self.config.get("auto_map") or {}).get("AutoModelForCausalLM")
         if not own_class or self.trust_remote_code or self.hf_config is None:
             return []
@@ -106,7 +106,7 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int:
-        """The longest input that the model takes. Recurrent models name none."""
+        """The longest input that the model takes. Recurrent models state no limit, and get 2**20."""
         return int(self.setting("max_position_embeddings", "n_positions", "max_target_positions") or 1 << 20)
 
     @cached_property
@@ -115,7 +115,7 @@ class Checkpoint:
 
     @cached_property
     def piece_scores(self) -> dict[str, float]:
-        """The scores by which an engine merges tokens, if it goes by scores and not by a list of merges."""
+        """Each SentencePiece piece's score, by which an engine merges tokens. Empty for any other tokenizer."""
         return {piece.piece: piece.score for piece in self.sentencepiece.pieces} if self.sentencepiece else {}
 
     def load_tokenizer(self) -> Any:
@@ -135,7 +135,7 @@ class Checkpoint:
 
     @cached_property
     def index(self) -> dict[str, Any] | None:
-        """The index of the weights files, if the weights are not in a single one."""
+        """The index of a sharded checkpoint's weights files, or None if the weights are in a single file."""
         if not reads_index(self.files.__contains__):
             return None
         index = read_json_object(self.folder / INDEX)
@@ -157,12 +157,12 @@ class Checkpoint:
         return [name for name in wanted if not self._repeats_the_model(name)]
 
     def _repeats_the_model(self, name: str) -> bool:
-        """Whether another file holds tensors of the same names as the model's, whatever the file is called."""
+        """Whether the file `name` holds tensors with the same names as the model's, whatever the file is called."""
         if not self.has_weights or "/" in name or not name.endswith(".safetensors"):
             return False
         try:
             return not self.tensors.keys().isdisjoint(read_header(self.folder / name))
-        except SurgeryError:  # No engine could load it either.
+        except SurgeryError:  # No engine could load an unreadable file either.
             return False
 
     @property
@@ -290,7 +290,7 @@ def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Check
         for file in files:
             if file != "config.json" and (is_side_file(file) or file == INDEX):
                 hf_hub_download(name, file, revision=info.sha)
-        # The cache learns which commit a branch is at only from a file that is asked for by that branch. This one
+        # The cache learns which commit a branch is at only from a file that is asked for by that branch. The config
         # comes last, so that a download that fails half way is never taken for the model.
         folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
     if folder.name != info.sha:
@@ -299,7 +299,7 @@ def _open_hub(name: str, trust_remote_code: bool, revision: str | None) -> Check
 
 
 def _open_cached(name: str, revision: str | None) -> Checkpoint | None:
-    """None if the cache lacks the model. It raises if the cache knows that some of the model's files are missing."""
+    """Open a Hub model from the cache, or return None if it is not there. Raises if files are known to be missing."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     with _hub_errors(name):
@@ -320,7 +320,7 @@ def _hub_errors(name: str) -> Iterator[None]:
     except SurgeryError:
         raise
     except Exception as error:  # The Hub client's errors share no base class with its HTTP library's.
-        # Its first line is often only a status code. The lines after it say that a model is gated, for example.
+        # The error's first line is often only a status code. Later lines say that a model is gated, for example.
         cause = " ".join(str(error).split()) or type(error).__name__
         raise SurgeryError(f"{name} is no folder here, and the Hub can't give it: {cause}") from error
 

@@ -16,7 +16,7 @@ from logitsurgery.surgery.options.fields import PathLike
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GgufCheckpoint(Checkpoint):
-    """Its `folder` is the file itself, and it has no `files`."""
+    """A GGUF model. `folder` is the file itself, and `files` is empty."""
 
     gguf: GgufModel
 
@@ -57,7 +57,10 @@ def has_gguf_suffix(model: PathLike) -> bool:
 
 
 def is_gguf(model: PathLike) -> bool:
-    """The Hub's cache and Ollama store a model as a blob with no suffix."""
+    """Whether `model` is a GGUF file, by suffix or first bytes.
+
+    The Hub's cache and Ollama store files with no suffix.
+    """
     return has_gguf_suffix(model) or starts_as_gguf(os.path.expanduser(model))
 
 
@@ -69,7 +72,7 @@ def as_checkpoint(gguf: GgufModel) -> GgufCheckpoint:
 
 
 def open_model(model: PathLike, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
-    """A GGUF file, a folder or a Hub id."""
+    """Open a GGUF file, a folder or a Hub id."""
     path = Path(os.path.expanduser(model_name(model)))
     if is_gguf(path) and not path.is_dir():
         return as_checkpoint(open_gguf(path))

@@ -25,7 +25,7 @@ from logitsurgery.runtime_patch.format.limits import (
 from logitsurgery.surgery.checkpoint.tensors import Stored, Streamed, write_bytes_of
 
 MAGIC = b"GGUF"
-_VERSIONS = (2, 3)  # They differ only in that version 3 may be big-endian, and its number then reads as another.
+_VERSIONS = (2, 3)  # Version 3 differs only in that it may be big-endian, and then its number is misread.
 _MOST_ENTRIES = 1 << 16
 _NAMES = ("UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64", "FLOAT32", "FLOAT64", "BOOL")
 _STRUCT_CODES = {GGUFValueType[name]: code for name, code in zip(_NAMES, "BbHhIiQqfd?", strict=True)}
@@ -141,7 +141,7 @@ def _parse(content: mmap.mmap, path: Path) -> tuple[dict[str, Field], list[GgufT
             kind = GGMLQuantizationType(number)
             block, block_bytes = GGML_QUANT_SIZES[kind]
             size, rows = math.prod(shape) // block * block_bytes, shape[0] if len(shape) > 1 or block == 1 else 1
-        else:  # It reaches to the next tensor, but for padding that is shorter than a large tensor has rows.
+        else:  # An unknown type ends at the next tensor, less padding of under one byte for each row.
             kind, rows = UnknownType(number), shape[0] if len(shape) > 1 and shape[0] >= _alignment(fields) else 1
             size = (ends[offset] - offset) // rows * rows
         if start + offset + size > len(content):

@@ -34,7 +34,7 @@ class GgufModel:
 
     @property
     def head(self) -> GgufTensor | None:
-        """An adapter or a projector has none."""
+        """The output tensor, or else the tied embedding. None for an adapter or a projector."""
         return self.tensors.get(_OUTPUT) or self.tensors.get(_EMBEDDING)
 
     @property
@@ -49,14 +49,14 @@ class GgufModel:
 
     @property
     def body_quantization(self) -> str | None:
-        """The type that holds most of the layers' bytes, unless that is a plain float."""
+        """The tensor type that holds most of the layers' bytes, or None if that type is a plain float."""
         sizes: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
             sizes[tensor.kind.name] += tensor.content.nbytes if name.startswith("blk.") else 0
         return next((kind for kind, _ in sizes.most_common(1) if kind not in ("F32", "F16", "BF16")), None)
 
     def body_bytes(self, batch: int) -> int:
-        """What a step reads beside the head. Of an embedding it reads single rows, and of experts only some."""
+        """The bytes that a step reads beside the head. Embeddings are left out, and only the active experts count."""
         layers = (self.setting("block_count") or 0) - (self.setting("nextn_predict_layers") or 0)
         unused_share = 1 - (self.setting("expert_used_count") or 1) / (self.setting("expert_count") or 1)
         total = 0.0
@@ -73,7 +73,7 @@ def shape_of(head: GgufTensor) -> tuple[int, int]:
 
 
 def open_gguf(path: Path) -> GgufModel:
-    """`path` may be any part of a split model."""
+    """Open a GGUF model. `path` may be any part of a split model."""
     parts = [path]
     if match := PART.fullmatch(path.name):
         parts = [path.with_name(f"{match[1]}-{at:05}-of-{match[2]}.gguf") for at in range(1, int(match[2]) + 1)]

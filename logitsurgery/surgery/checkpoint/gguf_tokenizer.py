@@ -1,4 +1,4 @@
-"""Builds a transformers tokenizer from a GGUF file's vocabulary, which cuts text as llama.cpp does."""
+"""Builds a transformers tokenizer from a GGUF file's vocabulary, which tokenizes as llama.cpp does."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _QWEN2 = _LLAMA3.replace("{1,3}", "")
 _QWEN35 = rf"{_ENDINGS}|{_BEFORE_WORD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 _GPT4O = rf"{_CASED_WORD}{_ENDINGS}?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-# A file only names its pre-tokenizer. These are the patterns that cut text into words, by that name.
+# A GGUF file only names its pre-tokenizer. These patterns split text into words, keyed by that name.
 WORD_PATTERNS = {
     **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo", "exaone4"), (_GPT2,)),
     **dict.fromkeys(("smollm", "starcoder", "refact", "command-r", "exaone"), (r"\p{N}", _GPT2)),
@@ -94,13 +94,13 @@ def _backend(model: GgufModel, tokens: list[str]) -> Tokenizer:
 
 
 def split_merge(merge: str) -> tuple[str, str]:
-    """A merge's first part may itself start with a space."""
+    """The two parts of a BPE merge. The first part may itself start with a space."""
     at = merge.index(" ", 1)
     return merge[:at], merge[at + 1 :]
 
 
 def _merges_by_score(vocab: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins any two neighbours that spell a token, the one with the highest score first."""
+    """BPE merges that act like SentencePiece, which joins any two neighbours that spell a token, best score first."""
     merges = []
     for token in sorted(vocab, key=lambda token: -scores[vocab[token]]):
         splits = ((token[:at], token[at:]) for at in range(len(token) - 1, 0, -1))

@@ -27,7 +27,7 @@ class GpuCost:
         return self.microseconds(nbytes, _PRUNED_LAUNCHES if is_pruned else 1)
 
     def screened_head(self, rows: int, hidden_size: int, row_bytes: float, batch: int) -> float:
-        """With the better of the two screens."""
+        """The microseconds of a rescued head's step, with the faster of the 2-bit and the 4-bit screen."""
         traffic = min(
             step_traffic(rows, hidden_size, row_bytes, bits, batch, typical_rescored(rows, bits)) for bits in (2, 4)
         )

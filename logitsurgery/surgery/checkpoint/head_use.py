@@ -15,7 +15,11 @@ from logitsurgery.surgery.checkpoint.layout import skeleton
 
 
 def reads_head_rows(checkpoint: Checkpoint) -> bool:
-    """The class is run with no weights and no body. If it needs other inputs, the source of `forward` must tell."""
+    """Whether the model's `forward` reads its head's rows itself.
+
+    The class is run with no weights and no body. If the class needs other inputs, the source of `forward` is read
+    instead.
+    """
     model = skeleton(checkpoint)
     if model is None or not isinstance(model.get_output_embeddings(), torch.nn.Linear):
         return False

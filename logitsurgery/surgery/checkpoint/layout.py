@@ -11,7 +11,7 @@ from logitsurgery.errors import SurgeryError
 from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.tensors import DENSE, Stored
 
-# For models that transformers has no class for, or whose stored names it translates.
+# The usual names, for models that transformers has no class for, or whose stored names it translates.
 HEAD_NAMES = ("lm_head", "embed_out", "output_layer", "output", "head")
 EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings", "shared")
 _WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
@@ -42,14 +42,14 @@ def skeleton(checkpoint: Checkpoint) -> Any:
         with torch.device("meta"):
             build = model_class(checkpoint.hf_config, str(checkpoint.folder), checkpoint.trust_remote_code)
             return build(copy.deepcopy(checkpoint.hf_config))
-    except Exception as error:  # An optional package may be missing. The files alone then have to tell.
+    except Exception as error:  # An optional package may be missing. The layout then comes from the files alone.
         logging.getLogger(__name__).debug("no skeleton for %s: %r", checkpoint.name, error)
         return None
 
 
 @dataclass(frozen=True)
 class _Modules:
-    """What transformers' class for the model says, or failing that its config."""
+    """The head's and the embedding's modules, from transformers' class for the model, or else from the config."""
 
     head: str | None
     embedding: str | None
@@ -109,7 +109,7 @@ def find_layout(checkpoint: Checkpoint, tensors: dict[str, Stored] | None = None
     embedding = f"{embedding_prefix}.weight"
     rows = tensors.get(embedding)
     if head_prefix and stored.keys() & _WEIGHT_NAMES:
-        # Engines use a stored head even if the config says tied. It is only a copy if the bytes agree.
+        # Engines use a stored head even if the config says tied. The head is a mere copy only if the bytes agree.
         is_copy = checkpoint.has_weights and rows and "weight" in stored and same_bytes(rows, stored["weight"])
         return Layout(head_prefix, stored, embedding if is_copy else None, modules.hidden_size)
     if not modules.tied:
@@ -134,7 +134,7 @@ def _under(tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
 
 
 def _find(checkpoint: Checkpoint, tensors: dict[str, Stored], module: str | None, usual: tuple[str, ...]) -> str | None:
-    """The stored prefix of a module. Checkpoints nest it in their own ways, but keep its last name."""
+    """The prefix of a module's stored tensors. Checkpoints nest a module differently, but keep its last name."""
     prefixes = {name.rpartition(".")[0] for name in tensors if name.rpartition(".")[2] in _WEIGHT_NAMES}
     if module in prefixes:
         return module
@@ -159,6 +159,6 @@ def _rows(tensors: dict[str, Stored], prefix: str) -> int:
 
 
 def _name_for_new_head(module: str, embedding: str) -> str:
-    """A wrapper that stores a whole language model as `X.model.*` keeps its head beside it, as `X.lm_head`."""
+    """The name under which to store an untied head. A language model stored as `X.model.*` gets `X.lm_head`."""
     outer, nested, _ = embedding.partition(".model.")
     return f"{outer}.{module.rpartition('.')[2]}" if nested and outer != "model" else module

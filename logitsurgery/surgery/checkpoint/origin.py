@@ -1,7 +1,7 @@
 """The model that a checkpoint was made from, as the `source` field of its marker or its trim map records it.
 
-`source.model` is a Hub id. For a local model it is null, and `source.note` names the private note that has its place.
-Older files hold that place themselves, as `source.path` or as an absolute `source.model`.
+`source.model` is a Hub id. For a local model it is null, and `source.note` names the private note that holds the path.
+Older files hold the path themselves, as `source.path` or as an absolute `source.model`.
 """
 
 import os
@@ -17,13 +17,13 @@ from logitsurgery.surgery.io.notes import path_at, place_of, read_note, write_no
 
 
 def home_of(checkpoint: Checkpoint, place: Path | None = None) -> Path:
-    """The folder to which a model's paths are relative. `place` is where a model of the same form will lie."""
+    """The folder to which a model's paths are relative. With `place`, the same for a model to be written there."""
     place = place or checkpoint.folder
     return place.parent if isinstance(checkpoint, GgufCheckpoint) else place
 
 
 def _source_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """A marker is the later of the two, if a model has both."""
+    """The `source` field of the marker, or else of the trim map. If a model has both, the marker is newer."""
     record = checkpoint.marker or read_trim_map(checkpoint)
     return record.source if record else {}
 
@@ -41,7 +41,7 @@ def name_in(source: Mapping[str, Any], home: Path) -> str | None:
 
 
 def name_to_credit(checkpoint: Checkpoint) -> str | None:
-    """The model that a checkpoint made from this one names as its original. That may be this one."""
+    """The model that an output made from `checkpoint` names as its original, which may be `checkpoint` itself."""
     return original_name(checkpoint) if checkpoint.marker else checkpoint.name
 
 
@@ -51,7 +51,7 @@ def revision_of(checkpoint: Checkpoint) -> str | None:
 
 
 def source_field(checkpoint: Checkpoint, output: Path) -> dict[str, str | None]:
-    """What the marker of a checkpoint at `output` says, if that is made from `checkpoint`."""
+    """The marker's `source` field for a checkpoint that is made from `checkpoint` and written to `output`."""
     return source_naming(name_to_credit(checkpoint), revision_of(checkpoint), output)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint's `quantization_config`: what it says of the head, and how it changes for a quantized one."""
+"""A checkpoint's `quantization_config`: what it says of the head, and how to add a quantized head to it."""
 
 import copy
 import re
@@ -37,7 +37,7 @@ def only_head_is_quantized(checkpoint: Checkpoint) -> bool:
 
 
 def body_bits(checkpoint: Checkpoint) -> int:
-    """A rough width of the quantized weights, for estimates made from a config alone."""
+    """A rough number of bits for each quantized weight, for estimates made from a config alone."""
     config = _config_of(checkpoint.config)
     if "hf_quant_config.json" in checkpoint.files:
         config = {**read_json_object(checkpoint.folder / "hf_quant_config.json").get("quantization", {}), **config}
@@ -49,7 +49,7 @@ def body_bits(checkpoint: Checkpoint) -> int:
 
 
 def head_bits(checkpoint: Checkpoint) -> int | None:
-    """The width of the head's weights, if the config names it as quantized."""
+    """The bits of each of the head's weights, or None unless the config names the head as quantized."""
     groups = (_config_of(checkpoint.config).get("config_groups") or {}).values()
     named = (group for group in groups if any(_matches(target, "lm_head") for target in group.get("targets", ())))
     return next((group["weights"]["num_bits"] for group in named), None)
@@ -62,13 +62,13 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def _names(head: str) -> list[str]:
-    """What engines call the head."""
+    """The names that engines may give to the head that is stored as `head`."""
     leaf = head.rpartition(".")[2]
     return [head, leaf, "lm_head", f"language_model.{leaf}"]
 
 
 def head_scheme(checkpoint: Checkpoint, head: str) -> Any:
-    """The compressed-tensors scheme of the stored head. A group that names it wins over one that takes `Linear`."""
+    """The compressed-tensors scheme of the stored head. A group that names the head wins over a group for `Linear`."""
     from compressed_tensors.quantization import QuantizationScheme
 
     config = _config_of(checkpoint.config)

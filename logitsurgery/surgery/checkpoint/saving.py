@@ -1,4 +1,4 @@
-"""Writes a checkpoint that equals another but for a few tensors, its config and its keepset."""
+"""Writes a copy of a checkpoint in which a few tensors, the config and the keepset are replaced."""
 
 import copy
 from collections.abc import Collection, Mapping
@@ -30,11 +30,11 @@ class Rewrite:
     checkpoint: Checkpoint
     removed: Collection[str] = ()
     adds_tensors: bool = False
-    side_files: Collection[str] | None = None  # Only these of its companions are copied. None means all.
+    side_files: Collection[str] | None = None  # The `Checkpoint.companions` to copy. None means all.
 
     @property
     def rewritten(self) -> list[str]:
-        """A tensor of a new name joins the first of these, or a file of its own if none is removed."""
+        """The weights files to write anew. A tensor with a new name goes into the first of the files."""
         checkpoint = self.checkpoint
         paths = {checkpoint.tensors[name].path for name in self.removed}
         holding = [name for name in checkpoint.weights_files if checkpoint.folder / name in paths]
@@ -58,7 +58,7 @@ class Changes:
 
 
 def patched_config(config: dict[str, Any], marker: Marker, calibration_tokens: int | None = None) -> dict[str, Any]:
-    """Engines read one level or another, so every level carries the marker."""
+    """A copy of `config` with the marker at every level, since engines differ in which level they read."""
     config = copy.deepcopy(config)
     for level in levels(config):
         level[KEY] = marker.to_block()
@@ -100,7 +100,7 @@ def write_checkpoint(rewrite: Rewrite, changes: Changes, output: Path) -> None:
         if checkpoint.index:
             totals = {**(checkpoint.index.get("metadata") or {}), "total_size": size}
             if changes.tensors:
-                totals.pop("total_parameters", None)  # It is no longer true, and packed tensors can't be counted.
+                totals.pop("total_parameters", None)  # The count is stale, and packed tensors can't be counted.
             weight_map = dict(sorted((name, file) for file, tensors in files.items() for name in tensors))
             write_json(folder / INDEX, {"metadata": totals, "weight_map": weight_map})
         if changes.keepset is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
 
-GROUP_SIZES = (128, 64, 32)  # The engines' kernels take these.
+GROUP_SIZES = (128, 64, 32)  # The group sizes that the engines' kernels take.
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class Scheme:
     strategy: str
     group_size: int | None = None
     symmetric: bool = True
-    activations: bool = False  # If so, each state is quantized at run time, which needs no calibration.
+    activations: bool = False  # Whether each state is quantized at run time too, which needs no calibration.
 
     def config_group(self, target: str) -> dict[str, Any]:
-        """Only the keys that every supported compressed-tensors release knows."""
+        """The `config_groups` entry, with only the keys that every supported compressed-tensors release knows."""
         common = {"num_bits": self.bits, "type": self.type}
         weights = {**common, "symmetric": self.symmetric, "strategy": self.strategy, "dynamic": False}
         if self.group_size:
@@ -79,7 +79,7 @@ def compress(state: dict[str, Tensor], scheme: Any) -> dict[str, Tensor]:
 
 
 def decompress(state: dict[str, Tensor], scheme: Any) -> Tensor:
-    """The weight in float32."""
+    """Dequantize a layer's stored tensors into a float32 weight."""
     if state["weight_scale"].is_floating_point() and state["weight_scale"].element_size() > 1:
         state = {**state, "weight_scale": state["weight_scale"].float()}
     return _compressor(scheme).decompress(state, scheme)["weight"].float()

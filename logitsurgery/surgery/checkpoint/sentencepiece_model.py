@@ -9,7 +9,7 @@ FILE = "tokenizer.model"
 
 
 def read_sentencepiece(folder: Path) -> Any:
-    """Its `ModelProto`. None if there is no such file, or if it is another tokenizer's, as Llama 3's is."""
+    """The `ModelProto` of `tokenizer.model`. None if the file is missing, or is another tokenizer's, like Llama 3's."""
     if not (folder / FILE).is_file():
         return None
     from google.protobuf.message import DecodeError

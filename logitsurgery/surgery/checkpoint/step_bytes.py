@@ -23,7 +23,7 @@ _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 @dataclass(frozen=True)
 class StepBytes:
-    """The head and the KV cache are left out."""
+    """The bytes that a decode step reads, without the head and the KV cache."""
 
     body: int
     mtp_layer: int  # One multi-token prediction layer, which runs once for each draft token. 0 if there is none.
@@ -43,7 +43,8 @@ def step_bytes(checkpoint: Checkpoint, tensors: dict[str, Stored], layout: Layou
         else:
             body += read_in_a_step(checkpoint, name, tensor, batch)
     if mtp_layers and not checkpoint.stores_weights:
-        return StepBytes(round(body), round(body / layers))  # transformers builds no MTP layer, so take an average one.
+        # transformers builds no MTP layer: assume an average layer.
+        return StepBytes(round(body), round(body / layers))
     return StepBytes(round(body), round(mtp / max(1, mtp_layers)))
 
 

@@ -19,7 +19,7 @@ class StepCost:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, head: StoredHead) -> "StepCost":
-        """If `head` is quantized, the original's is taken to have had 16 bits."""
+        """The cost of the original model. If `head` is quantized, the original head is taken to have had 16 bits."""
         hidden_size = head.layout.hidden_size
         row = 2 * hidden_size if head.label else head.nbytes / len(head)
         return cls(

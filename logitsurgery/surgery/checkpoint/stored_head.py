@@ -58,7 +58,7 @@ class StoredHead:
         return self.scheme and f"compressed-tensors {self.scheme.format}"
 
     def select(self, rows: Sequence[int]) -> dict[str, Stored | Streamed]:
-        """The tensors of a head that has only these rows, which ascend. No value changes."""
+        """The tensors of a head that has only `rows`, which must ascend. No value changes."""
         selected: dict[str, Stored | Streamed] = {}
         for suffix, tensor in self.layout.tensors.items():
             if self._per_row(suffix):
@@ -69,7 +69,7 @@ class StoredHead:
         return selected
 
     def floats(self, rows: Sequence[int]) -> Tensor:
-        """[len(rows), H], dequantized."""
+        """The given rows, dequantized: [len(rows), H]."""
         if self.method == "dense":
             return self.weight.rows(rows)
         state = {suffix: self._slice(suffix, rows) for suffix in self.layout.tensors}
@@ -108,7 +108,7 @@ class StoredHead:
         return whole
 
     def check_finite(self, rows: Sequence[int], tokens: Sequence[int], name: str) -> None:
-        """Refuse a NaN or an infinity in these rows, which stand for these tokens."""
+        """Refuse a NaN or an infinity in `rows`. `tokens` holds each row's token, for the message."""
         done = 0
         for batch in batches(rows, 8 * self.layout.hidden_size):
             refuse_broken_rows(self.floats(batch), tokens[done : done + len(batch)], name)
@@ -164,7 +164,7 @@ def open_head(checkpoint: Checkpoint) -> StoredHead:
 
 
 def open_rows(checkpoint: Checkpoint, pck04_keepset: PathLike | None = None) -> tuple[StoredHead, Sequence[int]]:
-    """The head to take rows from, and the token of each of its rows. This is the one rule for which token a row is."""
+    """The head to take rows from, and the token of each row. No other function decides which token a stored row is."""
     head, marker = open_head(checkpoint), checkpoint.marker
     tokens: Sequence[int] = range(checkpoint.vocab_size)
     if marker and marker.rescue and marker.replaces_head:
@@ -202,7 +202,7 @@ def _original_head(checkpoint: Checkpoint, spec: RescueSpec, head: StoredHead) -
 
 
 def row_numbers(tokens: Sequence[int], wanted: Iterable[int], name: str) -> list[int]:
-    """Where the wanted tokens lie in a head whose rows stand for `tokens`."""
+    """The row numbers of the `wanted` tokens, in a head whose rows stand for `tokens`."""
     row_of = {token: row for row, token in enumerate(tokens)}
     wanted = list(wanted)
     gone = [token for token in wanted if token not in row_of]

@@ -184,7 +184,7 @@ def copy_file(original: Path, target: Path, advance: Callable[[int], None]) -> N
 
 
 def _copy_range(original: Path, offset: int, size: int, out: BinaryIO, advance: Callable[[int], None]) -> None:
-    """Copy inside the kernel where it can. On Btrfs, XFS and the like, that makes a reflink of whole files."""
+    """Copy a byte range, inside the OS kernel if possible. On Btrfs, XFS and the like, whole files become reflinks."""
     out.flush()
     in_kernel = getattr(os, "copy_file_range", None)
     with original.open("rb") as file:

@@ -1,4 +1,4 @@
-"""What a trimmed model stores about its source: the old id of each token. Engines ignore it."""
+"""The trim map, which a trimmed model stores about its source: the old id of each token. Engines ignore the map."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,16 +16,16 @@ FIELD = "logitsurgery.trim_map"  # A GGUF file has this field, which holds the s
 
 @dataclass(frozen=True)
 class TrimMap:
-    source_ids: list[int]  # Entry i is the source's id for the token i. They ascend.
+    source_ids: list[int]  # Entry i is the source's id for the token i. The entries ascend.
     source_vocab: int
     source_fingerprint: str  # The fingerprint of the source's tokenizer.
     source: dict[str, Any]  # The source model, named as in a marker's `source`.
     corpora: list[dict[str, Any]]  # In older files, the `origin.sources` of the keepset.
-    note: str | None  # The private note that has those.
+    note: str | None  # In newer files, the private note that holds the corpora.
 
     @property
     def origin(self) -> dict[str, Any]:
-        """As much of the keepset's origin as finds its text."""
+        """The part of the keepset's `origin` that is needed to find its corpus."""
         return {"sources": self.corpora, "note": self.note}
 
     def to_json(self) -> dict[str, Any]:
@@ -33,7 +33,7 @@ class TrimMap:
 
 
 def read_trim_map(checkpoint: Checkpoint) -> TrimMap | None:
-    """None if the model was not trimmed."""
+    """The model's trim map, or None if the model was not trimmed."""
     what = f"The trim map of {checkpoint.name}"
     try:
         if isinstance(checkpoint, GgufCheckpoint) and FIELD in checkpoint.gguf.fields:

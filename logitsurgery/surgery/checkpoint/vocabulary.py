@@ -19,7 +19,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary(Tokens):
-    # The tokenizer came from this checkpoint, whose other files name stop tokens and templates.
+    # The checkpoint that the tokenizer came from. Its other files name stop tokens and templates.
     checkpoint: Checkpoint | None = None
 
     @cached_property
@@ -30,7 +30,7 @@ class Vocabulary(Tokens):
 
     @cached_property
     def processor_template(self) -> str | None:
-        """A multimodal model may keep its chat template in its processor's files, which the tokenizer does not read."""
+        """The chat template in a multimodal model's processor files, which the tokenizer does not read, or None."""
         for name in ("chat_template.json", "processor_config.json"):
             if self.checkpoint and (self.checkpoint.folder / name).is_file():
                 template = read_json_object(self.checkpoint.folder / name).get("chat_template")

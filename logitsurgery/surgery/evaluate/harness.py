@@ -46,7 +46,7 @@ class Run:
 
 
 def load_tasks(names: list[str]) -> Tasks:
-    """Each name is one of the harness's tasks or groups, or a YAML task file."""
+    """Load the tasks. Each name is a task or a group of the harness, or a YAML task file."""
     if importlib.util.find_spec("lm_eval") is None:
         raise SurgeryError("evaluate needs lm-evaluation-harness. Install it with: pip install 'lm-eval>=0.4.13'")
     from lm_eval.tasks import TaskManager
@@ -55,7 +55,7 @@ def load_tasks(names: list[str]) -> Tasks:
     for file in files:
         if not Path(file).is_file():
             raise SurgeryError(f"There is no task file {file}.")
-    # The harness takes seconds to index its own tasks, so that is left out if none is named.
+    # The harness takes seconds to index its built-in tasks, so the index is skipped if only files are named.
     manager = TaskManager(include_defaults=len(files) < len(names))
     with _harness_errors(f"load the tasks {', '.join(names)}"):
         tasks = manager.load(names)["tasks"]
@@ -81,10 +81,10 @@ def run_tasks(
     rescue: RescueSettings | None = None,
     cache: Path | None = None,
 ) -> Run:
-    """With `cache`, a folder, answers that this model has given before are not computed again."""
+    """Run the tasks on one model. With `cache`, a folder, the model's earlier answers are not computed again."""
     from lm_eval import simple_evaluate
 
-    gc.collect()  # The last model is freed before this one is loaded.
+    gc.collect()  # Free the previous model before the next is loaded.
     tokenizer = load_vocabulary(checkpoint).tokenizer
     if options.chat_template and not tokenizer.chat_template:
         raise SurgeryError(f"{checkpoint.name} has no chat template. Leave out --chat-template.")
@@ -112,7 +112,7 @@ def run_tasks(
 
 
 def _for_harness(runner: Runner, tokenizer: Any, batch_size: int) -> Any:
-    """The harness warns about any model that is already loaded. A user can do nothing about that, so it is hidden."""
+    """Wrap a loaded model for the harness, hiding its warning about loaded models, which a user can't act on."""
     from lm_eval.models.huggingface import HFLM
 
     logger = logging.getLogger(HFLM.__module__)
@@ -125,7 +125,7 @@ def _for_harness(runner: Runner, tokenizer: Any, batch_size: int) -> Any:
 
 
 def _cache_key(checkpoint: Checkpoint, options: HarnessOptions) -> str:
-    """The harness keys an answer by its request alone. This adds everything else that can change the answer."""
+    """A key for everything that can change an answer. The harness itself keys an answer by its request alone."""
     import lm_eval
     import torch
     import transformers

@@ -17,7 +17,7 @@ Samples = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Metric:
-    """None means infinite or undefined."""
+    """One metric of a task, for both models. A value of None is infinite or undefined."""
 
     name: str
     filter: str  # The harness's name for how an answer was extracted.
@@ -27,7 +27,7 @@ class Metric:
     difference: float | None  # The candidate's value minus the reference's.
     interval: tuple[float | None, float | None]  # The 95% confidence interval of the difference.
     significant_loss: bool
-    # About the number of problems that could show a total loss. None if this sample could.
+    # About how many problems it takes to show that every right answer was lost. None if this sample is enough.
     problems_needed: int | None = None
 
 
@@ -43,7 +43,7 @@ class TaskResult:
 
 
 def compare_task(name: str, task: Any, reference: Run, candidate: Run, kind: str) -> TaskResult:
-    """`kind` is the candidate's head: "rescue", "pruned" if it drops tokens, "trimmed", or else "other"."""
+    """Compare two runs of a task. `kind` is the candidate's head: "rescue", "pruned", "trimmed" or "other"."""
     ours, theirs = (sorted(run.samples[name], key=lambda one: one["doc_id"]) for run in (reference, candidate))
     output_type, metrics = task.get_config("output_type"), []
     for filter_name in dict.fromkeys(sample["filter"] for sample in ours):
@@ -66,7 +66,10 @@ def compare_metric(
     aggregate: Callable[[Any], Any],
     higher_is_better: bool,
 ) -> Metric:
-    """`ours` and `theirs` hold each problem's value, which `aggregate` turns into the metric."""
+    """Compare one metric. `ours` and `theirs` hold each problem's value for the reference and for the candidate.
+
+    `aggregate` turns such values into the metric.
+    """
     before, after = _aggregated(aggregate, ours), _aggregated(aggregate, theirs)
     needed = None
     is_right_or_wrong = all(np.isscalar(value) and value in (0, 1) for value in (*ours, *theirs))
@@ -88,7 +91,10 @@ def compare_metric(
 
 
 def _problems_needed(right: int, problems: int) -> int | None:
-    """`right` counts the problems that the original got right. With none, half a problem stands in."""
+    """How many problems could show the loss of every right answer, or None if `problems` can.
+
+    `right` counts the original's right answers. Zero counts as half a problem.
+    """
     had = np.arange(problems) < right
     if _paired_proportions(had.astype(float), np.zeros(problems))[1] < 0:
         return None
@@ -103,7 +109,7 @@ def _aggregated(aggregate: Callable[[Any], Any], values: Sequence[Any]) -> float
 
 
 def _paired_proportions(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
-    """Agresti and Min's interval. It adds half a problem to each of the four outcomes, so it never has no width."""
+    """Agresti and Min's interval. Half a problem is added to each of the four outcomes, so the width is never zero."""
     gained, lost = float((theirs > ours).sum()) + 0.5, float((theirs < ours).sum()) + 0.5
     count = len(ours) + 2
     centre = (gained - lost) / count
@@ -118,7 +124,7 @@ def _paired_bootstrap(
     for _ in range(_RESAMPLES):
         drawn = random.integers(len(ours), size=len(ours))
         before, after = (_aggregated(aggregate, [side[index] for index in drawn]) for side in (ours, theirs))
-        # A head with fewer rows sums in another order. A difference of that size is no loss, however regular it is.
+        # A head with fewer rows sums in another order. So tiny a difference is no loss, however consistent.
         differences.append(0.0 if math.isclose(before, after, rel_tol=1e-5) else after - before)
     low, high = np.percentile(differences, [2.5, 97.5])
     return float(low), float(high)

@@ -1,1 +1,1 @@
-"""Head rows in fewer bits."""
+"""Quantizes a head's rows."""

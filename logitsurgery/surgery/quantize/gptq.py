@@ -22,7 +22,7 @@ _BLOCK = 64
 class Calibration:
     order: Tensor  # [H] columns, the most used first
     factor: Tensor  # [H, H] upper Cholesky factor of the inverse of C, in that order
-    importance: Tensor  # [H] what a column's rounding error costs once later columns have made up for it
+    importance: Tensor  # [H] the cost of a column's rounding error, once later columns have made up for it
     token_states: Tensor  # [K, H] m_i
     positions: int
 
@@ -38,7 +38,7 @@ class Calibration:
 
 
 def compensate(weight: Tensor, grid: Grid, calibration: Calibration, token_states: Tensor) -> Tensor:
-    """[N, H] -> the same rows on `grid`. Tensors are transposed inside, so that a column is contiguous."""
+    """Round [N, H] rows onto `grid` by GPTQ. Tensors are transposed inside, so that a column is contiguous."""
     order, factor = calibration.order, calibration.factor
     columns = weight.T[order].contiguous()  # [H, N]
     group_of = (order // (len(order) // grid.scale.shape[1])).tolist()

@@ -17,14 +17,14 @@ class Grid:
     scheme: Scheme
     scale: Tensor  # [N, groups] fp32, holding values that the stored dtype has exactly
     zero: Tensor  # [N, groups]
-    global_scale: Tensor | None  # Only nvfp4 has one. Its step is scale / global_scale.
+    global_scale: Tensor | None  # Only nvfp4 has a global scale, and then a step is scale / global_scale.
 
     @property
     def step(self) -> Tensor:
         return self.scale if self.global_scale is None else self.scale / self.global_scale
 
     def nearest(self, values: Tensor, step: Tensor, zero: Tensor) -> Tensor:
-        """The stored value nearest to each of `values`. GPTQ calls this for every column, hence not the library's."""
+        """The storable value nearest to each of `values`. Written by hand for speed: GPTQ calls it for every column."""
         scaled = values / step
         if self.scheme.type == "int":
             limit = 2 ** (self.scheme.bits - 1)
@@ -38,7 +38,7 @@ class Grid:
 def fit_grid(
     weight: Tensor, scheme: Scheme, dtype: torch.dtype, global_scale: Tensor | None, importance: Tensor | None = None
 ) -> Grid:
-    """Scales from each group's range. With `importance` ([H]), from the clipped range that has the least error."""
+    """Fit scales to each group's range. With `importance` ([H]), fit them to the clipped range with the least error."""
     groups = weight.unflatten(1, (-1, scheme.group_size or weight.shape[1]))
     low, high = groups.amin(-1), groups.amax(-1)
     arguments = scheme.to_library().weights

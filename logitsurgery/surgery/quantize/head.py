@@ -53,7 +53,7 @@ def quantize_head(
 
 
 def rounded_rows(weight: Tensor, rows: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
-    """These rows of `weight`, with the values that an uncalibrated `quantize_head` of all its rows would store."""
+    """The `rows` of `weight`, with the values that an uncalibrated `quantize_head` of the whole weight would store."""
     global_scale = _global_scale(weight.split(_BLOCK_ROWS)) if scheme.name == "nvfp4" else None
     rounded = RowBuffer(len(rows))
     for some in rows.split(_BLOCK_ROWS):
@@ -62,7 +62,7 @@ def rounded_rows(weight: Tensor, rows: Tensor, scheme: Scheme, dtype: torch.dtyp
 
 
 def rounded_states(states: Tensor, scheme: Scheme) -> Tensor:
-    """[N, H] as a head in `scheme` takes them. Those that round them give each state a scale, as they do each row."""
+    """[N, H] states as a head in `scheme` sees them. A scheme that quantizes activations scales each state."""
     return _round(states, scheme, states.dtype, None) if scheme.activations else states
 
 

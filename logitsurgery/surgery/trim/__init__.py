@@ -1,1 +1,1 @@
-"""Cuts tokens out of a whole model, and numbers the others anew. What can't be renumbered for certain is refused."""
+"""Removes tokens from a whole model, and renumbers the others. A model that can't be renumbered safely is refused."""

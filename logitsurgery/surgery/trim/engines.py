@@ -1,6 +1,6 @@
-"""The models that an engine would run otherwise once they are trimmed, because its own code knows their vocabulary.
+"""Finds models that an engine would run differently once trimmed, because the engine's code knows their vocabulary.
 
-This follows the source of llama.cpp 1.0 and its converter, vLLM 0.36 and SGLang 1.0. A folder is known by its
+The rules follow the source of llama.cpp 1.0 and its converter, vLLM 0.36 and SGLang 1.0. A folder is known by its
 `model_type` and a GGUF file by its architecture, and the same rules hold for both.
 """
 
@@ -19,7 +19,7 @@ _IDS_IN_CODE = re.compile(
     r"gpt.oss|hunyuan.(v1_)?moe|phi3_v|phi4.?(mm|multimodal|siglip)|ovis2_5|inkling.*|deepseek(_v)?4.*"
     r"|(kimi|moss)_audio|chameleon|llada.*"
 )
-# A folder's class is built and read. A GGUF file has none, so its architecture must be one whose source was read.
+# A folder's model class can be inspected. A GGUF file has no class, so only architectures checked here are accepted.
 _CHECKED_ARCHITECTURES = """
     afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bailingmoe3 beam bitnet bloom chatglm clover_moe
     codeshell cogvlm cohere2 cohere2moe command-r dbrx deci deepseek deepseek2 deepseek2-ocr deepseek32 domynedge dots1
@@ -35,7 +35,7 @@ _CHECKED_ARCHITECTURES = """
 """
 _DEEPSEEK2 = re.compile(r"deepseek2|mistral4|deepseek_v[23]|glm4_moe_lite|kimi_k2.*")
 _CONVERTED_AS_LLAMA = re.compile(r"llama|mistral|mixtral")
-_CODEBOOK = 2048  # So many numbered tags, or rows with no token, are the codes of sounds or pictures.
+_CODEBOOK = 2048  # This many numbered tags, or rows with no token, are taken for audio or image codes.
 _PADDED_TO = 4096  # DeepSeek rounds its vocabulary up to a multiple of this.
 
 
@@ -60,7 +60,7 @@ def _known_by_kind(checkpoint: Checkpoint) -> str | None:
 
 
 def _known_by_size(checkpoint: Checkpoint, ids: IdMap) -> str | None:
-    """The new size matters too, because it may be that of another model."""
+    """Why an engine would misidentify the model by its vocabulary size, before or after trimming, or None."""
     kind, size = _kind_of(checkpoint), len(ids.kept)
     if _CONVERTED_AS_LLAMA.fullmatch(kind) and "tokenizer.model" in checkpoint.files and size in (32016, 49152):
         return f"llama.cpp's converter takes a {kind} of {size:,} tokens for another model, so choose another --size"
@@ -79,7 +79,7 @@ def _known_by_size(checkpoint: Checkpoint, ids: IdMap) -> str | None:
 
 
 def _codebook(vocabulary: Vocabulary, ids: IdMap) -> str | None:
-    """Programs turn the codes of a sound or a picture into ids by adding a fixed offset."""
+    """Any sign that the vocabulary holds audio or image codes, which programs turn into ids by a fixed offset."""
     spare = ids.vocab - len(vocabulary.pieces)
     is_padding = ids.vocab % _PADDED_TO == 0 and spare < _PADDED_TO
     if spare >= _CODEBOOK and not is_padding:

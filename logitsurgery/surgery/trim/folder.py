@@ -1,4 +1,4 @@
-"""Works out a trimmed folder's files and tensors, and tries its config and its tokenizer. Nothing is written yet."""
+"""Works out a trimmed folder's files and tensors, and tests its config and its tokenizer. Nothing is written yet."""
 
 import shutil
 import tempfile
@@ -34,7 +34,7 @@ class TrimmedFolder:
 
     @property
     def head(self) -> StoredHead:
-        """The source's stored head, or else the embedding that it is tied to. An MTP layer's has a longer name."""
+        """The source's stored head, or else its tied embedding. The shortest name wins over an MTP layer's head."""
         by_name = sorted(self.tables, key=lambda table: len(table.layout.head))
         return next((table for table in by_name if table.layout.head.rpartition(".")[2] in HEAD_NAMES), by_name[0])
 

@@ -1,4 +1,4 @@
-"""The new numbering. It keeps the order of ids, so a token's new id is the number of kept ids below its old one."""
+"""Maps old token ids to new ids. The order is kept, so a token's new id is the number of kept ids below its old id."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from logitsurgery.errors import SurgeryError
 
 @dataclass(frozen=True)
 class IdMap:
-    """Some models have ids from `vocab` on, such as that of an image's placeholder. All of those stay."""
+    """The ids that a trimmed model keeps. Ids from `vocab` on, such as an image's placeholder, are all kept."""
 
     kept: Sequence[int]  # The old ids that stay, ascending and below `vocab`.
     vocab: int
@@ -23,11 +23,11 @@ class IdMap:
         return old in self._kept_set or not 0 <= old < self.vocab
 
     def count_below(self, old: int) -> int:
-        """The new value of a size or an offset."""
+        """The number of kept ids below `old`, which is the new value of a size or an offset."""
         return bisect_left(self.kept, old) + max(0, old - self.vocab)
 
     def new(self, old: int) -> int:
-        """A negative id stands for no token, and stays as it is."""
+        """The new id of a kept token. A negative id stands for no token, and stays as it is."""
         if old not in self:
             raise SurgeryError(f"The token {old} is needed, but the keepset drops it.")
         return old if old < 0 else self.count_below(old)
@@ -36,5 +36,5 @@ class IdMap:
         return self.kept[new] if new < len(self.kept) else new - len(self.kept) + self.vocab
 
     def rows(self, count: int) -> list[int]:
-        """The rows that stay of a table that has one for each of the first `count` ids."""
+        """The kept rows of a table that has one row for each of the first `count` ids."""
         return [*self.kept[: bisect_left(self.kept, count)], *range(self.vocab, count)]

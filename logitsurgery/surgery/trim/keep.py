@@ -18,7 +18,7 @@ from logitsurgery.surgery.trim.side_files import settings_files
 
 
 def required_for_trimming(checkpoint: Checkpoint, vocabulary: Vocabulary, pieces: Pieces) -> dict[str, set[int]]:
-    """By reason. An id that a config names is among them even if it has no token."""
+    """The tokens that trimming must keep, by reason. An id that a config names is included even if it has no token."""
     if isinstance(checkpoint, GgufCheckpoint):
         settings = [settings_of(checkpoint.gguf)]
     else:
@@ -26,8 +26,8 @@ def required_for_trimming(checkpoint: Checkpoint, vocabulary: Vocabulary, pieces
     named = set().union(*map(named_ids, settings), rows_for_processor(checkpoint, vocabulary))
     named.update(tokens_known_by_text(checkpoint, vocabulary, settings))
     named.update(special_pieces(checkpoint.sentencepiece) if checkpoint.sentencepiece else ())
-    named.update(DEFAULT_IDS)  # A folder keeps them too, so that its keepset serves the GGUF file unchanged.
-    named.update(vocabulary.backend.encode("").ids)  # The post-processor adds these.
+    named.update(DEFAULT_IDS)  # A folder keeps llama.cpp's default ids too, so that one keepset serves its GGUF file.
+    named.update(vocabulary.backend.encode("").ids)  # The ids that the tokenizer's post-processor adds.
     required = required_tokens(checkpoint, vocabulary)
     required["special"] |= {token for token in named if 0 <= token < vocabulary.size} - required["byte"]
     required["alphabet"] = pieces.alphabet() - required["byte"]
@@ -36,14 +36,14 @@ def required_for_trimming(checkpoint: Checkpoint, vocabulary: Vocabulary, pieces
 
 @stage("Finding the pieces of each token")
 def complete_for_trimming(checkpoint: Checkpoint, vocabulary: Vocabulary, tokens: Iterable[int]) -> list[int]:
-    """These tokens, those that the model needs, and the pieces that lead to any of them."""
+    """`tokens`, the tokens that the model needs, and every piece that the tokenizer merges to reach any of them."""
     pieces = Pieces(vocabulary)
     return pieces.closed([*_required(checkpoint, vocabulary, pieces), *filter(vocabulary.pieces.__contains__, tokens)])
 
 
 @stage("Finding the pieces of each token")
 def rank_for_trimming(checkpoint: Checkpoint, vocabulary: Vocabulary, keepset: Keepset) -> tuple[list[int], int]:
-    """The keepset's ranking with each token after its pieces, and the number at its start that must all be kept."""
+    """The keepset's ranking with each token after its pieces, and how many tokens at its start must be kept."""
     pieces = Pieces(vocabulary)
     pins = set().union(*keepset.pinned.values()) if "ranking" in keepset.origin else keepset.keep_ids
     pinned = pieces.closed([*_required(checkpoint, vocabulary, pieces), *sorted(vocabulary.pieces.keys() & pins)])

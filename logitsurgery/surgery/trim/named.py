@@ -1,6 +1,6 @@
 """The tokens that some program knows by their text: an engine, a chat template, a processor or the model's own code.
 
-The tokenizer may list such a token as an ordinary one, so nothing else would keep it.
+The tokenizer may list such a token as an ordinary token, so no other rule would keep it.
 """
 
 import ast
@@ -13,14 +13,14 @@ from logitsurgery.surgery.checkpoint.folder import Checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import Vocabulary
 from logitsurgery.surgery.trim.settings import settings_in
 
-# The form of a tag. llama.cpp 1.0 and the processors of transformers 5 look up tokens of no other form but these two.
+# llama.cpp 1.0 and the processors of transformers 5 look up only tokens that match TAG or are in _ODD_TAGS.
 TAG = re.compile(r"[\N{LOWER ONE EIGHTH BLOCK}_ ]?(?:<(?=.*\w).+>|\[(?=.*[A-Za-z]).+\]|\|[A-Z_]+\|)")
 _ODD_TAGS = ("[e~[", '<rfl:parameter name="')
 SPARE_TAG = re.compile(r"(?i).*(unused|reserved|extra|pad|placeholder|dummy|special|control|<0x)\D*[0-9a-f]*\d.*")
 
 
 def tokens_known_by_text(checkpoint: Checkpoint, vocabulary: Vocabulary, settings: list[dict[str, Any]]) -> set[int]:
-    """`settings` are the model's configs, or the fields of its GGUF file."""
+    """The ids of tokens that are looked up by text. `settings` are the model's configs, or its GGUF file's fields."""
     templates = f"{vocabulary.tokenizer.chat_template}{vocabulary.processor_template}"
     named = {*_ODD_TAGS, *(text for path in code_of(checkpoint) for text in _strings_in(path))}
     for key, value in (setting for config in settings for setting in settings_in(config)):
@@ -31,11 +31,11 @@ def tokens_known_by_text(checkpoint: Checkpoint, vocabulary: Vocabulary, setting
         for token, piece in vocabulary.pieces.items()
         if piece in named or (TAG.fullmatch(piece) and (piece in templates or not SPARE_TAG.fullmatch(piece)))
     }
-    return tokens | set(vocabulary.encode("\n\n"))  # llama.cpp ends a row of an image's tiles with it.
+    return tokens | set(vocabulary.encode("\n\n"))  # llama.cpp ends a row of image tiles with a blank line.
 
 
 def rows_for_processor(checkpoint: Checkpoint, vocabulary: Vocabulary) -> set[int]:
-    """A processor may add tokens as it loads. They get the ids after the tokenizer's last, whose rows must stay."""
+    """The rows after the tokenizer's last id, if a processor may add tokens as it loads: those tokens get these ids."""
     adds_tokens = any(re.search(rb"\.add_(special_)?tokens\(", path.read_bytes()) for path in code_of(checkpoint))
     return set(range(len(vocabulary.tokenizer), vocabulary.size)) if adds_tokens else set()
 

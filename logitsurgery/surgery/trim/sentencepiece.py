@@ -1,4 +1,4 @@
-"""Trims a SentencePiece model, so that the programs which read `tokenizer.model` cut text as `tokenizer.json` does."""
+"""Trims a SentencePiece model, so that programs which read `tokenizer.model` tokenize as `tokenizer.json` does."""
 
 import copy
 from typing import Any
@@ -11,7 +11,7 @@ from logitsurgery.surgery.trim.ids import IdMap
 
 
 def special_pieces(model: Any) -> set[int]:
-    """SentencePiece matches these by their text, or can't load without them."""
+    """The ids of the pieces that SentencePiece matches by their text, or can't load without."""
     return {token for token, piece in enumerate(model.pieces) if piece.type not in (piece.NORMAL, piece.UNUSED)}
 
 
@@ -36,7 +36,7 @@ def trimmed_sentencepiece(checkpoint: Checkpoint, vocabulary: Vocabulary, ids: I
     model.trainer_spec.vocab_size = len(model.pieces)
     for role in ("unk_id", "bos_id", "eos_id", "pad_id"):
         setattr(model.trainer_spec, role, ids.new(getattr(source.trainer_spec, role)))
-    if hasattr(model, "self_test_data"):  # Older releases hold a model to these cuts, and newer ones lack the field.
+    if hasattr(model, "self_test_data"):  # Older releases test a model on these samples. Newer ones lack the field.
         model.ClearField("self_test_data")
     model.DiscardUnknownFields()
     content: bytes = model.SerializeToString()

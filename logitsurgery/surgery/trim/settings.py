@@ -30,13 +30,13 @@ def named_ids(config: Any) -> set[int]:
     """Every id that a config's settings need."""
     ids = {token for key, value in settings_in(config) if _IDS.search(key) for token in _ids_in(key, value)}
     for level in _dicts(config):
-        if type(level.get("vocab_offset")) is int:  # Its ids are found by subtraction, so none of them may go.
+        if type(level.get("vocab_offset")) is int:  # Such a level's ids are found by subtraction, so all must stay.
             ids.update(range(level["vocab_offset"], level["vocab_offset"] + level.get("vocab_size", 0)))
     return ids
 
 
 def id_settings(config: Any) -> dict[str, list[int]]:
-    """The ids in each setting that holds some, by its path."""
+    """The token ids in each setting that holds any, by the setting's path."""
     return {key: list(_ids_in(key, value)) for key, value in settings_in(config) if _IDS.search(key)}
 
 
@@ -77,7 +77,10 @@ class Renumbering:
         return self._level(config, levels(config))
 
     def _level(self, level: dict[str, Any], text_levels: list[Any]) -> dict[str, Any]:
-        """A nested config may have a vocabulary of its own, as an audio codec's does."""
+        """Renumber one level of a config.
+
+        A nested config may have a vocabulary of its own, as an audio codec's does.
+        """
         own_size = level.get("vocab_size")
         is_text = own_size in (None, self.ids.vocab) or any(level is one for one in text_levels)
         renumbered: dict[str, Any] = {}
@@ -132,7 +135,7 @@ class Renumbering:
 
 
 def with_defaults(stated: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """`stated`, with each setting that differs between `before` and `after`. A class's defaults hold old ids too."""
+    """`stated`, plus each setting that differs between `before` and `after`, since class defaults hold old ids too."""
     merged = dict(stated)
     for key, value in after.items():
         if value != before[key]:

@@ -1,4 +1,4 @@
-"""A trimmed folder's files other than its weights. Only those whose contents are known are carried over."""
+"""A trimmed folder's files other than its weights. Only files whose contents are understood are carried over."""
 
 import ast
 import inspect
@@ -39,14 +39,14 @@ class SideFiles:
 
 
 def settings_files(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    """Every config that may name a token, by its file. The model's own has its class's defaults filled in."""
+    """Every config that may name a token, by file name. `config.json` has its class's defaults filled in."""
     names = filter(_SETTINGS.fullmatch, checkpoint.files)
     configs = {name: read_json_object(checkpoint.folder / name) for name in names}
     return {**configs, "config.json": checkpoint.hf_config.to_dict() if checkpoint.hf_config else checkpoint.config}
 
 
 def renumbered_settings(checkpoint: Checkpoint, vocabulary: Vocabulary, ids: IdMap) -> dict[str, dict[str, Any]]:
-    """`settings_files` as the trimmed model has them."""
+    """The configs of `settings_files`, with the trimmed model's ids."""
     added = vocabulary.tokenizer.added_tokens_decoder.keys()
     return {name: _renumbered(one, Renumbering(ids, added, name)) for name, one in settings_files(checkpoint).items()}
 
@@ -98,5 +98,5 @@ def refuse_ids_in_code(checkpoint: Checkpoint, model: Any, vocabulary: Vocabular
 
 
 def _is_round(number: int) -> bool:
-    """Such a number in a model's code is a size, or the base of its position encoding."""
+    """Whether `number` is a power of 2 or 10. In a model's code that is a size or a RoPE base, not a token id."""
     return number & (number - 1) == 0 or str(number).rstrip("0") == "1"

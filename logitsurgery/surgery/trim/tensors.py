@@ -1,6 +1,6 @@
 """Finds the tensors of a checkpoint that are indexed by token id, and slices them.
 
-The model's class is built with the old config and with the new one. Whatever changes its shape follows the vocabulary.
+The model's class is built with the old config and with the new config. Any tensor whose shape changes is per token.
 """
 
 from collections import defaultdict
@@ -21,7 +21,10 @@ from logitsurgery.surgery.trim.ids import IdMap
 
 @dataclass(frozen=True)
 class _Shapes:
-    """Checkpoints nest a module in their own ways, but keep its last name. So that name is the key."""
+    """Which modules depend on the vocabulary.
+
+    The key is a module's last name, since checkpoints nest it differently.
+    """
 
     tables: dict[str, tuple[int, int]]  # The old shape of each module that has a row for each token.
     fixed: set[str]  # The modules and parameters that do not depend on the vocabulary.
@@ -51,7 +54,7 @@ def token_tables(source: Checkpoint, trimmed: Checkpoint, ids: IdMap) -> list[St
         leaf, weight = prefix.rpartition(".")[2], tensors.get("weight_packed") or tensors.get("weight")
         if leaf in shapes.tables and leaf not in shapes.fixed:
             tables.append(_table(source, prefix, tensors, shapes.tables[leaf][1], sizes))
-        # The class may know a table by another name, or not at all, as with those of an MTP layer.
+        # The class may know a table by another name, or not at all, as with an MTP layer's tables.
         elif leaf in (*shapes.tables, *HEAD_NAMES, *EMBEDDING_NAMES) and weight and weight.shape[0] in sizes:
             tables.append(_table(source, prefix, tensors, weight.shape[-1], sizes))
         else:

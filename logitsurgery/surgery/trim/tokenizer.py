@@ -60,7 +60,7 @@ def _post_processor(processor: dict[str, Any], ids: IdMap) -> dict[str, Any]:
 
 @stage("Checking the trimmed tokenizer")
 def tokenizer_fault(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> str | None:
-    """The first way in which `trimmed` breaks a promise of trimming, if it does."""
+    """The first way in which `trimmed` differs from what trimming `source` should give, or None."""
     expected = {piece: ids.new(token) for piece, token in source.tokenizer.get_vocab().items() if token in ids}
     found = trimmed.tokenizer.get_vocab()
     if found != expected:
@@ -89,7 +89,7 @@ def tokenizer_fault(source: Vocabulary, trimmed: Vocabulary, ids: IdMap) -> str 
 
 
 def _without_figures(texts: list[str]) -> list[str]:
-    """A template may write the time of day."""
+    """The texts without their digits, since a chat template may write the time of day."""
     return [re.sub(r"\d+", "", text) for text in texts]
 
 

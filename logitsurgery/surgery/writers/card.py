@@ -1,4 +1,4 @@
-"""What a new checkpoint's model card says about it."""
+"""The text that `prune` adds to a new checkpoint's model card."""
 
 import re
 
@@ -53,12 +53,12 @@ def route_to_gguf(source: Checkpoint) -> str:
 
 
 def _code(name: str) -> str:
-    """A Markdown code span. What could end it, its line or this section of the card is written as an escape."""
+    """`name` as a Markdown code span. Characters that could end the span, the line or the section are escaped."""
     return "`" + re.sub(r"[`<\n]", lambda match: f"\\x{ord(match[0]):02x}", name) + "`"
 
 
 def _describe(summary: Summary, calibration_tokens: int) -> tuple[str, str, str]:
-    """What was done, what it costs, and how to serve it."""
+    """Three paragraphs: what was done to the model, what that costs, and how to serve the result."""
     rows = f"{summary.kept:,} of {summary.full_vocab:,}"
     if summary.kind == "rescue":
         return (

@@ -85,7 +85,7 @@ def plan_drafter(job: PruneJob, drafter: Drafter) -> DrafterPlan:
 
 
 def _open_target(job: PruneJob, drafter: Drafter) -> Checkpoint | None:
-    """The target is fetched only if it was named, or if its head is needed."""
+    """Open the drafter's target model, but only if the user named it or the drafter has no head of its own."""
     name = job.target or (drafter.target if drafter.head is None else None)
     if name is None:
         return None
@@ -117,7 +117,7 @@ def _head_to_shorten(
 
 
 def _load_keepset(job: PruneJob, target: Checkpoint | None) -> tuple[Keepset, list[str]]:
-    """Most drafters come without a tokenizer."""
+    """The keepset, and any warnings. Most drafters have no tokenizer, so the target's is used to check the keepset."""
     checkpoint = job.checkpoint
     if target is None and "tokenizer.json" not in checkpoint.files:
         keepset = read_keepset(job.keepset or DEFAULT_KEEPSET, checkpoint.vocab_size)

@@ -1,4 +1,4 @@
-"""What `prune` is asked for, and the plan that it makes of that before it writes anything."""
+"""What `prune` is asked for, and the plan that `prune` makes before it writes anything."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,13 +47,13 @@ class PruneJob:
 
     @cached_property
     def source(self) -> dict[str, str | None]:
-        """What the output says of the model that it was made from. A dry run leaves no note."""
+        """The `source` field that names the original model in the output. A dry run gets none, and writes no note."""
         return {} if self.dry_run else source_field(self.checkpoint, home_of(self.checkpoint, self.output))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """What the new checkpoint will be. These become fields of `prune`'s result."""
+    """What the new checkpoint will be. The fields are copied into `prune`'s result."""
 
     kind: str
     head: str
@@ -66,7 +66,7 @@ class Summary:
     rescue_bytes: int = 0
     added_bytes: int
     model_bytes: int | None = None  # The size of a trimmed model's tensors.
-    left_out: int = 0  # The ids of the keepset for which a drafter's head has no row.
+    left_out: int = 0  # The number of the keepset's ids for which a drafter's head has no row.
 
 
 @dataclass(frozen=True)
@@ -80,16 +80,16 @@ class BuiltHead:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """To add a kind of checkpoint, subclass this, and add its planning function to `commands/prune.py`."""
+    """How to write one kind of checkpoint. To add a kind, subclass `Plan` and add a planner to `commands/prune.py`."""
 
     summary: Summary
     rewrite: Rewrite
     warnings: list[str]  # Warnings about this run. They may name the user's files.
-    engine_limits: list[str] = field(default_factory=list)  # Limits wherever it is served. The model card has them.
+    engine_limits: list[str] = field(default_factory=list)  # Serving limits, which the model card lists.
     new_files: list[str] = field(default_factory=list)  # Files to write beside the config and the card.
 
     def make(self) -> BuiltHead:
-        """The slow part, which reads the head's rows. A dry run leaves it out."""
+        """Build the new head. This is the slow part, which reads the head's rows, and a dry run skips it."""
         raise NotImplementedError
 
 
@@ -103,7 +103,7 @@ def check_keepset_exists(path: PathLike | None) -> None:
 def load_keepset(
     path: PathLike | None, checkpoint: Checkpoint, vocab: int, vocabulary: Vocabulary | None = None
 ) -> tuple[Keepset, Vocabulary | None, list[str]]:
-    """The keepset, checked against the tokenizer of `checkpoint`. One that names no tokenizer can do without."""
+    """The keepset, checked against the tokenizer of `checkpoint`. A keepset with no fingerprint needs no tokenizer."""
     path = DEFAULT_KEEPSET if path is None else path
     try:
         vocabulary = vocabulary or load_vocabulary(checkpoint)

@@ -28,7 +28,7 @@ from logitsurgery.surgery.quantize.gptq import Calibration
 from logitsurgery.surgery.quantize.head import quantize_head
 from logitsurgery.surgery.writers.plan import DEFAULT_KEEPSET, BuiltHead, Plan, PruneJob, Summary, load_keepset
 
-# SGLang's classes for these skip `lm_head.weight` whatever the config says.
+# SGLang's classes for these model types skip `lm_head.weight`, whatever the config says.
 _SGLANG_SKIPS_HEAD = ("gemma", "gemma2", "gemma3", "gemma3n", "cohere", "cohere2", "cohere2_moe", "gpt2", "gpt_bigcode")
 _WHERE_IT_RUNS = {
     "w8a8": "vLLM runs w8a8 on CPUs and GPUs, but its kernel fails on Blackwell cards (compute capability 10.0 and "
@@ -79,7 +79,7 @@ class PrunedPlan(Plan):
 
 
 def plan_pruned(job: PruneJob, chosen: tuple[Keepset, Vocabulary] | None = None) -> PrunedPlan:
-    """`chosen` stands in for the keepset that the job names."""
+    """Plan a pruned or quantized checkpoint. `chosen`, if given, replaces the keepset that the job names."""
     checkpoint, quantizing = job.checkpoint, job.quantizing
     if quantizing:
         check_quantizable(checkpoint)
@@ -161,7 +161,7 @@ def _model_dtype(checkpoint: Checkpoint, head: StoredHead) -> torch.dtype:
 
 
 def _engine_warnings(checkpoint: Checkpoint, marker: Marker, scheme: Scheme | None, hidden_size: int) -> list[str]:
-    """Where this checkpoint will not run, or not at its best."""
+    """Warnings about engines that will not run the checkpoint, or not at full speed."""
     warnings = []
     if str(checkpoint.config.get("model_type")).removesuffix("_text") in _SGLANG_SKIPS_HEAD:
         warnings.append(

@@ -36,7 +36,7 @@ from logitsurgery.surgery.writers.rescued import RescuedPlan, plan_rescued
 class _Cut:
     """The tokens that stay."""
 
-    vocabulary: Vocabulary  # The source's.
+    vocabulary: Vocabulary  # The source model's vocabulary.
     ids: IdMap
     trim_map: trim_map.TrimMap
     warnings: list[str]

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def reads_head_rows(model: Any, by_index_only: bool) -> str | None:
-    """Where the model's code takes rows out of `lm_head.weight`, or hands it to a function, if it does."""
+    """The module and line where the model's code indexes `lm_head.weight` or passes it to a function, or None."""
     for module, node in _nodes(model):
         used = [node.value] if isinstance(node, ast.Subscript) else []
         if not by_index_only:

@@ -1,4 +1,4 @@
-"""The terms in which each engine's `contract.py` says what logitsurgery relies on, and the check of those terms."""
+"""The types with which each engine's `contract.py` lists the engine internals that we use, and their check."""
 
 import dis
 import inspect
@@ -18,7 +18,7 @@ EVERY_ENGINE_USES = frozenset({"logitsurgery", "torch", "triton", "numpy", *sys.
 
 
 def resolve(owner: str) -> Any:
-    """`module`, `module:Class`, or `module:function().attribute` for an object that the function returns."""
+    """Import `module`, `module:Class`, or `module:function().attribute`, for which the function is called."""
     path, is_call, rest = owner.partition("()")
     found = pkgutil.resolve_name(path)
     if is_call:
@@ -28,7 +28,7 @@ def resolve(owner: str) -> Any:
 
 @dataclass(frozen=True)
 class Function:
-    """A function that we wrap or call. Its parameters must be exactly these, since a new one may change its meaning."""
+    """An engine function that we wrap or call. Its parameters must match exactly: a new one may change its meaning."""
 
     owner: str
     name: str
@@ -51,8 +51,8 @@ class Attributes:
 
     owner: str
     names: str  # Separated by white space.
-    since: Release = ()  # Earlier releases lack them.
-    until: Release | None = None  # Later releases may lack them.
+    since: Release = ()  # The first release that has the attributes.
+    until: Release | None = None  # The last release that is known to have the attributes.
 
     def breaches(self, release: Release) -> Iterator[str]:
         if release < self.since or (self.until is not None and release > self.until):
@@ -75,7 +75,7 @@ class Engine:
 
     @cached_property
     def packages(self) -> frozenset[str]:
-        """Code from these counts as the engine's own."""
+        """The packages whose code counts as the engine's own."""
         return EVERY_ENGINE_USES | {self.package, *self.libraries}
 
     @property
@@ -87,7 +87,7 @@ class Engine:
         return tuple(int(part) for part in self.version.split(".")[:2] if part.isdigit())
 
     def breach(self, terms: Terms) -> str | None:
-        """What the installed engine has changed among these terms, as the end of "..., because"."""
+        """Which of the listed internals the installed engine has changed, worded to follow "because". None if none."""
         found: list[str] = []
         for term in terms:
             try:
@@ -104,7 +104,10 @@ class Engine:
         )
 
     def untested(self) -> str | None:
-        """The installed release's name, unless the tests run it. It may sample otherwise, and change no signature."""
+        """The installed release's name, or None if the tests run that release.
+
+        An untested release may sample differently without changing any signature.
+        """
         return None if self.release in self.tested and "dev" not in self.version else f"{self.name} {self.version}"
 
 
@@ -119,7 +122,7 @@ def parameters_of(function: Any) -> str:
 
 
 def _has_attribute(owner: Any, name: str) -> bool:
-    """A class also has its fields, and whatever its methods assign."""
+    """`hasattr`, which for a class also finds annotated fields and the attributes that its methods assign."""
     if hasattr(owner, name):
         return True
     for base in getattr(owner, "__mro__", ()):

@@ -1,4 +1,4 @@
-"""What both engines keep about a drafter. Its logits only decide what is proposed, so it may use a short head.
+"""The state of a speculative drafter in vLLM or SGLang. Its logits only propose tokens, so its head may be pruned.
 
 A drafter often multiplies by its target's head, which it is handed only after it has loaded. So the short copy of the
 head is made at the first call, which is the engine's warm-up.
@@ -27,17 +27,17 @@ class Drafter:
     def __init__(
         self, name: str, is_greedy: bool, keep_ids: tuple[int, ...] | None, describe: Callable[[Any], DraftSource]
     ) -> None:
-        """`describe` reads an engine's head, or raises NoGain."""
+        """`describe` turns an engine's head layer into a `DraftSource`, or raises NoGain."""
         self.name, self.keep_ids, self.describe = name, keep_ids, describe
         self.sampling = GREEDY if is_greedy else None  # None if a draft depends on every logit.
-        self.short_heads: dict[Any, DraftRows | None] = {}  # By the engine's head.
+        self.short_heads: dict[Any, DraftRows | None] = {}  # The key is the engine's head layer.
 
     @property
     def could_use_screen(self) -> bool:
         return self.keep_ids is None and self.sampling is not None
 
     def plan(self) -> Plan | Dense:
-        """A screen must give stock's drafts, since a sampled request's tokens for a seed depend on them."""
+        """The plan for a draft step. Drafts must equal stock's, since a seeded request's tokens depend on them."""
         return Plan((self.sampling,)) if self.sampling else _READS_CHANCES
 
     @contextmanager
@@ -50,7 +50,7 @@ class Drafter:
             self.sampling = usual
 
     def short_logits(self, head: Any, states: Tensor, bias: Tensor | None) -> Tensor | None:
-        """None if there is no draft keepset, or if this head can't be shortened."""
+        """The logits from the drafter's pruned head. None with no draft keepset, or if `head` can't be pruned."""
         if self.keep_ids is None:
             return None
         if head not in self.short_heads:

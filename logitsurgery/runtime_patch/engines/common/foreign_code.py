@@ -1,7 +1,7 @@
 """Finds code that is not the engine's own between the head and the sampler. Such code may read any logit.
 
-It can arrive as a forward hook, a method set on one object, a patched class, a subclass, a replaced function of a
-module, or another plugin's hook, and at any time. So every step that would use the screen looks for it.
+Such code can arrive at any time: as a forward hook, a method set on one object, a patched class, a subclass, a
+replaced function of a module, or another plugin's hook. So every step that would use the screen checks again.
 """
 
 import functools
@@ -25,7 +25,7 @@ _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._glo
 
 
 def is_called_by(modules: tuple[str, ...], packages: frozenset[str]) -> bool:
-    """Whether this call comes from one of the engine's `modules`, through code of these packages alone."""
+    """Whether the current call comes from one of the engine's `modules`, through code of `packages` alone."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
@@ -38,7 +38,7 @@ def is_called_by(modules: tuple[str, ...], packages: frozenset[str]) -> bool:
 
 
 def stages_down_to(model: nn.Module, processor: nn.Module, method: str) -> list[Stage]:
-    """The modules from a model down to its logits processor, each entered by `method` if it has that."""
+    """The modules from a model down to its logits processor, each paired with `method`, or else with `forward`."""
     path = next((name for name, module in model.named_modules() if module is processor), None)
     if path is None:
         raise LookupError("the model's logits processor was replaced")
@@ -48,7 +48,7 @@ def stages_down_to(model: nn.Module, processor: nn.Module, method: str) -> list[
 
 
 class CodePath:
-    """Inspects the code of some stages once, and again whenever a name that it looked up has another value.
+    """Looks for foreign code in the stages that logits pass through, and caches the answer until one is patched.
 
     `find_stages` is given the model runner, and lists the stages.
     """
@@ -84,7 +84,7 @@ class CodePath:
 
 
 class _Lookups:
-    """The lookups that an inspection made, with their results. Repeating them all takes a few microseconds."""
+    """The attribute lookups of one inspection, with their results. Repeating them all takes a few microseconds."""
 
     def __init__(self) -> None:
         self._groups: dict[Callable[..., Any], tuple[list[Any], list[Any], list[Any]]] = {}
@@ -104,7 +104,7 @@ class _Lookups:
         return len(container)
 
     def note_links(self, objects: list[Any]) -> None:
-        """Note each attribute or list item by which one of these objects holds another, so that a swap is seen."""
+        """Record each attribute or list item by which one of `objects` holds another, so that a swap is noticed."""
         wanted = {id(one) for one in objects}
         for holder in {id(one): one for one in objects}.values():
             for namespace in (getattr(holder, "__dict__", {}), getattr(holder, "_modules", {})):
@@ -125,7 +125,7 @@ class _Lookups:
 
 
 def _reachable_code(owner: Any, entries: list[str], lookups: _Lookups) -> Iterator[tuple[str, Any]]:
-    """These methods of an object, the methods that they name, and the functions of their modules that they name."""
+    """The `entries` methods of `owner`, and the methods and module-level functions that their code names."""
     kind, instance = lookups.note(getattr, owner, "__class__"), getattr(owner, "__dict__", {})
     seen: set[tuple[int, str]] = set()
     waiting: list[tuple[dict[str, Any] | None, str]] = [(None, name) for name in entries]
@@ -149,20 +149,26 @@ def _reachable_code(owner: Any, entries: list[str], lookups: _Lookups) -> Iterat
 
 
 def _is_method(kind: type, name: str) -> bool:
-    """Code names `to` or `float` for a tensor's sake, so it does not matter who has overridden those for a module."""
+    """Whether `name` is a method to inspect.
+
+    `nn.Module`'s own, such as `to` and `float`, are skipped: code that names those is calling them on a tensor.
+    """
     is_torchs = name != "forward" and issubclass(kind, nn.Module) and hasattr(nn.Module, name)
     return inspect.isfunction(getattr(kind, name, None)) and not is_torchs and not name.startswith("__")
 
 
 def _is_function(value: Any, caller: FunctionType, callers_namespace: dict[str, Any] | None) -> bool:
-    """Functions are followed within a method's own module and the engine's sampling code, and one call beyond those."""
+    """Whether `value` is a function to inspect.
+
+    Calls are followed within a method's own module and the engine's sampling code, and one call beyond those.
+    """
     is_sampling_code = _SAMPLING_MODULE.search(str(caller.__globals__.get("__name__"))) is not None
     is_near = callers_namespace is None or callers_namespace is caller.__globals__ or is_sampling_code
     return is_near and callable(value) and not isinstance(value, type)
 
 
 def package_of(layer: Any) -> str:
-    """`functools.wraps` copies `__module__`, so a function is placed by its globals."""
+    """The package that defines a callable. `functools.wraps` copies `__module__`, so a function's globals decide."""
     if isinstance(layer, FunctionType):
         return str(layer.__globals__.get("__name__")).partition(".")[0]
     if isinstance(layer, functools.partial):

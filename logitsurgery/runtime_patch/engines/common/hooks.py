@@ -27,7 +27,7 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 def install(hooks: Mapping[Function, Hook]) -> None:
-    """Check the functions' contract first. Installing a hook a second time changes nothing."""
+    """Wrap each function in its hook, at most once. The caller must first check the functions against the contract."""
     for function, hook in hooks.items():
         owner = resolve(function.owner)
         original = getattr(owner, function.name)
@@ -57,7 +57,7 @@ def wrap(owner: Any, name: str, hook: Hook) -> None:
 
 
 def layers_of(function: Any) -> Iterator[Any]:
-    """A function, and if it is a wrapper, everything that it calls in turn: hooks, inner wrappers and the original."""
+    """A function and, if it is a wrapper, everything that it calls in turn: hooks, inner wrappers and the original."""
     seen, waiting = set(), [function]
     while waiting:
         layer = waiting.pop()

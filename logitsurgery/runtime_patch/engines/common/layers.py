@@ -1,4 +1,4 @@
-"""Reads a head layer. SGLang's layers descend from vLLM's, and name these things alike."""
+"""Reads the head layer of vLLM or SGLang. SGLang's layers descend from vLLM's, and have the same attributes."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ _PLAIN_METHODS = {"UnquantizedEmbeddingMethod", "UnquantizedLinearMethod"}
 
 
 def is_unquantized(head: Any) -> bool:
-    """Subclasses count: vLLM's low-latency heads only multiply by the same weight with another kernel."""
+    """Whether the head holds plain weights. So do vLLM's low-latency subclasses, which only use another kernel."""
     method = getattr(head, "quant_method", None)
     return method is None or any(base.__name__ in _PLAIN_METHODS for base in type(method).__mro__)
 

@@ -1,4 +1,4 @@
-"""What a serving engine's hook on the head's product does, and how rescue steps aside at load."""
+"""The parts of rescue that vLLM and SGLang share: the hook on the head's product, and falling back at load."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from logitsurgery.runtime_patch.heads.plan import Plan
 from logitsurgery.runtime_patch.heads.reasons import Dense, Reason
 
 UNKNOWN_CALLER = Dense(Reason.CALLER)
-# What the logits that are being computed will be used for. Only a step that the engine samples from sets this.
+# What the logits being computed will be used for. Only a step that the engine samples from sets the variable.
 PLAN: ContextVar[Plan | Dense] = ContextVar("logitsurgery_plan", default=UNKNOWN_CALLER)
 _OTHER_WEIGHT = Dense(Reason.STALE, "the model was given another weight or bias")
 
@@ -27,7 +27,7 @@ _OTHER_WEIGHT = Dense(Reason.STALE, "the model was given another weight or bias"
 def fast_logits(
     caller: HeadState, rescue: Rescue | None, head: Any, states: Tensor, bias: Tensor | None
 ) -> Tensor | None:
-    """This rank's logits from a drafter's short head or from a screen. None leaves them to the engine.
+    """This rank's logits from a drafter's pruned head or from a screen. With None, the engine computes them itself.
 
     `caller` is the state of the model that asks. A drafter may ask with its target's `rescue` and `head`.
     """
@@ -42,12 +42,12 @@ def fast_logits(
 
 
 def drawn_tokens(plan: Plan | Dense) -> Tensor | None:
-    """[M] if the head has drawn this step's tokens."""
+    """The step's [M] tokens if the head has drawn them, and otherwise None."""
     return None if isinstance(plan, Dense) else plan.tokens
 
 
 def audit_tokens(plan: Plan | Dense, tokens: Tensor) -> None:
-    """Call this with the tokens that the engine's own sampler has drawn."""
+    """If the step is audited, compare the tokens that the engine's own sampler drew with the head's."""
     if isinstance(plan, Plan) and plan.audit:
         plan.audit(tokens)
 
@@ -60,7 +60,7 @@ def is_screen_of(rescue: Rescue, head: Any, bias: Tensor | None) -> bool:
 
 
 def require(engine: Engine, terms: Terms) -> None:
-    """Raises NoGain unless the installed release keeps these terms."""
+    """Raise NoGain unless the installed release has the internals that `terms` lists."""
     if cause := engine.breach(terms):
         raise NoGain(cause)
 
@@ -74,7 +74,7 @@ def decline_any(*obstacles: tuple[object, str]) -> None:
 
 @contextmanager
 def stepping_aside(name: str) -> Iterator[None]:
-    """Whatever fails in this block leaves the model on its own head. Only a bad setting of the user's is raised."""
+    """Log any failure in the block, and leave the model on its own head. Only a user's bad setting is raised."""
     try:
         yield
     except SurgeryError:

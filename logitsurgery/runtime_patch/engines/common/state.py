@@ -14,7 +14,7 @@ _ATTRIBUTE = "logitsurgery_state"
 
 @dataclass(eq=False)
 class HeadState:
-    """A model, its head and its logits processors all refer to the same state. An ordinary model has none."""
+    """Shared by a model, its head and its logits processors. A model that logitsurgery leaves alone has no state."""
 
     choice: HeadChoice
     scatter: Scatter | None = None  # For a pruned head.

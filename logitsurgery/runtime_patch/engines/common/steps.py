@@ -1,4 +1,4 @@
-"""Reads the requests of a serving engine's step, or finds why it takes the dense product."""
+"""Reads the requests of a serving engine's step, or finds why the step must take the dense product."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,10 @@ LOGPROBS = Dense(Reason.REQUEST, "it asks for logprobs, which need the sum over 
 
 
 class StepPlanner:
-    """Cheap checks come first, so that a dense step costs the same whatever the number of its requests."""
+    """Turns a batch's requests into `Sampling` values.
+
+    Cheap checks come first, so that a dense step costs the same whatever the number of its requests.
+    """
 
     def __init__(
         self, rescue: Rescue, code: CodePath, read: Callable[[Any], Sampling | Dense], is_one_rank: bool
@@ -24,15 +27,16 @@ class StepPlanner:
         self.largest_batch = rescue.head.largest_batch if rescue.head else 0
         self.settings_by_slot: dict[Any, Any] = {}  # For a model runner that does not keep its requests' settings.
         self._known: dict[int, tuple[Any, Sampling | Dense]] = {}  # By the id of the request.
-        self._most_requests = 1  # In any step so far. Finished requests are forgotten when they outnumber these.
-        self._dense_position = 0  # Where in its batch the last request that needed the dense product was.
+        # The largest batch so far. Finished requests are forgotten when they outnumber that batch.
+        self._most_requests = 1
+        self._dense_position = 0  # The batch position of the last request that needed the dense product.
 
     def read_batch(self, runner: Any, count: int, request_at: Callable[[int], Any]) -> list[Sampling] | Dense:
-        """The step's `count` requests. `request_at` gives what `read` takes, for a position in the batch."""
+        """The settings of the step's `count` requests. `request_at` maps a batch position to the engine's request."""
         if not 0 < count <= self.largest_batch:
             return TOO_MANY_STATES
         self._most_requests = max(self._most_requests, count)
-        # A request stays in its place for many steps, so the one that made the last step dense is asked first.
+        # A request keeps its position for many steps, so the request that made the last step dense is read first.
         suspect = self._request(request_at(min(self._dense_position, count - 1)))
         if isinstance(suspect, Dense):
             return suspect
@@ -58,7 +62,7 @@ class StepPlanner:
 
 
 def or_dense(decide: Callable[..., Any], *args: Any) -> Any:
-    """What `decide` returns. An error while it reads the engine's state makes the step dense."""
+    """Call `decide`. If it raises while reading the engine's state, the step takes the dense product."""
     try:
         return decide(*args)
     except Exception as error:

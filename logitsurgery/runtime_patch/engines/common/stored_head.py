@@ -1,4 +1,4 @@
-"""Loads a checkpoint that stores K rows in place of its head: finds that head as the engine builds it, and fills it."""
+"""Loads a checkpoint whose head stores K rows: finds the head layer as the engine builds it, and loads the rows."""
 
 import inspect
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def update_refusal(reason: str) -> SurgeryError:
 
 
 def refuse_settings(state: HeadState, *faults: tuple[object, str, str]) -> None:
-    """Raise for the first fault that holds. Each is a condition, the setting in words, and the way out."""
+    """Raise for the first fault that holds. A fault is a condition, the setting in words, and the remedy."""
     marker = state.choice.stored
     for holds, setting, way_out in faults:
         if marker and holds:
@@ -47,7 +47,7 @@ class Build:
     is_loading: bool = True
 
     def build_head(self, original: Original, head: Any, *args: Any, **kwargs: Any) -> None:
-        """Run `ParallelLMHead.__init__`. If it builds the output head, prepare that for the stored rows."""
+        """Run `ParallelLMHead.__init__`. If the layer is the output head, size it for the stored rows."""
         call = inspect.signature(original).bind(head, *args, **kwargs)
         marker, arguments = self.state.choice.stored, call.arguments
         if marker and (arguments.get("org_num_embeddings") or arguments["num_embeddings"]) == marker.full_vocab:
@@ -58,7 +58,7 @@ class Build:
         original(*call.args, **call.kwargs)
 
     def confirm_filled(self, model: Any, way_out: str) -> None:
-        """Several model classes skip `lm_head.weight` silently, which would leave the head uninitialised."""
+        """Raise unless every head got its rows. Several model classes skip `lm_head.weight` without an error."""
         if any(id(head) not in self.filled for head in self.heads):
             name = self.state.choice.name
             raise SurgeryError(f"{type(model).__name__} did not load the stored head of {name}. {way_out}")
@@ -98,7 +98,10 @@ class Build:
         return load
 
     def _check_untouched(self, marker: Marker, arrived: Tensor) -> None:
-        """Some loaders normalise the head. That is safe row by row, but over all rows it changes with the keepset."""
+        """Refuse a loader that changes the stored rows, other than by normalising each row on its own.
+
+        Normalising over all rows would give a result that depends on the keepset.
+        """
         stored = self.state.choice.files.first_rows(marker.head, _COMPARED_ROWS)
         if stored is None:
             return
@@ -113,7 +116,10 @@ class Build:
 
 
 def _widening_loader(marker: Marker, weight_loader: Callable[..., Any]) -> Callable[..., Any]:
-    """GLM's drafter loads the stored head into a second head of V rows, and is handed the target's afterwards."""
+    """A weight loader that pads K stored rows to V with zeros.
+
+    GLM's drafter loads the stored head into a second head of V rows, and is handed the target's head afterwards.
+    """
 
     def load(param: Any, loaded_weight: Tensor) -> Any:
         if loaded_weight.shape[:1] == (marker.kept,):

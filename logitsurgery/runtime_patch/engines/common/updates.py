@@ -1,4 +1,4 @@
-"""Keeps screens and drafters' short heads true to the weights that they were made from.
+"""Rebuilds screens and drafters' pruned heads when the weights that they were made from change.
 
 Any call into a worker may write to the weights, unless it is known not to. Such a call only sets a flag, because an
 update comes in many calls. The next step then compares every row. Other steps pay for a look at the flag.
@@ -11,7 +11,7 @@ from logitsurgery.runtime_patch.engines.common.hooks import Original, wrap
 
 
 class Follower(Protocol):
-    """A `Rescue` or a `DraftRows`."""
+    """An object that holds a copy derived from the head's weights: a `Rescue` or a `DraftRows`."""
 
     may_have_changed: bool
 
@@ -28,7 +28,7 @@ def follow(follower: Follower) -> None:
 
 
 def watch_load_weights(model: Any) -> None:
-    """Trainers often go round the engine's update calls, and hand their tensors straight to the model."""
+    """Hook `model.load_weights`. Trainers often skip the engine's update calls, and hand tensors to the model."""
     if hasattr(model, "load_weights"):
         wrap(model, "load_weights", may_write)
 
@@ -49,7 +49,10 @@ def may_write(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def before_step() -> None:
-    """Call this only before a step that runs the model. At other times the engine may be asleep, with no weights."""
+    """Refresh the followers if the weights may have changed.
+
+    Call only before a step that runs the model. At other times the engine may be asleep, with no weights.
+    """
     global _is_pending
     if _is_pending:
         _is_pending = False

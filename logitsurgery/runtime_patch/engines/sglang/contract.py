@@ -19,9 +19,9 @@ _UPDATERS = "sglang.srt.model_executor.model_runner_components.weight_updater"
 _CONFIG = "sglang.srt.configs.model_config:ModelConfig"
 _CONTEXT = "sglang.srt.runtime_context"
 
-# Loading any model, and the layers that compute its logits.
+# Used to load any model, and by the layers that compute its logits.
 
-CHECK_CONFIG = Function(_CONFIG, "__init__", "")  # Wrapped only if `LOADING` is broken.
+CHECK_CONFIG = Function(_CONFIG, "__init__", "")  # Wrapped only if `LOADING` fails its check.
 LOAD_MODEL = Function(f"{_LOADERS}:DefaultModelLoader", "load_model", "self, *, model_config, device_config")
 LOAD_DUMMY_MODEL = Function(f"{_LOADERS}:DummyModelLoader", "load_model", "self, *, model_config, device_config")
 INITIALIZE_MODEL = Function(_LOADERS, "_initialize_model", "model_config, load_config, quant_config")
@@ -64,7 +64,7 @@ _RISKY_SETTINGS: Terms = (
     Attributes("sglang.srt.beam_search.trie_config", "TRIE_OUTPUT_HEAD_CONFIG_KEY"),
 )
 
-# A checkpoint that stores K rows.
+# Used for a checkpoint that stores K rows.
 
 PRUNED: Terms = (
     *_RISKY_SETTINGS,
@@ -95,7 +95,7 @@ WRITERS = (
 )
 UPDATES: Terms = (DISPATCH, FORWARD, *WRITERS)
 
-# A rescued head.
+# Used for a rescued head.
 
 _WORKER = "sglang.srt.managers.tp_worker:TpModelWorker"
 _BATCHES = "sglang.srt.model_executor.forward_batch_info"
@@ -146,7 +146,7 @@ RESCUE: Terms = (
     Attributes("sglang.srt.lora.layers:ParallelLMHeadWithLoRA", "apply_lora"),
 )
 
-# A drafter with a short or a rescued head.
+# Used for a drafter with a pruned or a rescued head.
 
 DRAFTERS: Terms = (
     *UPDATES,

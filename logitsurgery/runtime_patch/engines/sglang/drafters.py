@@ -18,12 +18,12 @@ from logitsurgery.runtime_patch.engines.sglang.rescue import logits_for
 from logitsurgery.runtime_patch.heads.dense import NoGain
 from logitsurgery.runtime_patch.heads.draft import DraftSource, Product, draft_keepset_path, read_draft_keepset
 
-# DFlash's sampler for graphs is given only a weight. This holds the drafter's state and the head for each such sampler.
+# DFlash's sampler for CUDA graphs is given only a weight, so each sampler's drafter state and head are kept here.
 _DFLASH_SAMPLERS: "weakref.WeakKeyDictionary[Any, tuple[HeadState, Any]]" = weakref.WeakKeyDictionary()
 
 
 def attach(state: HeadState, model: Any, model_config: Any, target: HeadState, target_config: Any) -> None:
-    """Does nothing unless there is a draft keepset, or a screen that the drafter could use."""
+    """Prepare a drafter that has a draft keepset, or a screen that it could use. Any other drafter is left alone."""
     from sglang.srt.layers.logits_processor import LogitsProcessor
 
     path = draft_keepset_path(target_config.hf_config)
@@ -60,19 +60,19 @@ def has_draft_head() -> bool:
 
 
 def needs_own_screen(state: HeadState) -> bool:
-    """Of the drafters only a separate model keeps the head that it loads."""
+    """Whether to build a screen for a drafter. Only a standalone drafter keeps the head that it loads."""
     return state.drafter is not None and state.drafter.could_use_screen and algorithm() == "STANDALONE"
 
 
 def _is_greedy() -> bool:
-    """A tree of drafts is chosen by the probabilities of its branches. A greedy chain needs only the best token."""
+    """Whether drafting needs only the best token. A tree of drafts or rejection sampling reads probabilities."""
     from sglang.srt.runtime_context import get_spec
 
     return (get_spec().speculative_eagle_topk or 1) == 1 and not get_spec().speculative_use_rejection_sampling
 
 
 def _read_keepset(path: str, target: Any, draft: Any) -> tuple[int, ...]:
-    """The arguments are the two models' configs."""
+    """The ids of the draft keepset. `target` and `draft` are the two models' configs."""
     from sglang.srt.runtime_context import get_model, get_serving
 
     access = {"revision": target.revision, "trust_remote_code": get_model().trust_remote_code}
@@ -99,7 +99,10 @@ def _product_with(rows: Tensor) -> Product:
 
 
 def _dflash_state(worker: Any, head: Any) -> HeadState | None:
-    """The answer is the same on every rank, so all of them make the same collective calls."""
+    """The DFlash drafter's state, or None if SGLang must pick the drafts itself.
+
+    The answer is the same on every rank, so all ranks make the same collective calls.
+    """
     state = state_of(worker.draft_model)
     has_added_tokens = getattr(getattr(head, "shard_indices", None), "num_added_elements", 0)
     return state if state and state.drafter and is_unquantized(head) and not has_added_tokens else None
@@ -122,14 +125,14 @@ def _note_dflash_sampler(original: Original, worker: Any) -> Any:
 def _dflash_in_graph(original: Original, sampler: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> None:
     if sampler not in _DFLASH_SAMPLERS:
         return original(sampler, hidden_states, *args, **kwargs)
-    # The first state of each block is that of the token which the target gave.
+    # Each block's first state belongs to the token that the target gave, and is skipped.
     states = hidden_states.unflatten(0, (-1, sampler.block_size))[:, 1:].flatten(0, 1)
     sampler.out[: len(states)].copy_(best_tokens(*_DFLASH_SAMPLERS[sampler], states))
     return None
 
 
 def best_tokens(state: HeadState, head: Any, states: Tensor) -> Tensor:
-    """[M] each state's best token over all ranks: from the short head, the screen or the dense product."""
+    """Each state's best token over all ranks, [M], from the pruned head, the screen or the dense product."""
     from sglang.srt.runtime_context import get_parallel
 
     states = states.to(head.weight.dtype)

@@ -1,4 +1,4 @@
-"""The SGLang settings and model classes that a changed head can't serve, each named with its way out."""
+"""The SGLang settings and model classes that a pruned or rescued head can't serve, each with its remedy."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ OTHER_ENGINE = "Serve it with vLLM or transformers."
 _SERVE_SOURCE = "Serve the source model with LOGITSURGERY_RESCUE=1."
 # The formats that pass every tensor to the head's own weight loader, with its shape check.
 _LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "dummy")
-# Their drafts never touch the target's head, and they verify on gathered logits.
+# These algorithms draft without the target's head, and verify on gathered logits.
 _SPECULATION = ("NONE", "NGRAM", "STANDALONE")
-# Their drafters are handed the target's weight, and multiply by it where a hook of ours sees that.
+# These algorithms hand the target's weight to the drafter, which multiplies by it inside a function that we hook.
 _SHARES_HEAD = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "DFLASH")
 
 

@@ -30,7 +30,7 @@ def register() -> None:
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    # These two must lie beneath every other plugin's hooks, which would otherwise see row numbers or hidden states.
+    # These two hooks must lie beneath all other plugins', which would otherwise see row numbers or hidden states.
     # The registry orders hooks as the plugins load, and applies them after this function has returned.
     install({contract.GET_LOGITS: _get_logits, contract.COMPUTE_LM_HEAD: rescue.compute_lm_head})
     hooks: dict[Any, Original] = {
@@ -64,7 +64,7 @@ def _load_model(original: Original, loader: Any, *, model_config: Any, **kwargs:
 def _initialize_model(
     original: Original, model_config: Any, load_config: Any, quant_config: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Every loader builds its model here, so this is where to refuse before any weight is read."""
+    """Refuse bad settings before any weight is read. Every SGLang loader builds its model through this hook."""
     build = BUILDING.get()
     state = build.state if build else HeadState(_choose(model_config, load_config.download_dir))
     stored = state.choice.stored
@@ -98,18 +98,18 @@ def _get_logits(original: Original, processor: Any, *args: Any, **kwargs: Any) -
 
 
 def _load_runners_model(original: Original, model_runner: Any, *args: Any, **kwargs: Any) -> Any:
-    """Rescue attaches here, after whichever loader ran, and before any graph is captured."""
+    """Attach rescue, after whichever loader ran and before any CUDA graph is captured."""
     result = original(model_runner, *args, **kwargs)
     state = attach(model_runner.model, model_runner.model_config, model_runner.is_draft_worker)
     if state.choice.rescue and model_runner.model_config.is_generation and not model_runner.is_draft_worker:
-        with contextlib.suppress(NoGain):  # Every rank then has the same reason, and has logged it.
+        with contextlib.suppress(NoGain):  # Every rank fails for the same reason, which is already logged.
             require(SGLANG, contract.RESCUE)
             runner.attach(state, model_runner)
     return result
 
 
 def attach(model: Any, model_config: Any, is_drafter: bool = False) -> HeadState:
-    """Rescue a loaded model, or shorten a drafter's head, if something asks for that."""
+    """Rescue a loaded model, or prune a drafter's head, if a marker or a setting asks for either."""
     state = state_of(model) or HeadState(_choose(model_config))
     state.choice.explain()
     if marker := state.choice.pruned:

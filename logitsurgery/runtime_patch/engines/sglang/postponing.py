@@ -24,7 +24,7 @@ _RUNNERS = ("sglang.srt.model_executor",)
 
 @dataclass(frozen=True)
 class HeadCall:
-    """The call of `LogitsProcessor._get_logits` that is postponed. A graph's replay stands for the same call."""
+    """A postponed call of `LogitsProcessor._get_logits`. Each replay of a graph counts as the same call."""
 
     original: Original  # The method beneath our hook.
     processor: Any
@@ -32,9 +32,12 @@ class HeadCall:
 
 
 class Planner(StepPlanner):
-    """Every rank must postpone the same steps, or the ranks would gather their logits at different times."""
+    """A `StepPlanner` that also postpones the head.
 
-    foreign_code_above_head: Callable[[], Dense | None]  # Such code would be handed the hidden states.
+    Every rank must postpone the same steps, or the ranks would gather their logits at different times.
+    """
+
+    foreign_code_above_head: Callable[[], Dense | None]  # Foreign code there would be handed the hidden states.
     postponed_call: HeadCall | None = None
 
 
@@ -57,7 +60,7 @@ def get_logits(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """Batches that are too large for the screen stay in the graph, with SGLang's own logits buffer."""
+    """Postpone the head if possible. A batch too large for the screen stays in the graph, with SGLang's buffer."""
     plan = PLAN.get()
     if len(hidden_states) <= planner.largest_batch:
         if not is_called_by(_RUNNERS, SGLANG.packages):
@@ -77,7 +80,7 @@ def _can_postpone(planner: Planner, processor: Any, states: Tensor, lm_head: Any
 
 
 def hide_states(planner: Planner, output: Any) -> None:
-    """Call this on the output of each forward pass. It does nothing if that holds real logits."""
+    """Wrap the hidden states in a forward pass's output in `PostponedLogits`. Real logits are left alone."""
     call, states = planner.postponed_call, getattr(output, "next_token_logits", None)
     if call is not None and states is not None and states.shape[-1] == call.lm_head.weight.shape[1]:
         output.next_token_logits = PostponedLogits(call, states)
@@ -88,7 +91,7 @@ def is_unfinished(output: Any) -> bool:
 
 
 def finish(output: Any, plan: Plan | Dense) -> None:
-    """Run the postponed head, and put the logits where they belong. There are none if it draws the tokens."""
+    """Run the postponed head, and put its logits in `output`. The logits are empty if the head draws the tokens."""
     from sglang.srt.layers.logits_processor import LogitsMetadata
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 

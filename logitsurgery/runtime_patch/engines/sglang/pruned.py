@@ -32,7 +32,8 @@ def get_logits(
         raise SurgeryError(
             f"This model scores with a {type(lm_head).__name__}, and not with its stored head. {OTHER_ENGINE}"
         )
-    # These come back scaled, gathered and capped. They must not go to the shared buffer, since a padded K can equal V.
+    # The K logits come back scaled, gathered and capped. They must not go to SGLang's shared buffer, since a padded K
+    # can equal V.
     logits = original(processor, hidden_states, lm_head, logits_metadata, embedding_bias, False, **kwargs)
     buffer = logits_metadata.next_token_logits_buffer if use_logits_buffer else None
     fits = buffer is not None and buffer.shape == (len(logits), scatter.full_vocab)
@@ -40,7 +41,7 @@ def get_logits(
 
 
 def update_obstacle(original: Original, model: Any = None) -> str | None:
-    """SGLang asks this before an online weight update, and declines the update with the text that it is given."""
+    """Why an online weight update is declined, or None. SGLang asks before each update, and reports the text."""
     state = state_of(model)
     if state is None or state.choice.stored is None:
         return original(model)
@@ -51,7 +52,7 @@ def update_obstacle(original: Original, model: Any = None) -> str | None:
 
 
 def restore_quant_config(head: Any) -> None:
-    """The NVFP4 scheme leaves its config on the head for the Marlin repack, and the constructor then overwrites it."""
+    """Put back the NVFP4 config that the Marlin repack reads from the head, and that the constructor overwrites."""
     state = state_of(head)
     if state and state.choice.stored and state.choice.stored.quantization == "nvfp4":
         from sglang.srt.layers.quantization.compressed_tensors.schemes import compressed_tensors_w4a16_nvfp4 as scheme

@@ -1,4 +1,4 @@
-"""Reads what an SGLang request will do with its logits. One that sets a field unknown here takes the dense product."""
+"""Reads an SGLang request's sampling settings. A request that sets an unknown field takes the dense product."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from logitsurgery.runtime_patch.kernels.sampling import Sampling
 _EDITS = ("frequency_penalty", "presence_penalty", "repetition_penalty", "min_new_tokens", "logit_bias")
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag", "ebnf_full_assistant")
 _READ = ("temperature", "top_k", "top_p", "min_p")
-# Settings that do not bear on the token, or that reach it through the noise.
+# Settings that do not affect the token, or that affect it only through the sampler's noise.
 _HARMLESS = """
     max_new_tokens stop stop_token_ids stop_regex n ignore_eos skip_special_tokens spaces_between_special_tokens
     no_stop_trim stream_interval sampling_seed custom_params stop_strs stop_regex_strs stop_str_max_len
@@ -37,6 +37,6 @@ def sampling_of(vocab: int, request: Any) -> Sampling | Dense:
         return LOGPROBS
     has_grammar = request.grammar is not None or not changed.isdisjoint(_GRAMMARS)
     edits = (*sorted(changed.intersection(_EDITS)), *(["grammar"] if has_grammar else []))
-    # SGLang writes a greedy request as a top_k of 1. Its top-p is a share of the whole distribution.
+    # SGLang writes a greedy request as a top_k of 1. SGLang's top-p is a share of the whole distribution.
     temperature = 0.0 if params.top_k == 1 else params.temperature
     return Sampling(temperature, params.top_k, params.top_p, params.min_p, top_p_order=0, edits=edits).simplified(vocab)

@@ -25,7 +25,7 @@ _ADAPTER = Dense(Reason.ADAPTER)
 
 
 def attach(state: HeadState, model: Any, model_config: Any, is_drafter: bool) -> None:
-    """Raises NoGain for a release, a setting or a class whose logits can't be followed."""
+    """Build the model's screen. Raises NoGain for a release, a setting or a class that rescue can't serve."""
     from sglang.srt.runtime_context import get_parallel, get_spec
 
     assert state.choice.rescue is not None
@@ -53,7 +53,7 @@ def attach(state: HeadState, model: Any, model_config: Any, is_drafter: bool) ->
 
 
 def head_stages(model: Any) -> list[Stage]:
-    """A model calls its logits processor from `forward`, so the logits return through each module above that."""
+    """The modules that logits return through: each logits processor, and every module above it."""
     from sglang.srt.layers.logits_processor import LogitsProcessor
 
     processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
@@ -97,14 +97,14 @@ def _dense_head(model: Any, processor: Any, head: Any, transform: Transform) -> 
         return ORIGINALS[contract.COMPUTE_LM_HEAD](processor, states, head)
 
     def finish(logits: Tensor) -> Tensor:
-        """SGLang scales its logits in their own dtype, and caps them in fp32."""
+        """Apply the scale and the soft cap as SGLang does: the scale in the logits' dtype, the cap in fp32."""
         return Transform(cap=transform.cap)(logits.mul_(transform.scale).float())
 
     return DenseHead(head.weight, None, product, transform, tokens_of(head, processor.vocab_size), finish=finish)
 
 
 def logits_for(state: HeadState, lm_head: Any, states: Tensor, bias: Tensor | None) -> Tensor | None:
-    """This rank's logits from a drafter's short head or from a screen. None leaves them to the engine."""
+    """This rank's logits from a drafter's pruned head or from a screen. With None, SGLang computes them itself."""
     rescue = state.rescue
     if hasattr(lm_head, "apply_lora"):  # LoRA's wrapper shares the weight that the screen was built from.
         return rescue(states, _ADAPTER) if rescue else None

@@ -37,7 +37,7 @@ _MASK_IN_PREFILL = Dense(Reason.REQUEST, "its mask or penalty does not exist yet
 
 
 def attach(state: HeadState, runner: Any) -> None:
-    """Every rank must call this, before any graph is captured. Each has timed its own screen, and may have lost it."""
+    """Hook the model runner. Every rank must call this before any graph is captured, even a rank with no screen."""
     from sglang.srt.runtime_context import get_parallel, get_spec
 
     if get_spec().speculative_algorithm is not None or not get_parallel().pp_group.is_last_rank:
@@ -108,7 +108,7 @@ def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **
 
 
 def _plan_in_place(planner: Planner, requests: list[Sampling] | Dense, forward_batch: Any) -> Plan | Dense:
-    """For a head that runs inside the forward pass, as for a prefill's last token."""
+    """The plan for a head that runs inside the forward pass, as for a prefill's last token."""
     if isinstance(requests, Dense):
         return requests
     if forward_batch.forward_mode.is_decode() or forward_batch.forward_mode.is_target_verify():
@@ -158,14 +158,15 @@ def plan_of(planner: Planner, forward_batch: Any) -> Plan | Dense:
         plan.noise, plan.is_engines_noise = functools.partial(random_noise, len(samplings), device), False
         plan.generators = [default_generator(device)]
     elif not info.facts.truncates:
-        # If any request has a cut-off, SGLang sorts the tokens, and keys a seed's noise by rank. It then draws itself.
+        # Only without cut-offs. With any, SGLang sorts the tokens and keys a seed's noise by their rank, so its own
+        # sampler must draw.
         seeds = info.sampling_seeds.contiguous()
         plan.noise = functools.partial(Noise, NoiseKind.SGLANG_MURMUR, seeds, positions.long().contiguous())
     return plan
 
 
 def _mark(info: Any, probe: Tensor) -> None:
-    """See `Edits.mark`. An additive penalty of -inf only bans its token."""
+    """Write NaN into the probe for each token that a penalty or bias changes. A penalty of -inf is only a ban."""
     additive, scaling = (None, None) if info.penalties is None else info.penalties.logit_penalties()
     if additive is not None:
         probe.masked_fill_((additive != 0) & (additive > -torch.inf), torch.nan)
@@ -183,10 +184,10 @@ def _apply_edits(info: Any, probe: Tensor) -> Tensor:
 
 
 def _only(info: Any, states: list[int], device: torch.device) -> Any:
-    """A copy of a `SamplingBatchInfo` whose edits are for these rows of the batch. No other row may have an edit."""
+    """A copy of a `SamplingBatchInfo` for the batch rows in `states`. No other row may have an edit."""
     some, index = copy.copy(info), to_device(torch.tensor(states, device="cpu"), device)
     if info.penalties is not None:
-        built = info.penalties.logit_penalties()  # SGLang keeps these for the sampler, which runs next.
+        built = info.penalties.logit_penalties()  # SGLang caches the tables for the sampler, which runs next.
         some.penalties = copy.copy(info.penalties)
         some.penalties._logit_penalties = tuple(None if table is None else table[index] for table in built)
     if info.grammars:

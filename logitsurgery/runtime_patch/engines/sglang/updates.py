@@ -23,7 +23,7 @@ _READ_ONLY = frozenset(
 
 
 def watch(model: Any) -> None:
-    """Check `contract.UPDATES` first."""
+    """Hook every route to the weights. The caller must first check `contract.UPDATES`."""
     writers = dict.fromkeys(contract.WRITERS, updates.may_write)
     install({contract.DISPATCH: _dispatch, contract.FORWARD: _forward, **writers})
     updates.watch_load_weights(model)

@@ -15,7 +15,7 @@ _ANY_MODEL: Terms = (
     Attributes("transformers.dynamic_module_utils", "get_class_from_dynamic_module"),
 )
 
-# A checkpoint that stores K rows. The subclass hands every argument of these methods on.
+# Used for a checkpoint that stores K rows. The model's subclass passes on every argument of these methods.
 PRUNED: Terms = (
     *_ANY_MODEL,
     Attributes(_MODEL, "resize_token_embeddings save_pretrained"),

@@ -27,12 +27,15 @@ class EstimatesBlock:
     """One `with allow_estimates(...)` block."""
 
     top_k: int | None
-    generator: FrameType | None  # The generator or coroutine that opened the block, if one did. It can be suspended.
+    generator: FrameType | None  # The generator or coroutine that opened the block, if any.
     thread: int = field(default_factory=threading.get_ident)
     is_open: bool = True  # An asyncio task that starts inside the block keeps its context after the block.
 
     def covers_caller(self) -> bool:
-        """A context variable reaches further: to the consumer of a generator, and into `asyncio.to_thread`."""
+        """Whether the running code is inside the block.
+
+        The context variable alone also reaches a generator's consumer, and the thread of `asyncio.to_thread`.
+        """
         is_running = self.generator is None or _is_on_stack(self.generator)
         return self.is_open and self.thread == threading.get_ident() and is_running
 
@@ -49,7 +52,7 @@ def current_block() -> EstimatesBlock | None:
 
 
 def _opening_generator() -> FrameType | None:
-    """The frame that holds the `with` statement, if it can be suspended. Context managers on the way are passed."""
+    """The frame of the `with` statement if it is a generator or coroutine. Context managers in between are skipped."""
     frame = sys._getframe(1)
     while frame.f_back and (_is_contextlib(frame) or (_can_suspend(frame) and _is_contextlib(frame.f_back))):
         frame = frame.f_back

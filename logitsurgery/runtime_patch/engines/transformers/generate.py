@@ -1,7 +1,7 @@
 """Attaches to `generate`, by wrapping it and its sampling loop, `_sample`. A model that is not rescued passes through.
 
-The loop stays transformers' own. It is handed stand-ins for its stopping criteria, which show each step's tokens, and
-for its logits processors, which answer for a step whose tokens the head has drawn.
+The loop stays transformers' own. Its stopping criteria are wrapped, to see each step's tokens. Its logits processors
+are wrapped too, and are skipped for a step whose tokens the head has drawn.
 """
 
 import inspect
@@ -33,10 +33,10 @@ class SamplingLoop:
 
     model: Any
     request: Request
-    tokens: Tensor | None = None  # The sequences so far. It is set only while the model runs for a decode step.
+    tokens: Tensor | None = None  # The sequences so far. Set only while the model runs for a decode step.
     has_started: bool = False  # Whether the head has been asked for a decode step.
-    body_depth: int = 0  # Above 0 while the model's body runs. A hook there may call the head for ends of its own.
-    plan: Plan | None = None  # Of the step that is under way.
+    body_depth: int = 0  # Above 0 while the model's body runs, where a user's hook may call the head too.
+    plan: Plan | None = None  # The plan of the step that is under way.
     on_other_reader: Callable[[str], None] = field(default=lambda _: None)
 
 
@@ -45,7 +45,7 @@ GENERATING: ContextVar[SamplingLoop | Dense | None] = ContextVar("logitsurgery_g
 
 
 def attach() -> None:
-    """Check `contract.GENERATE` first."""
+    """Wrap `generate` and `_sample`. The caller must first check `contract.GENERATE`."""
     install({contract.GENERATE_CALL: _generate, contract.SAMPLE: _sample})
 
 
@@ -71,13 +71,13 @@ def _sample(original: Original, model: Any, *args: Any, **arguments: Any) -> Any
 
 
 def _foreign_code_in(loop: Original, model: Any, processors: Any) -> Dense | None:
-    """Other code in the loop may read the logits, draw otherwise, or call the model before the step does."""
+    """Find foreign code in the sampling loop, which may read the logits, draw differently, or call the model."""
     if not (inspect.isbuiltin(torch.argmax) and inspect.isbuiltin(torch.multinomial)):
         return Dense(Reason.FOREIGN_CODE, "a patch of torch.argmax or torch.multinomial")
     readers = (loop, type(processors).__call__, F.softmax, model._update_model_kwargs_for_generation)
     package = next(filter(None, map(foreign_package, readers)), None)
     preparer = foreign_package(model.prepare_inputs_for_generation)
-    if package or preparer not in (None, "peft"):  # PEFT's only adds inputs.
+    if package or preparer not in (None, "peft"):  # PEFT's `prepare_inputs_for_generation` only adds inputs.
         return Dense(Reason.FOREIGN_CODE, f"it is in {package or preparer}")
     return None
 
@@ -107,7 +107,7 @@ class _Processors(transformers.LogitsProcessorList):
 
 
 class _Streamer:
-    """A streamer runs between the stopping criteria and the next step, and may call the model itself."""
+    """Wraps a streamer, which runs between two steps, so that its own calls of the model take the dense product."""
 
     def __init__(self, streamer: Any) -> None:
         self._streamer = streamer
@@ -118,9 +118,9 @@ class _Streamer:
 
 
 class _Scores(Tensor):
-    """The loop takes the argmax of its scores, or draws from their softmax. These answer both with the head's tokens.
+    """Scores whose `argmax`, or `multinomial` after `softmax`, returns the tokens that the head has drawn.
 
-    In an audited step they hold the real scores, and report the loop's own tokens, or any other use that it makes.
+    In an audited step the tensor holds the real scores, and reports the loop's own tokens, or any other use of it.
     """
 
     plan: Plan

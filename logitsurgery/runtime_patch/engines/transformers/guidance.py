@@ -1,4 +1,4 @@
-"""Guidance on a pruned head. It subtracts logits from each other, which turns -inf into NaN, and NaN can win."""
+"""Classifier-free guidance on a pruned head. Guidance subtracts logits, which turns -inf into NaN, and NaN can win."""
 
 import math
 from typing import Any
@@ -22,7 +22,7 @@ def mended(processors: Any, marker: Marker) -> Any:
 
 
 class _Repair:
-    """Drops the dropped tokens again. It stops the run if the processor has spread their NaN to the kept ones."""
+    """Resets dropped tokens to -inf after a processor. Raises if the processor has spread NaN to kept tokens."""
 
     def __init__(self, processor: str, keep_ids: Tensor) -> None:
         self.processor, self.keep_ids = processor, keep_ids
@@ -35,6 +35,6 @@ class _Repair:
                 f"{self.processor} turned the -inf of this pruned head's dropped tokens into NaN for kept tokens too. "
                 "Prune the model with --fill finite."
             )
-        # A processor that rules out every kept token forces a dropped one on purpose.
+        # A processor that bans every kept token is forcing a dropped token on purpose.
         is_forced = kept.isneginf().all(1, keepdim=True) & scores.isfinite()
         return scores.where(is_forced.index_fill_(1, self.keep_ids, True), -math.inf)

@@ -14,7 +14,7 @@ from logitsurgery.runtime_patch.heads.switch import switched_off
 
 
 class RescueHandle:
-    """What rescue has done for one model. It does not keep the model alive, and dropping it changes nothing."""
+    """Reports what rescue has done for one model. The handle does not keep the model alive, and may be dropped."""
 
     def __init__(self, model: Any, state: ModelRescue) -> None:
         self._model, self._state = weakref.ref(model), state
@@ -25,7 +25,7 @@ class RescueHandle:
 
     @property
     def dense_steps(self) -> int:
-        """Reading a prompt counts as one. A model that is not rescued counts no steps."""
+        """The calls of the head that took the dense product. Reading a prompt is one. Zero if not rescued."""
         return self._state.counts.dense.total()
 
     @property
@@ -35,7 +35,7 @@ class RescueHandle:
 
     @property
     def not_rescued_because(self) -> str | None:
-        """None while the model has a screen."""
+        """Why the model was left on its own head, or None while it has a screen."""
         return self._state.reason
 
     def undo(self) -> None:

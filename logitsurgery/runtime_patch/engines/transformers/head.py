@@ -19,7 +19,7 @@ _MAY_CHANGE_LOGITS = re.compile(r"logit|softcap|vocab_size|width|multiplier|scal
 
 
 def logits_bias(model: Any) -> Tensor | None:
-    """[V], which BART and Marian add after their head."""
+    """The [V] bias that BART and Marian add after their head, or None."""
     bias = getattr(model, "final_logits_bias", None)
     return None if bias is None else bias.detach()[0]
 
@@ -36,7 +36,10 @@ def decoder_inputs(model: Any, ids: Tensor) -> dict[str, Any]:
 
 @torch.no_grad()
 def logits_after_head(model: Any, head_output: Callable[[Tensor], Tensor], shape: tuple[int, int]) -> Tensor | None:
-    """The model's logits for tokens of this shape, if its head's output is replaced. None unless it calls it once."""
+    """The model's logits for ids of `shape`, with the head's output replaced.
+
+    None unless the head runs exactly once.
+    """
     head, calls, device = model.get_output_embeddings(), [], model.get_input_embeddings().weight.device
     ids = torch.zeros(shape, dtype=torch.int64, device="cpu" if device.type == "meta" else device)
 
@@ -64,12 +67,15 @@ def measure_transform(model: Any) -> Transform | None:
     logits = logits_after_head(model, known_values, (1, PROBES))
     if logits is None or logits.shape[:2] != (1, PROBES):
         return None
-    # A model that cuts off its head's last rows has banned them.
+    # Tokens that the model cuts off the end of its logits count as banned.
     return fit_transform(F.pad(logits[0], (0, max(0, widths[0] - logits.shape[-1])), value=-torch.inf))
 
 
 def measure_vocab(model: Any) -> int:
-    """The width of the model's logits. Raises unless it passes on the empty output of a head that has drawn a token."""
+    """The width of the model's logits.
+
+    Raises NoGain unless the model passes on an empty output, which is what the head returns once it has drawn a token.
+    """
     logits = logits_after_head(model, lambda output: output[:0], (1, 1))
     if logits is None or logits.shape[:2] != (0, 1):
         raise NoGain("it does more to its logits than to pass them on")
@@ -78,7 +84,7 @@ def measure_vocab(model: Any) -> int:
 
 @dataclass(frozen=True)
 class Form:
-    """All that a screen and a transform depend on, but for the weights' values. It holds no tensor and no module."""
+    """Everything but the weights' values that a screen and a transform depend on. Holds no tensor and no module."""
 
     head: int  # The module's id.
     weight: tuple[Any, ...]
@@ -104,7 +110,7 @@ def form_of_weight(head: Any) -> tuple[Any, ...]:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """accelerate replaces `forward` for a `device_map`, but only to move tensors between devices."""
+    """Whether `forward` was patched on this object. accelerate's patch, which only moves tensors, does not count."""
     if "forward" not in vars(module):
         return False
     hook, inner = getattr(module, "_hf_hook", None), getattr(module, "_old_forward", None)
@@ -125,7 +131,10 @@ def check_plain(head: Any) -> None:
 
 
 def dense_head(model: Any, head: Any, transform: Transform, vocab: int) -> DenseHead:
-    """With a `logits_bias`, the logits include it, and are in fp32 so that it can be taken out again without loss."""
+    """Describe the model's head for rescue.
+
+    With a `logits_bias`, the product includes that bias, in fp32 so that it can be subtracted again without loss.
+    """
     weight, bias, tokens, later_bias = head.weight, head.bias, range(min(vocab, len(head.weight))), logits_bias(model)
 
     def finish(values: Tensor) -> Tensor:

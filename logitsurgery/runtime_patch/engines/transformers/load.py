@@ -66,7 +66,7 @@ def _lift_stock_guard(config: Any, kwargs: dict[str, Any]) -> None:
 
 
 def _decompress(model: Any) -> None:
-    """compressed-tensors would do this in the first forward pass, but `lm_head` may be called before one."""
+    """Decompress quantized weights now. compressed-tensors waits for a forward pass, but `lm_head` may run first."""
     if not hasattr(model, "ct_decompress_hook"):
         return
     model.hf_quantizer.compressor.decompress_model(model)

@@ -1,4 +1,4 @@
-"""A checkpoint that stores K rows, in transformers: a pruned one, or a rescued one of format 1."""
+"""Loads a checkpoint that stores K rows in transformers: a pruned checkpoint, or a rescued checkpoint of format 1."""
 
 import functools
 import os
@@ -58,7 +58,7 @@ def _restore_original_head(head: Any, embedding: Any, choice: HeadChoice) -> Non
 
 @torch.no_grad()
 def _revives_dropped_tokens(model: Any, scatter: Scatter) -> bool:
-    """Gemma and others cap their logits after the head, which turns -inf into a finite number."""
+    """Whether the model turns a dropped token's -inf into a finite number, as Gemma's soft cap does."""
     ids = torch.zeros((1, 2), dtype=torch.int64, device=model.get_input_embeddings().weight.device)
     try:
         return not scatter.survives(model(input_ids=ids, use_cache=False, return_dict=True).logits)
@@ -67,7 +67,7 @@ def _revives_dropped_tokens(model: Any, scatter: Scatter) -> bool:
 
 
 def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
-    """A subclass that builds K rows, so that `from_pretrained` and its quantizers see the stored shapes."""
+    """A subclass of `base` whose head has K rows, so that `from_pretrained` and quantizers see the stored shapes."""
 
     class Pruned(base):
         needs_remask = False
@@ -122,7 +122,7 @@ def with_short_head(base: Any, marker: Marker, files: ModelFiles) -> Any:
 
     if marker.rescue:  # Format 1 gets its whole head back, and rescue needs transformers' own forward pass.
         del Pruned.forward, Pruned.__call__, Pruned._get_logits_processor
-    # transformers finds weight renames, losses and the saved `architectures` by these.
+    # transformers finds weight renames, losses and the saved `architectures` by the class's name and module.
     Pruned.__name__, Pruned.__qualname__, Pruned.__module__ = base.__name__, base.__qualname__, base.__module__
     return Pruned
 
@@ -141,7 +141,7 @@ def _copy_keepset(files: ModelFiles, target: Path) -> None:
 
 
 def _new_pruned(base: Any, marker: Marker, files: ModelFiles) -> Any:
-    """Pickle can't find the subclass by its name, so it makes an empty model through this function."""
+    """An empty pruned model for pickle, which can't find the subclass by its name."""
     return object.__new__(with_short_head(base, marker, files))
 
 
@@ -167,12 +167,12 @@ def _check_head(model: Any, vocab: int) -> None:
 
 
 def _remask(model: Any, output: Any, call: dict[str, Any]) -> Any:
-    """Drop the dropped tokens again in a model's output, and compute its loss anew."""
+    """Mask the dropped tokens again in a model's output, and recompute the loss."""
     labels = call.get("labels")
     as_tuple = isinstance(output, tuple)
     logits = output[labels is not None] if as_tuple else output.logits
     scatter = next((one for one in model.get_output_embeddings().modules() if isinstance(one, Scatter)), None)
-    if scatter is None:  # A head with all its rows has taken the pruned one's place.
+    if scatter is None:  # A head with all its rows has taken the pruned head's place.
         return output
     logits = scatter.remask(logits)
     changed = {"logits": logits}

@@ -1,4 +1,4 @@
-"""The module that is `lm_head` in a pruned model. It returns V logits, and has no parameter called `weight`.
+"""The module that is `lm_head` in a pruned model. The module returns V logits, and has no parameter called `weight`.
 
 Code everywhere takes row i of `lm_head.weight` for token i. So the K rows live one level down, in `lm_head.kept_rows`,
 as plain parameters that torch, accelerate and optimizers treat like any others.
@@ -17,7 +17,7 @@ _INNER = "kept_rows."
 
 
 class KeptRows(nn.Module):
-    """[..., H] -> [..., K]. It is no `nn.Linear`, or PEFT's `all-linear` would take it for a layer of the body."""
+    """[..., H] -> [..., K]. Not an `nn.Linear`, or PEFT's `all-linear` would take it for a layer of the body."""
 
     weight: Tensor  # [K, H]
     bias: Tensor | None  # [K]
@@ -27,7 +27,7 @@ class KeptRows(nn.Module):
 
 
 class PrunedHead(nn.Linear):
-    """[..., H] -> [..., V]. It wraps the K-row layer as loaded, with any hooks of accelerate or of a quantizer."""
+    """[..., H] -> [..., V]. Wraps the K-row layer as loaded, with any hooks of accelerate or of a quantizer."""
 
     def __init__(self, layer: Any, scatter: Scatter) -> None:
         nn.Module.__init__(self)  # `nn.Linear` would make a weight.
@@ -39,12 +39,12 @@ class PrunedHead(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if (offloaded := self._offloaded()) is not None and offloaded.prefix.endswith(_INNER):
-            offloaded.prefix = offloaded.prefix.removesuffix(_INNER)  # accelerate stored them by `state_dict`'s names.
+            offloaded.prefix = offloaded.prefix.removesuffix(_INNER)  # Offloaded rows have `state_dict`'s names.
         return self.scatter.widen(self.kept_rows(input))
 
     @property
     def weight(self) -> Any:  # type: ignore[override]
-        """Models and tools read the dtype and device here."""
+        """`SealedRows`, since models and tools read the head's dtype and device from its weight."""
         return _sealed(self.kept_rows.weight)
 
     @property
@@ -54,7 +54,7 @@ class PrunedHead(nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in ("weight", "bias"):
             super().__setattr__(name, value)
-        elif isinstance(value, SealedRows) and isinstance(value, nn.Parameter):  # It was made from the head's own rows.
+        elif isinstance(value, SealedRows) and isinstance(value, nn.Parameter):  # Made from the head's own rows.
             setattr(self.kept_rows, name, nn.Parameter(unseal(value), value.requires_grad))
         else:
             raise misuse(f"an assignment to `{name}`")
@@ -65,7 +65,7 @@ class PrunedHead(nn.Linear):
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         """The rows keep the checkpoint's names, such as `lm_head.weight`, so `save_pretrained` writes that format."""
         state = self.kept_rows.state_dict(*args, prefix=prefix, **kwargs)
-        if (offloaded := self._offloaded()) is not None:  # `save_pretrained` would look for them on this module.
+        if (offloaded := self._offloaded()) is not None:  # `save_pretrained` would not find offloaded rows.
             stored = offloaded.prefix.removesuffix(_INNER)
             state.update({prefix + name: offloaded.dataset[stored + name] for name in self.kept_rows.state_dict()})
         return state
@@ -76,7 +76,7 @@ class PrunedHead(nn.Linear):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _offloaded(self) -> Any:
-        """accelerate's `PrefixedDataset` of the rows, if it has moved them to the disk or the CPU. Otherwise None."""
+        """accelerate's `PrefixedDataset` of the rows, if they are offloaded to the disk or the CPU. Otherwise None."""
         hook: Any = getattr(self.kept_rows, "_hf_hook", None)
         return hook.weights_map if getattr(hook, "offload", False) and hasattr(hook.weights_map, "prefix") else None
 

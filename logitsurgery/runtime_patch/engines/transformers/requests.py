@@ -30,27 +30,30 @@ _MASKS = (
     "SuppressTokensAtBeginLogitsProcessor",
 )
 _TIMESTAMPS = "WhisperTimeStampLogitsProcessor"
-# These read some tokens' logits, which `_mark` names.
+# These processors read some tokens' logits. `_mark` names those tokens.
 _READERS = (
     "SequenceBiasLogitsProcessor",
     "RepetitionPenaltyLogitsProcessor",
     "EncoderRepetitionPenaltyLogitsProcessor",
 )
 _CUT_OFFS = {"TopKLogitsWarper": "top_k", "TopPLogitsWarper": "top_p", "MinPLogitsWarper": "min_p"}
-# Edits come first. These may follow, once each and in this order.
+# Masks, biases and penalties come first. These processors may follow, once each and in this order.
 _LAST = (_TIMESTAMPS, "TemperatureLogitsWarper", *_CUT_OFFS)
 
 
 class Request:
-    """One call of `generate`. A stopping criterion or a streamer can change its processors, so each step reads them."""
+    """The sampling settings of one `generate` call.
+
+    A stopping criterion or a streamer can change the processors, so each step reads them again.
+    """
 
     def __init__(self, processors: Any, config: Any) -> None:
         self.processors, self.config = processors, config
-        self._listed: list[list[int] | None] = []  # `_banned_by` each of the leading masks, at the last step
+        self._listed: list[list[int] | None] = []  # What each leading mask banned at the last step.
         self._is_banned: Tensor | None = None  # [M, V], by those masks
 
     def obstacle(self) -> Dense | None:
-        """Why every step of this call is dense, if that is so."""
+        """Why every step of this call must take the dense product, or None."""
         if self.config.is_assistant:
             return Dense(Reason.SETTING, "assisted generation reads all of a drafter's logits")
         if self.config.output_scores or self.config.output_logits:
@@ -58,7 +61,7 @@ class Request:
         return None
 
     def plan(self, tokens: Tensor, vocab: int) -> Plan | Dense:
-        """`tokens` are the sequences so far."""
+        """The plan for the next step. `tokens` are the sequences so far."""
         sampling = self._sampling()
         if isinstance(sampling, Dense):
             return sampling
@@ -107,7 +110,7 @@ class Request:
         return Edits(states, vocab, functools.partial(self._apply_edits, processors, tokens), mark, mask_by_best)
 
     def _apply_edits(self, processors: list[Any], tokens: Tensor, probe: Tensor) -> Tensor:
-        """The leading masks that ban a list of tokens are run again only when one of their lists changes."""
+        """Run the processors on the probe. The leading masks are run again only when their lists of tokens change."""
         lists = (_banned_by(processor, tokens.shape[1]) for processor in processors)
         listed = list(takewhile(lambda banned: banned is not None, lists))
         if any(listed):
@@ -130,7 +133,7 @@ def _apply(processors: list[Any], tokens: Tensor, logits: Tensor) -> Tensor:
 
 
 def _banned_by(processor: Any, length: int) -> list[int] | None:
-    """The tokens that it bans in every sequence of this length. None for a processor that does anything else."""
+    """The tokens that `processor` bans in every sequence of this length. None if it does more than ban a list."""
     match type(processor).__name__:
         case "SuppressTokensLogitsProcessor":
             tokens, is_on = processor.suppress_tokens, True
@@ -146,7 +149,7 @@ def _banned_by(processor: Any, length: int) -> list[int] | None:
 
 
 def _mark(readers: list[Any], tokens: Tensor, probe: Tensor) -> None:
-    """See `Edits.mark`."""
+    """Write NaN into the probe for each token whose logit one of `readers` reads or changes. See `Edits.mark`."""
     last = probe.shape[1] - 1
     for processor in readers:
         name = type(processor).__name__
@@ -161,7 +164,10 @@ def _mark(readers: list[Any], tokens: Tensor, probe: Tensor) -> None:
 
 
 def _prefer_timestamps(first: int, probe: Tensor, best_logits: Callable[[Tensor], Tensor]) -> None:
-    """Whisper masks all text if the timestamps together outweigh the best text token. They have their exact logits."""
+    """Whisper's rule: mask all text if the timestamps together outweigh the best text token.
+
+    The timestamps have their exact logits in the probe.
+    """
     text_only = probe.clone()
     text_only[:, first:] = -torch.inf
     outweigh = probe[:, first:].logsumexp(1) > best_logits(text_only)

@@ -39,7 +39,7 @@ _NOT_ALLOWED = Dense(Reason.CALLER)
 
 
 class ModelRescue:
-    """The state of one rescued model. Only the model's hooks hold it, and it holds no part of the model."""
+    """The state of one rescued model. Only the model's hooks refer to the state, which holds no part of the model."""
 
     def __init__(self, name: str, settings: RescueSettings) -> None:
         self.name, self.settings, self.counts = name, settings, StepCounts(name)
@@ -58,7 +58,7 @@ class ModelRescue:
 
     @property
     def reason(self) -> str | None:
-        """Why the model serves on its own head, if it does."""
+        """Why the model serves on its own head, or None while it has a screen."""
         return self.screened.rescue.reason if self.screened else self._reason
 
     def decline(self, cause: object) -> None:
@@ -108,7 +108,7 @@ class ModelRescue:
             except Exception as error:  # The probe runs the whole model, which can raise anything.
                 self.decline(error)
                 return
-            _remove_hooks(head)  # A copy of a rescued head has brought its own.
+            _remove_hooks(head)  # A copy of a rescued head comes with copies of the hooks.
             head.register_forward_pre_hook(self._before_head)
             head.register_forward_hook(self._after_head)
             if (body := body_of(model)) is not None:
@@ -162,7 +162,7 @@ class ModelRescue:
             return _TRAINING
         generating, block = GENERATING.get(), current_block()
         is_one_position = states.ndim == 3 and states.shape[1] == 1 and "labels" not in (given or ())
-        if self._unknown_generate:  # No call can be told from one of `generate`.
+        if self._unknown_generate:  # Without our hook on `generate`, its calls look like any others.
             return self._unknown_generate
         if isinstance(generating, Dense):
             return generating
@@ -219,7 +219,7 @@ def _own_hooks(module: nn.Module) -> Iterator[tuple[Any, int, ModelRescue]]:
 
 
 def _remove_hooks(module: nn.Module, owner: ModelRescue | None = None) -> None:
-    """The handles that torch gave out would be of no use in a copy of the model."""
+    """Remove rescue's hooks by searching for them. torch's hook handles would not work in a copy of the model."""
     for hooks, key, found in _own_hooks(module):
         if owner in (None, found) or found.screened is None:  # A copy of a head has an owner with no screen.
             del hooks[key]
@@ -227,7 +227,7 @@ def _remove_hooks(module: nn.Module, owner: ModelRescue | None = None) -> None:
 
 
 def _is_traced() -> bool:
-    """Whether torch records or intercepts its operations. The native kernel would be left out."""
+    """Whether torch is recording or intercepting operations, and so would miss the native kernel's work."""
     is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     is_intercepted = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack() > 0
     # `with torch.device(...)` is a function mode too, but it only places new tensors.

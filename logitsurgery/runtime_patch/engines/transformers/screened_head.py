@@ -1,4 +1,4 @@
-"""The screen of a transformers model's head. It borrows the head's weight for each step, and so keeps none alive."""
+"""The screen of a transformers model's head. The head's weight is borrowed for each step, and never kept alive."""
 
 import weakref
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _OTHER_FORM = Dense(Reason.STALE, "the head was cast, moved or resized, and the 
 
 
 class ScreenedHead:
-    """Raises NoGain for a head that can't have a screen. Only one thread may call it at a time."""
+    """Raises NoGain for a head that can't have a screen. Only one thread at a time may call an instance."""
 
     def __init__(self, name: str, model: Any, settings: RescueSettings, counts: StepCounts) -> None:
         head = model.get_output_embeddings()
@@ -48,13 +48,13 @@ class ScreenedHead:
             self.rescue.head.give_back()
 
     def suits(self, model: Any) -> bool:
-        """Whether the model still has this head, and does the same to its output."""
+        """Whether the model still has the same head, and applies the same transform to its output."""
         head = model.get_output_embeddings()
         is_same_head = head is self.module() and form_of_weight(head) == self._form
         return is_same_head and measure_transform(model) == self._transform
 
     def __call__(self, states: Tensor, plan: Plan | Dense) -> Tensor | None:
-        """[..., H] -> [..., V] as `Rescue` gives them. None means that the caller takes the dense product."""
+        """[..., H] states -> [..., V] logits from `Rescue`. With None, the caller takes the dense product."""
         head: Any = self.module()
         if isinstance(plan, Plan) and form_of_weight(head) != self._form:
             plan = _OTHER_FORM
@@ -62,7 +62,7 @@ class ScreenedHead:
             return self.rescue(states, plan)
         if (writes := _writes_to(head.weight)) != self._writes:
             self._writes, self.rescue.may_have_changed = writes, True
-        if hasattr(head, "_hf_hook"):  # accelerate would move the states after this.
+        if hasattr(head, "_hf_hook"):  # accelerate's hook, which moves the states, has not run yet.
             states = states.to(head.weight.device)
         with self.rescue.borrowing() as dense:
             logits = self.rescue(states.detach().reshape(-1, states.shape[-1]), plan)
@@ -81,7 +81,7 @@ def _current_head(model: Callable[[], Any], head: Callable[[], Any], transform: 
 
 
 def _writes_to(weight: Tensor) -> tuple[int, int]:
-    """Most writes change these. They cost nothing to compare at each step, unlike the checksums."""
+    """The weight's address and version, which most writes change. Unlike checksums, they are free to compare."""
     return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 

@@ -17,13 +17,13 @@ from logitsurgery.errors import SurgeryError
 LOG = logging.getLogger("logitsurgery")
 WAY_OUT = "For a smaller model that every tool can use, run `logitsurgery prune --trim` on the source model."
 
-# These return no tensor, or a single number for all the rows.
+# These operations return no tensor, or a single number for all the rows.
 _DESCRIBE = {"size", "dim", "numel", "nelement", "len", "stride", "storage_offset", "element_size", "repr", "format"}
 _DESCRIBE |= {"is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj", "is_neg", "get_device"}
 _SUMMARIZE = {"sum", "mean", "std", "var", "norm", "linalg_norm", "linalg_vector_norm", "count_nonzero", "median"}
 _SUMMARIZE |= {"max", "min", "amax", "amin", "aminmax", "all", "any", "equal", "allclose", "quantile"}
 _SUMMARIZE |= {"dist", "mse_loss", "l1_loss", "std_mean", "var_mean", "nansum", "nanmean"}
-# These return one value for each weight, so their result is sealed too.
+# These operations return one value for each weight, so their result is sealed too.
 _CONVERT = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "detach"}
 _CONVERT |= {"clone", "data", "grad", "requires_grad_", "flatten", "reshape", "view", "T", "t"}
 _ELEMENTWISE = {"eq", "ne", "lt", "le", "gt", "ge", "isclose", "isfinite", "isnan", "isinf"}
@@ -93,7 +93,7 @@ def _call_on_all_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     rows = next(operand._rows for operand in operands if isinstance(operand, SealedRows))
     if name in _SUMMARIZE | _CONVERT | _ELEMENTWISE:
         if rows.requires_grad and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
-            raise misuse("an autograd.Function")  # Its gradient would not reach the rows.
+            raise misuse("an autograd.Function")  # The function's gradient would not reach the rows.
     elif not is_attribute and name not in _DESCRIBE:
         raise misuse(f"`{name}`")
     shapes = {unseal(operand).shape for operand in (operands[:1] if name in ("to", "type_as") else operands)}

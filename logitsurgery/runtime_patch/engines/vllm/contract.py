@@ -13,12 +13,11 @@ _LOADER = f"{_LOADERS}.base_loader:BaseModelLoader"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _PARAMS = "vllm.sampling_params:SamplingParams"
 
-# Loading any model, and the layers that compute its logits.
+# Used to load any model, and by the layers that compute its logits.
 
-CHECK_CONFIG = Function("vllm.config:ModelConfig", "__post_init__", "")  # Wrapped only if `LOADING` is broken.
-CREATE_ENGINE_CONFIG = Function(
-    "vllm.engine.arg_utils:EngineArgs", "create_engine_config", ""
-)  # Only its result is read.
+CHECK_CONFIG = Function("vllm.config:ModelConfig", "__post_init__", "")  # Wrapped only if `LOADING` fails.
+# The hook reads only this function's result, so any parameters will do.
+CREATE_ENGINE_CONFIG = Function("vllm.engine.arg_utils:EngineArgs", "create_engine_config", "")
 LOAD_MODEL = Function(_LOADER, "load_model", "self, vllm_config, model_config, prefix")
 CREATE_MODEL = Function(_LOADER, "create_model", "self, vllm_config, model_config, prefix")
 _HEAD_PARAMETERS = (
@@ -60,7 +59,7 @@ LOADING: Terms = (
     Attributes("vllm.distributed.parallel_state:GroupCoordinator", "is_last_rank"),
 )
 
-# A checkpoint that stores K rows.
+# Used for a checkpoint that stores K rows.
 
 RELOAD_WEIGHTS = Function(
     _WORKER, "reload_weights", "self, weights_iterator, weights_path, is_checkpoint_format | self, *args, **kwargs"
@@ -104,7 +103,7 @@ UPDATES: Terms = (
     Attributes("vllm.v1.core.sched.interface:SchedulerInterface", "has_unfinished_requests"),
 )
 
-# A rescued head, with either model runner.
+# Used for a rescued head, with either model runner.
 
 RESCUE: Terms = (
     *UPDATES,
@@ -196,7 +195,7 @@ V1_RUNNER: Terms = (
     ),
 )
 
-# A drafter with a short or a rescued head.
+# Used for a drafter with a pruned or a rescued head.
 
 DRAFTERS: Terms = (
     *UPDATES,

@@ -1,4 +1,4 @@
-"""A drafter in vLLM: MTP, EAGLE, DFlash or a separate model. `rescue.apply_head` asks it for its logits."""
+"""A drafter in vLLM: MTP, EAGLE, DFlash or a separate model. `rescue.apply_head` computes its logits."""
 
 import functools
 from typing import Any
@@ -16,7 +16,7 @@ from logitsurgery.runtime_patch.heads.draft import DraftSource, Product, draft_k
 
 
 def attach(state: HeadState, target: HeadChoice, model: Any, vllm_config: Any, model_config: Any) -> None:
-    """Does nothing unless there is a draft keepset, or a screen that the drafter could use."""
+    """Prepare a drafter that has a draft keepset, or a screen that it could use. Any other drafter is left alone."""
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
     path = draft_keepset_path(vllm_config.model_config.hf_config)
@@ -34,7 +34,7 @@ def attach(state: HeadState, target: HeadChoice, model: Any, vllm_config: Any, m
 
 
 def warn_if_unused(vllm_config: Any) -> None:
-    """Call this for the target."""
+    """Warn if a draft keepset is set but no drafter has a head. Call this as the target model loads."""
     if draft_keepset_path(vllm_config.model_config.hf_config) and not has_draft_head(vllm_config):
         warn_of_unused_keepset()
 
@@ -67,7 +67,7 @@ def _describe(model: Any, vocab: int, head: Any) -> DraftSource:
 
 
 def _product_with(method: Any, rows: Tensor) -> Product:
-    """vLLM's own product, which on a CPU repacks the weight."""
+    """vLLM's own matrix product for `rows`. On a CPU, vLLM first repacks the weight."""
     layer = nn.Module()
     layer.weight = nn.Parameter(rows, requires_grad=False)
     if rows.is_cpu:

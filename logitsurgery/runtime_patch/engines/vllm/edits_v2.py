@@ -17,7 +17,7 @@ from logitsurgery.runtime_patch.kernels.sampling import Sampling
 def edits_of(
     runner: Any, batch: Any, grammar_output: Any, samplings: list[Sampling], settings_at: Callable[[int], Any]
 ) -> Edits | None:
-    """`settings_at` gives the `SamplingParams` for a position in the batch."""
+    """The step's masks, biases and penalties, or None. `settings_at` maps a batch position to `SamplingParams`."""
     masks_all = getattr(runner, "masked_token_ids", None) is not None
     with_grammar = set(grammar_output.structured_output_request_ids) if grammar_output else ()
     edited = [at for at, one in enumerate(samplings) if masks_all or one.edits or batch.req_ids[at] in with_grammar]
@@ -33,11 +33,14 @@ def edits_of(
 
 
 def _mark(runner: Any, batch: Any, requests: list[tuple[Sampling, Any]], probe: Tensor) -> None:
-    """See `Edits.mark`. It is for a step with no drafts, in which each request has one state."""
+    """Write NaN into the probe for each token that a bias or penalty changes.
+
+    Only for a step with no drafts, in which each request has one state. See `Edits.mark`.
+    """
     mark_tokens(
         probe, [(row, list(params.logit_bias)) for row, (_, params) in enumerate(requests) if params.logit_bias]
     )
-    # Only the device knows a request's tokens. Its length may be too high, which marks some tokens for nothing.
+    # Only the device has a request's tokens. The host's length may be too high, which only marks extra tokens.
     prompt_lengths, lengths, spans = runner.req_states.prompt_len.np, batch.seq_lens_cpu_upper_bound.tolist(), []
     all_tokens = runner.req_states.all_token_ids.gpu
     for row, ((sampling, _), slot) in enumerate(zip(requests, batch.idx_mapping_np.tolist(), strict=True)):
@@ -74,10 +77,10 @@ def _apply(runner: Any, batch: Any, grammar_output: Any, probe: Tensor) -> Tenso
 
 
 def _apply_grammar(stride: int, batch: Any, grammar_output: Any, probe: Tensor) -> None:
-    """vLLM's own method would compile its kernel anew for a probe, and take a buffer that may be in use."""
+    """Apply the grammar masks to the probe. vLLM's method would recompile its kernel, and take a buffer in use."""
     names, starts = grammar_output.structured_output_request_ids, batch.cu_num_logits_np.tolist()
     masks, first = torch.from_numpy(grammar_output.grammar_bitmask), 0
-    # 0.36 gives each request `stride` masks, and 0.32 one for each of its states.
+    # vLLM 0.36 gives each request `stride` masks. 0.32 gives one mask for each state.
     is_strided = len(masks) == stride * len(names)
     words = masks.new_full((len(probe), masks.shape[1]), -1)
     for at in map(batch.req_ids.index, names):
@@ -91,7 +94,7 @@ def _apply_grammar(stride: int, batch: Any, grammar_output: Any, probe: Tensor) 
 
 
 def _only(batch: Any, requests: list[int], states: list[int]) -> Any:
-    """A copy of an `InputBatch` in which the fields that are read here hold only these requests and their states."""
+    """A copy of an `InputBatch` in which the fields that this module reads hold only `requests` and their `states`."""
     counts = (batch.cu_num_logits_np[1:] - batch.cu_num_logits_np[:-1])[requests]
     on_device = to_device(torch.tensor([*requests, *states], device="cpu"), batch.idx_mapping.device)
     request_index, state_index = on_device.split([len(requests), len(states)])

@@ -1,4 +1,4 @@
-"""The vLLM settings, classes and requests that a changed head can't serve, each named with its way out."""
+"""The vLLM settings, classes and requests that a pruned or rescued head can't serve, each with its remedy."""
 
 from typing import Any
 
@@ -70,7 +70,8 @@ def check_rescue(vllm_config: Any, model: Any) -> None:
         ),
         (getattr(model, "opaque_head", None) is not None, "code of its transformers class runs after its head"),
     )
-    if not has_draft_head(vllm_config):  # These make each of the target's steps dense. A drafter could still gain.
+    # The settings below make every target step dense, but a drafter could still gain.
+    if not has_draft_head(vllm_config):
         decline_any(
             (target.logits_processors, "a custom logits processor may lift any token"),
             (target.return_sampling_mask, "return_sampling_mask reports on every token"),
@@ -82,7 +83,7 @@ def check_rescue(vllm_config: Any, model: Any) -> None:
 
 
 def check_drafter(target: HeadChoice, vllm_config: Any, drafter: Any) -> None:
-    """A drafter that is handed the target's pruned head must reach it through vLLM's logits processor."""
+    """Refuse a drafter that shares the target's pruned head, and reads its rows outside vLLM's logits processor."""
     if not (target.pruned and target.pruned.drops_tokens) or vllm_config.speculative_config.method == "draft_model":
         return
     place = reads_head_rows(drafter, by_index_only=False)
@@ -116,7 +117,7 @@ def _lora_targets(lora_config: Any, model: Any) -> list[str]:
 
 
 def check_allowed_tokens(pruned: Marker | None, allowed_token_ids: list[int]) -> None:
-    """vLLM would answer a request that allows only dropped tokens with token 0."""
+    """Refuse a request that allows only dropped tokens. vLLM would answer it with token 0."""
     if pruned and pruned.drops_tokens and pruned.keep_set.isdisjoint(allowed_token_ids):
         from vllm.exceptions import VLLMValidationError
 

@@ -32,7 +32,7 @@ def register() -> None:
     if breach := VLLM.breach(contract.LOADING):
         register_without_hooks(contract.CHECK_CONFIG, _choose, breach)
         return
-    # Each of these looks for a marker or a switch. The other hooks are installed once one has been seen.
+    # These hooks look for a marker or a switch. The others are installed only once either has been seen.
     install(
         {
             contract.CREATE_ENGINE_CONFIG: _create_engine_config,
@@ -48,7 +48,7 @@ def register() -> None:
 
 
 def _create_engine_config(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """This runs in the front end, before any worker starts."""
+    """Look for a marker or a switch in vLLM's front end, before any worker starts."""
     config = original(*args, **kwargs)
     model_config = config.model_config
     with contextlib.suppress(Exception):  # A bad setting or checkpoint is reported when the model loads.
@@ -78,7 +78,7 @@ def _install_for(choice: HeadChoice, vllm_config: Any) -> None:
 
 
 def _pass_variables_to_ray() -> None:
-    """vLLM hands its Ray actors only the variables that it knows, and those that this setting lists."""
+    """List our environment variables for Ray. vLLM hands its actors only the variables that it knows or is told of."""
     ours = [name for name in os.environ if name.startswith("LOGITSURGERY_") or name == pck04.VARIABLE]
     ours = [name for name in ours if name != "LOGITSURGERY_API_KEY"]  # No worker reads this secret.
     if ours:
@@ -139,7 +139,7 @@ def _load_model(original: Original, loader: Any, vllm_config: Any, model_config:
 
 
 def _has_head_to_rescue(state: HeadState, vllm_config: Any, model_config: Any) -> bool:
-    """Of the drafters only a separate model keeps the head that it loads. The others use the target's screen."""
+    """Whether the model needs its own screen. Of drafters only a separate model does: the others use the target's."""
     from vllm.distributed import get_pp_group
 
     if model_config.runner_type == "draft":
@@ -151,7 +151,7 @@ def _has_head_to_rescue(state: HeadState, vllm_config: Any, model_config: Any) -
 def _create_model(
     original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Refuse before the weights are read, where vLLM's own error would not name the cause."""
+    """Check a pruned model before its weights are read, since vLLM's own error would not name the cause."""
     from vllm.distributed import get_pp_group
 
     model = original(loader, vllm_config, model_config, *args, **kwargs)
@@ -179,7 +179,7 @@ def _build_head(original: Original, head: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _tie_weights(original: Original, head: Any, *args: Any, **kwargs: Any) -> Any:
-    """Some classes tie whatever the config says, which would score the first K tokens of the embedding."""
+    """Skip tying for a stored head. Some classes tie whatever the config says, and would use the first K embeddings."""
     state = state_of(head)
     return head if state and state.choice.stored else original(head, *args, **kwargs)
 
@@ -195,7 +195,7 @@ def _top_k_tokens(
 
 
 def _verify_request(original: Original, params: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
-    """This runs in the front end, which has no model, and so no `HeadState`."""
+    """Check a request's `allowed_token_ids`. Runs in the front end, which has no model and so no `HeadState`."""
     original(params, model_config, *args, **kwargs)
     if not params.allowed_token_ids:
         return

@@ -39,7 +39,10 @@ PROBING: ContextVar[Probe | None] = ContextVar("logitsurgery_probe", default=Non
 
 @contextmanager
 def _dropping_new_attributes(model: Any) -> Iterator[None]:
-    """A tensor that a class caches during loading lands in vLLM's weights pool, which sleep mode frees."""
+    """Delete the attributes that modules gain in the block.
+
+    A tensor that a class caches during loading lands in vLLM's weights pool, which sleep mode frees.
+    """
     before = [(module, set(vars(module))) for module in model.modules()]
     try:
         yield

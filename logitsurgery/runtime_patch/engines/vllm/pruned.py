@@ -31,7 +31,7 @@ def attach(state: HeadState, model: Any, model_config: Any) -> None:
 
 
 def _revives_dropped_tokens(model: Any, scatter: Scatter, model_config: Any) -> bool:
-    """Some classes cap their logits after the processor, which turns the fill into a logit like any other."""
+    """Whether the class caps its logits after the processor, which would give dropped tokens an ordinary logit."""
     head = next(module for module in model.modules() if scatter_of(module) and hasattr(module, "embedding_dim"))
     states = scatter.keep_ids.new_ones((1, head.embedding_dim), dtype=model_config.dtype)
     probe = Probe(lambda layer, given: given.new_ones((len(given), layer.num_embeddings_per_partition)))
@@ -48,7 +48,7 @@ def _checked_logits(check: Original, compute_logits: Original, *args: Any, **kwa
 
 
 def _tied_to_keepset(worker: Any) -> HeadChoice | None:
-    """The choice for the worker's model, if its stored rows stand for other tokens than an ordinary head's."""
+    """The `HeadChoice` of the worker's model if its checkpoint stores fewer than V rows, and otherwise None."""
     state = state_of(worker.get_model())
     stored = state.choice.stored if state else None
     return state.choice if state and stored and stored.kept < stored.full_vocab else None

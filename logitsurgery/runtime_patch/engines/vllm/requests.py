@@ -1,4 +1,4 @@
-"""Reads what a vLLM request will do with its logits. One that sets a field unknown here takes the dense product."""
+"""Reads a vLLM request's sampling settings. A request that sets an unknown field takes the dense product."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _PENALTIES = frozenset(("presence_penalty", "frequency_penalty", "repetition_pen
 GRAMMAR = "structured_outputs"
 _EDITS = _PENALTIES | {"min_tokens", "logit_bias", "allowed_token_ids", "bad_words", "_bad_words_token_ids", GRAMMAR}
 _READ = ("temperature", "top_k", "top_p", "min_p", "logprobs")
-# Settings that do not bear on the token, or that reach it through the noise. A prompt's logprobs come from a separate,
+# Settings that do not affect the token, or only through the sampler's noise. A prompt's logprobs come from a separate,
 # dense call.
 _HARMLESS = """
     n seed stop stop_token_ids ignore_eos max_tokens flat_logprobs detokenize skip_special_tokens
@@ -21,7 +21,7 @@ _HARMLESS = """
     _stop_token_ids_set _watermarking_skipped _detokenize_logprobs
 """
 _KNOWN = frozenset((*_EDITS, *_READ, *_HARMLESS.split()))
-_LEAST_TEMPERATURE = 1e-5  # Below it vLLM decodes greedily.
+_LEAST_TEMPERATURE = 1e-5  # Below this temperature vLLM decodes greedily.
 _ADAPTER = Dense(Reason.ADAPTER)
 
 
@@ -43,7 +43,7 @@ def sampling_of(vocab: int, params: Any) -> Sampling | Dense:
 
 
 def has_penalty(sampling: Sampling) -> bool:
-    """A penalty changes the tokens of the answer so far. The repetition penalty changes those of the prompt too."""
+    """Whether the request has a penalty, which changes the logits of tokens in its answer or its prompt."""
     return not _PENALTIES.isdisjoint(sampling.edits)
 
 
@@ -53,7 +53,7 @@ def changes_logits(sampling: Sampling) -> bool:
 
 
 def adapter_on_head(runner: Any) -> Dense | None:
-    """An adapter on the head or on a tied embedding adds to any logit after our hook."""
+    """Find an active LoRA adapter on the head or on an embedding. Such an adapter changes logits after our hook."""
     if runner.lora_config is None:
         return None
     adapters = runner.lora_manager._adapter_manager

@@ -25,9 +25,9 @@ from logitsurgery.runtime_patch.heads.transform import PROBES, Transform, fit_tr
 
 
 def attach(state: HeadState, model: Any, vllm_config: Any, model_config: Any) -> None:
-    """Raises NoGain for a release, a setting or a class whose logits can't be followed."""
+    """Build the model's screen. Raises NoGain for a release, a setting or a class that rescue can't serve."""
     assert state.choice.rescue is not None
-    # From 0.35 on there is only the V2 model runner, and so no such setting.
+    # From vLLM 0.35 on there is only the V2 model runner, and no `use_v2_model_runner`.
     runner = runner_v2 if getattr(vllm_config, "use_v2_model_runner", True) else runner_v1
     require(VLLM, contract.RESCUE + runner.TERMS)
     limits.check_rescue(vllm_config, model)
@@ -75,7 +75,7 @@ def _scaling_of(call: HeadCall) -> tuple[float, float | None]:
 
 
 def _finish(model: Any, model_config: Any, logits: Tensor) -> Tensor:
-    """See `DenseHead.finish`."""
+    """The model's final logits for this output of its head. See `DenseHead.finish`."""
     states = logits.new_ones((len(logits), model_config.get_hidden_size()), dtype=model_config.dtype)
     final = Probe(lambda _head, _states: logits).run(model, states)
     assert final is not None
@@ -136,7 +136,10 @@ def apply_head(
     embedding_bias: Tensor | None,
     **kwargs: Any,
 ) -> Tensor:
-    """Full logits, local argmax, local top-k and LoRA all come through here, before any gather, cap or scale."""
+    """The hook on the head's product.
+
+    Full logits, local argmax, local top-k and LoRA all call it, before any gather.
+    """
     if probe := PROBING.get():
         probe.calls.append(HeadCall(original, processor, lm_head, embedding_bias))
         return probe.product(lm_head, hidden_states)

@@ -31,13 +31,16 @@ TESTED_RELEASE = (0, 32)
 _RUNNERS_CALLERS = ("vllm.v1.worker.gpu_worker", "vllm.v1.executor")
 _BUILT_IN_PROCESSORS = "vllm.v1.sample.logits_processor.builtin"
 _POSTPONING: ContextVar[bool] = ContextVar("logitsurgery_postponing", default=False)
-# The plan of the step that is being sampled. It is kept apart from `PLAN`, since prompts are scored in the same call.
+# The plan of the step being sampled. `PLAN` can't hold it, since the same call also scores prompts.
 _SAMPLED_PLAN: ContextVar[Plan | Dense] = ContextVar("logitsurgery_sampled_plan", default=UNKNOWN_CALLER)
-_POSTPONED = torch.empty(0)  # Stands in for the logits. Nothing can be sampled from it.
+_POSTPONED = torch.empty(0)  # A placeholder for postponed logits. Sampling from it fails.
 
 
 def watch_steps(model: Any) -> None:
-    """A rank whose screen loses its timing postpones too, or the ranks would gather their logits at different times."""
+    """Hook the runner.
+
+    A rank with no screen postpones too, or the ranks would gather their logits at different times.
+    """
     install(
         {
             contract.V1_EXECUTE_MODEL: _execute_model,
@@ -68,7 +71,7 @@ def _execute_model(original: Original, runner: Any, scheduler_output: Any, *args
 
 
 def _compute_logits(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """A hook on the model's body, or a wrapper round `execute_model`, may read the logits at once."""
+    """Postpone the head if the runner itself calls it. Any other caller may read the logits at once."""
     if not _POSTPONING.get():
         return original(*args, **kwargs)
     if is_called_by(_RUNNERS_CALLERS, contract.VLLM.packages):
@@ -126,7 +129,7 @@ def plan_of(planner: StepPlanner, runner: Any, step: Any, grammar_output: Any) -
 
 
 def _add_noise(plan: Plan, runner: Any) -> None:
-    """vLLM draws for every request that has a generator, the greedy ones too."""
+    """Give the plan vLLM's noise. vLLM advances every request's generator, even for a greedy request."""
     batch, device, generators = len(plan.samplings), runner.device, runner.input_batch.sampling_metadata.generators
     method = runner.sampler.topk_topp_sampler.forward.__name__
 
@@ -159,7 +162,7 @@ def _dense_setting(runner: Any) -> Dense | None:
 
 
 def _mark(batch: Any, requests: list[Any], samplings: list[Sampling], probe: Tensor) -> None:
-    """See `Edits.mark`."""
+    """Write NaN into the probe for each token that a bias or penalty changes. See `Edits.mark`."""
     batch.update_async_output_token_ids()
     changed = []
     for row, (request, sampling) in enumerate(zip(requests, samplings, strict=True)):

@@ -54,7 +54,7 @@ def sampler_stages(runner: Any) -> list[Stage]:
 
 
 def _add_requests(original: Original, runner: Any, scheduler_output: Any) -> Any:
-    """The runner keeps no `SamplingParams`, so they are noted here, under each request's slot."""
+    """Record each new request's `SamplingParams` under its slot, since the runner does not keep them."""
     updates.before_step(scheduler_output)
     result = original(runner, scheduler_output)
     if planner := planner_of(runner.get_model()):
@@ -77,7 +77,10 @@ def _apply_grammar(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def _draw(original: Original, sampler: Any, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """The second result is read only for logprobs and sampling masks, whose steps are dense."""
+    """Return the head's tokens in place of the sampler's.
+
+    The second result is read only for logprobs and sampling masks, whose steps are dense.
+    """
     if (tokens := drawn_tokens(PLAN.get())) is not None:
         return tokens, logits
     tokens, processed_logits = original(sampler, logits, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The routes by which weights can change in vLLM: calls into a worker, and the user's code beside an in-process one."""
+"""The routes by which weights can change in vLLM: calls into a worker, and user code beside an in-process engine."""
 
 from typing import Any
 
@@ -29,14 +29,14 @@ _READ_ONLY = frozenset(
 
 
 def watch(model: Any) -> None:
-    """Check `contract.UPDATES` first."""
+    """Hook every route to the weights. The caller must first check `contract.UPDATES`."""
     install(
         {
             contract.RUN_METHOD: _run_method,
             contract.EXECUTE_RPC: _execute_rpc,
             contract.ADD_REQUEST_IN_PROCESS: _add_request_in_process,
             contract.WORKER_STEP: _worker_step,
-            # A trainer's own executor may call these on the worker directly.
+            # A trainer's own executor may call the worker's update methods directly.
             **dict.fromkeys(contract.WRITERS, updates.may_write),
         }
     )
@@ -44,7 +44,7 @@ def watch(model: Any) -> None:
 
 
 def _call(method: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
-    """`method` is a name, a function, or a pickled function."""
+    """Run a call into a worker, noting that it may write weights. `method` is a name or a (pickled) function."""
     if isinstance(method, str) and method in _READ_ONLY:
         return original(*args, **kwargs)
     return updates.may_write(original, *args, **kwargs)
@@ -56,25 +56,25 @@ def _run_method(original: Original, obj: Any, method: Any, *args: Any, **kwargs:
 
 
 def _execute_rpc(original: Original, process: Any, rpc_request: tuple[Any, ...]) -> Any:
-    """`collective_rpc` arrives here in a worker process. From 0.36 on, a number comes before the method."""
+    """`collective_rpc` arrives here in a worker process. From vLLM 0.36 on, a number comes before the method."""
     method = rpc_request[1] if isinstance(rpc_request[0], int) else rpc_request[0]
     return _call(method, original, process, rpc_request)
 
 
 def _add_request_in_process(original: Original, client: Any, request: Any) -> Any:
-    """While an in-process engine was idle, the user's code could reach its tensors without any call into vLLM."""
+    """Recheck the weights when an idle in-process engine gets a request: user code may have written to them."""
     if not client.engine_core.scheduler.has_unfinished_requests():
         updates.suspect_a_change()
     return original(client, request)
 
 
 def _worker_step(original: Original, worker: Any, scheduler_output: Any) -> Any:
-    """The check waits for the device, so it runs outside the part of a step in which vLLM forbids that."""
+    """Check the weights before a step. The check waits for the device, which vLLM forbids later in the step."""
     before_step(scheduler_output)
     return original(worker, scheduler_output)
 
 
 def before_step(scheduler_output: Any) -> None:
-    """Each model runner's module calls this too, because Ray's compiled graphs go round the worker."""
+    """Refresh stale screens. Both model runners call this too, because Ray's compiled graphs bypass the worker."""
     if scheduler_output.total_num_scheduled_tokens:
         updates.before_step()
