@@ -25,6 +25,12 @@ PRUNED: Terms = (
     Attributes("transformers.loss.loss_utils", "ForCausalLMLoss"),
 )
 
+# Used for a pruned head that accelerate has offloaded. Only such a model needs accelerate.
+OFFLOADED: Terms = (
+    Attributes("accelerate.hooks:AlignDevicesHook", "offload weights_map"),
+    Attributes("accelerate.utils:PrefixedDataset", "dataset prefix"),
+)
+
 RESCUE: Terms = (
     *_ANY_MODEL,
     Attributes("transformers:PreTrainedConfig", "is_encoder_decoder"),

@@ -12,6 +12,8 @@ import transformers
 from torch import Tensor, nn
 
 from logitsurgery.errors import SurgeryError
+from logitsurgery.runtime_patch.engines.common.contract import refusal
+from logitsurgery.runtime_patch.engines.transformers import contract
 from logitsurgery.runtime_patch.engines.transformers.guidance import mended
 from logitsurgery.runtime_patch.engines.transformers.pruned_head import PrunedHead
 from logitsurgery.runtime_patch.engines.transformers.sealed_rows import WAY_OUT
@@ -36,6 +38,8 @@ def attach_short_head(model: Any, choice: HeadChoice, missing_keys: set[str]) ->
         _restore_original_head(head, model.get_input_embeddings(), choice)
         return
     device = next(head.parameters()).device
+    if device.type == "meta" and (breach := contract.TRANSFORMERS.breach(contract.OFFLOADED)):
+        raise refusal(choice.name, breach)
     scatter = Scatter(marker, "cpu" if device.type == "meta" else device)
     if marker.drops_tokens:
         model.set_submodule(name, PrunedHead(head, scatter))
