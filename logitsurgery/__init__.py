@@ -7,7 +7,7 @@ that the command line and the engine plugins start without loading what they don
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from logitsurgery.errors import SurgeryError

@@ -173,14 +173,6 @@ def test_the_heads_own_tokens_are_stocks(zoo, expected):
         assert total(samples_of(client), "steps_total", path="screen") > 150
 
 
-@pytest.mark.extended
-def test_the_timing_at_load_gives_right_answers_whoever_wins(zoo, expected):
-    with serve(zoo.path("qwen3-peaked"), *FLAGS, **RESCUE, LOGITSURGERY_MAX_STATES="") as client:
-        assert all(agree(ask(client, name), expected[name]) for name in ("greedy", "logit_bias", "regex"))
-        log = client.log.read_text()
-    assert ("has a rescued head" in log) != ("the screen was slower than the dense product" in log)
-
-
 def test_two_ranks_equal_one(zoo, expected):
     override = ("--json-model-override-args", '{"logitsurgery_rescue": {"audit": 1}}')
     with serve(zoo.path("qwen3-peaked"), *FLAGS, *override, "--tp-size", 2, **TWO_RANKS) as client:

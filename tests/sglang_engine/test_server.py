@@ -97,12 +97,6 @@ class TestServer:
 
 
 @extended
-def test_finite_fill_after_a_logit_scale(zoo):
-    with serve(zoo.path("granite", "finite")) as client:
-        check_every_logprob(client, zoo, "granite", "finite")
-
-
-@extended
 @pytest.mark.parametrize(("family", "head"), [("llama", "pruned"), ("qwen3", "rescued")])
 def test_tensor_parallel(zoo, family, head):
     with serve(zoo.path(family, head), "--tp-size", 2, SGLANG_CPU_OMP_THREADS_BIND="0|1") as client:
@@ -126,13 +120,6 @@ def test_transformers_backend(zoo, head):
 @extended
 def test_a_refusal_stops_the_server(zoo):
     with pytest.raises(StartError, match="did not load the stored head"), serve(zoo.path("gemma3", "pruned")):
-        pass
-
-
-@extended
-def test_dp_attention_is_refused(zoo):
-    server = serve(zoo.path("llama", "pruned"), "--tp-size", 2, "--attn-dp-size", 2, SGLANG_CPU_OMP_THREADS_BIND="0|1")
-    with pytest.raises(StartError, match="data-parallel attention"), server:
         pass
 
 

@@ -1,4 +1,4 @@
-"""The README's commands on granite-4.0-350m: rescued and pruned servers give the right tokens, and pass `verify`."""
+"""The README's commands on trained models: rescued and pruned servers give the right tokens, and pass `verify`."""
 
 import json
 import subprocess
@@ -14,11 +14,10 @@ from tests.hub import downloaded
 from tests.vllm_engine import oracle
 from tests.vllm_engine.server import serve
 
-pytestmark = pytest.mark.extended
 TEXTS = Path(logitsurgery.__file__).parent / "surgery/verify/built_in"
 STEPS = 16
 FLAGS = ("--dtype", "float32", "--max-model-len", 1024)
-SMALL = ("--corpus", TEXTS / "chat.jsonl", "--max-tokens", 128, "--prompts", 2, "--new-tokens", 8, "--listed-only")
+SMALL = ("--corpus", TEXTS / "chat.jsonl", "--max-tokens", 128, "--prompts", 2, "--new-tokens", 8)
 
 
 def run(*arguments):
@@ -26,11 +25,6 @@ def run(*arguments):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return json.loads(result.stdout)
-
-
-@pytest.fixture(scope="module")
-def source():
-    return downloaded("ibm-granite/granite-4.0-350m")
 
 
 def check_tokens(url, source, kept=None):
@@ -45,21 +39,30 @@ def check_tokens(url, source, kept=None):
     assert len(found) == STEPS and found == logits.argmax(1).tolist()
 
 
-def test_rescued(source):
+@pytest.mark.extended
+def test_rescued():
+    source = downloaded("ibm-granite/granite-4.0-350m")
     with serve(source, *FLAGS, LOGITSURGERY_RESCUE="1", LOGITSURGERY_AUDIT="1") as url:
         check_tokens(url, source)
-        assert run("verify", url, "--rescue", "--reference", source, *SMALL)["top1_agreement"] == 1
+        assert run("verify", url, "--rescue", "--reference", source, *SMALL, "--listed-only")["top1_agreement"] == 1
         log = url.log.read_text()
     assert "Resolved architecture: GraniteMoeHybridForCausalLM" in log and "64 steps checked, 0 mismatches" in log
 
 
-def test_pruned(source, tmp_path):
+def test_pruned(tmp_path):
+    source = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
     keepset, pruned = tmp_path / "keepset.json", tmp_path / "pruned"
-    run("build-keepset", source, "--corpus", TEXTS / "chat.jsonl", "--size", 90_112, "-o", keepset)
+    run("build-keepset", source, "--corpus", TEXTS / "chat.jsonl", "--size", 48_128, "-o", keepset)
     run("prune", source, "--keepset", keepset, "-o", pruned)
+    assert run("verify", pruned, *SMALL, "--min-positions", 100, "--max-copy-misses", 0.2)["passed"]
+    kept = json.loads(keepset.read_text())["keep_ids"]
     with serve(pruned, *FLAGS) as url:
-        check_tokens(url, source, json.loads(keepset.read_text())["keep_ids"])
-        assert run("verify", url, "--keepset", pruned, *SMALL, "--min-positions", 100, "--max-copy-misses", 0.2)[
-            "passed"
-        ]
-        assert "Resolved architecture: GraniteMoeHybridForCausalLM" in url.log.read_text()
+        check_tokens(url, source, kept)
+        body = {
+            "prompt": [kept[900], max(set(range(49_152)) - set(kept))],
+            "max_tokens": 1,
+            "echo": True,
+            "logprobs": 0,
+        }
+        reply = httpx.post(f"{url}/v1/completions", json=body, timeout=600, trust_env=False).raise_for_status().json()
+        assert reply["choices"][0]["logprobs"]["token_logprobs"][1] <= -9999

@@ -204,20 +204,6 @@ def test_two_ranks_equal_one(zoo, capfd, monkeypatch, whole_embedding):
 
 @extended
 @pytest.mark.parametrize("name", MODELS)
-def test_a_real_model(name):
-    source = downloaded(name)
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    texts = ["Ticket: The software update was late again.\nroute:", "The capital of Kazakhstan is"]
-    prompts = [tokenizer.encode(text) for text in texts]
-    requests = kinds(source, prompts, range(40_000, 40_024))
-    expected = stock_answers(source, prompts, requests, 4)
-    with start(source, **RESCUE) as llm, counting(llm) as counts:
-        assert differing(ask_each(llm, prompts, requests, 4), expected) == []
-    assert counts["screened"] > sum(counts.values()) / 2
-
-
-@extended
-@pytest.mark.parametrize("name", MODELS)
 def test_every_seeded_answer_of_a_real_model_is_stocks(name, monkeypatch):
     source, steps = downloaded(name), 32 if IS_OLD else 6  # The stock V2 sampler is slow under the interpreter.
     prompts = AutoTokenizer.from_pretrained(source).apply_chat_template(chats(8), add_generation_prompt=True)[

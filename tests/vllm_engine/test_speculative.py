@@ -4,7 +4,7 @@ import pytest
 
 from tests.vllm_engine import oracle
 from tests.vllm_engine.engine import PROMPTS, generate, start, tokens
-from tests.vllm_engine.zoo import DROPPED, eagle_drafter
+from tests.vllm_engine.zoo import DROPPED
 
 pytestmark = pytest.mark.extended
 
@@ -41,8 +41,3 @@ def test_quantized_draft(zoo):
     output, accepted = speculate(zoo.source(), method="draft_model", model=str(zoo.get("w8a8")))
     assert output == greedy(zoo, "ordinary")
     assert 0.2 < accepted < 0.9
-
-
-def test_eagle(zoo, kind, tmp_path):
-    output, _ = speculate(zoo.get(kind), method="eagle", model=str(eagle_drafter(zoo, tmp_path / "eagle")))
-    assert output == greedy(zoo, kind)

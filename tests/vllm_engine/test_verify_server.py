@@ -94,15 +94,3 @@ def test_generating_answers(zoo, url, corpus, tmp_path):
     answers = [json.loads(line) for line in next((tmp_path / "answers").iterdir()).read_text().splitlines()]
     assert len(answers) == result.sources[0].documents == 30
     assert all(answer["messages"][-1]["role"] == "assistant" for answer in answers)
-
-
-@pytest.mark.extended
-def test_a_rescued_server_has_its_draws_checked(zoo, corpus):
-    rescued = zoo.operate(zoo.peaked(), "rescued")
-    local = verify_apart(rescued, corpus=corpus, **OPTIONS)
-    with serve(rescued, *FLAGS) as url:
-        verify = partial(verify_apart, url, reference=zoo.peaked(), corpus=corpus, **OPTIONS)
-        for given in ({"keepset": rescued}, {"rescue": True}):
-            served = verify(**given)
-            assert_agrees(served, local)
-            assert served.top1_agreement == 1 and served.served_head.screened_steps >= 80

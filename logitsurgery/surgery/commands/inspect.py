@@ -13,7 +13,7 @@ from logitsurgery.runtime_patch.heads.tuning import BATCHES
 from logitsurgery.runtime_patch.kernels.cost import cpu_step_bytes
 from logitsurgery.runtime_patch.kernels.screen import screen_bytes
 from logitsurgery.surgery.checkpoint.drafter import Drafter, find_drafter
-from logitsurgery.surgery.checkpoint.folder import Checkpoint, open_checkpoint
+from logitsurgery.surgery.checkpoint.folder import Checkpoint, model_name, open_checkpoint
 from logitsurgery.surgery.checkpoint.gguf_checkpoint import is_gguf
 from logitsurgery.surgery.checkpoint.gguf_model import open_gguf, shape_of
 from logitsurgery.surgery.checkpoint.gpu_cost import GpuCost
@@ -122,7 +122,7 @@ def inspect(options: InspectOptions) -> InspectResult:
         (type(batch) is not int or not 1 <= batch <= 2**20, f"--batch is {batch!r}. Use a whole number of sequences."),
         (not 20 <= gpu_bandwidth < math.inf, f"--gpu-bandwidth is {gpu_bandwidth}. Give it in GB/s, such as 900."),
     )
-    if blob := ollama_blob(os.fspath(model), may_be_hub_id=True):
+    if blob := ollama_blob(model_name(model), may_be_hub_id=True):
         return _inspect_gguf(blob, batch)
     if is_gguf(model) and Path(os.path.expanduser(model)).is_file():
         return _inspect_gguf(Path(os.path.expanduser(model)), batch)

@@ -15,7 +15,7 @@ _ANY_MODEL: Terms = (
     Attributes("transformers.dynamic_module_utils", "get_class_from_dynamic_module"),
 )
 
-# A checkpoint that stores K rows. The subclass hands every argument of these methods on.
+# Used for a checkpoint that stores K rows. The model's subclass passes on every argument of these methods.
 PRUNED: Terms = (
     *_ANY_MODEL,
     Attributes(_MODEL, "resize_token_embeddings save_pretrained"),
@@ -23,6 +23,12 @@ PRUNED: Terms = (
     Attributes("transformers:LlamaConfig", "tie_word_embeddings hidden_size"),
     Attributes("transformers.modeling_outputs:MoeCausalLMOutputWithPast", "aux_loss"),
     Attributes("transformers.loss.loss_utils", "ForCausalLMLoss"),
+)
+
+# Used for a pruned head that accelerate has offloaded. Only such a model needs accelerate.
+OFFLOADED: Terms = (
+    Attributes("accelerate.hooks:AlignDevicesHook", "offload weights_map"),
+    Attributes("accelerate.utils:PrefixedDataset", "dataset prefix"),
 )
 
 RESCUE: Terms = (

@@ -17,7 +17,7 @@ from torch.utils._device import DeviceContext
 from logitsurgery.errors import SurgeryError
 from logitsurgery.runtime_patch.engines.common.steps import or_dense
 from logitsurgery.runtime_patch.engines.transformers import contract, generate
-from logitsurgery.runtime_patch.engines.transformers.estimates import Allowance, current_allowance
+from logitsurgery.runtime_patch.engines.transformers.estimates import EstimatesBlock, current_block
 from logitsurgery.runtime_patch.engines.transformers.foreign_code import foreign_code_above, is_hooked
 from logitsurgery.runtime_patch.engines.transformers.generate import GENERATING, SamplingLoop
 from logitsurgery.runtime_patch.engines.transformers.head import Form, body_of
@@ -39,7 +39,7 @@ _NOT_ALLOWED = Dense(Reason.CALLER)
 
 
 class ModelRescue:
-    """The state of one rescued model. Only the model's hooks hold it, and it holds no part of the model."""
+    """The state of one rescued model. Only the model's hooks refer to the state, which holds no part of the model."""
 
     def __init__(self, name: str, settings: RescueSettings) -> None:
         self.name, self.settings, self.counts = name, settings, StepCounts(name)
@@ -47,7 +47,7 @@ class ModelRescue:
         self._reason: str | None = None
         self._form: Form | None = None
         self._lock, self._thread = threading.RLock(), threading.local()
-        self._checked: weakref.WeakSet[Allowance] = weakref.WeakSet()
+        self._checked: weakref.WeakSet[EstimatesBlock] = weakref.WeakSet()
         breach = contract.TRANSFORMERS.breach(contract.GENERATE)
         self._unknown_generate = Dense(Reason.SETTING, breach) if breach else None
         self._body: Callable[[], nn.Module | None] = lambda: None  # A weak reference.
@@ -58,7 +58,7 @@ class ModelRescue:
 
     @property
     def reason(self) -> str | None:
-        """Why the model serves on its own head, if it does."""
+        """Why the model serves on its own head, or None while it has a screen."""
         return self.screened.rescue.reason if self.screened else self._reason
 
     def decline(self, cause: object) -> None:
@@ -108,7 +108,7 @@ class ModelRescue:
             except Exception as error:  # The probe runs the whole model, which can raise anything.
                 self.decline(error)
                 return
-            _remove_hooks(head)  # A copy of a rescued head has brought its own.
+            _remove_hooks(head)  # A copy of a rescued head comes with copies of the hooks.
             head.register_forward_pre_hook(self._before_head)
             head.register_forward_hook(self._after_head)
             if (body := body_of(model)) is not None:
@@ -121,7 +121,7 @@ class ModelRescue:
         if torch.compiler.is_compiling() or _is_traced():
             return
         self._thread.given = {name for name, value in kwargs.items() if value is not None}
-        if not torch.is_grad_enabled() or current_allowance():
+        if not torch.is_grad_enabled() or current_block():
             self._follow(model)
         if (body := self._body()) is not None and len(body._forward_hooks) > 1:
             for hooks, key, _ in _own_hooks(body):  # A user's hooks on the body count as part of it.
@@ -160,9 +160,9 @@ class ModelRescue:
             return _TRACED
         if head.training and torch.is_grad_enabled():
             return _TRAINING
-        generating, allowance = GENERATING.get(), current_allowance()
+        generating, block = GENERATING.get(), current_block()
         is_one_position = states.ndim == 3 and states.shape[1] == 1 and "labels" not in (given or ())
-        if self._unknown_generate:  # No call can be told from one of `generate`.
+        if self._unknown_generate:  # Without our hook on `generate`, its calls look like any others.
             return self._unknown_generate
         if isinstance(generating, Dense):
             return generating
@@ -170,18 +170,18 @@ class ModelRescue:
             return _PROMPT
         if not is_one_position and (generating or given is not None or states.ndim > 2):
             return _SCORING
-        if generating is None and allowance is None:
+        if generating is None and block is None:
             has_cache = given and not given.isdisjoint(("cache", "past_key_values"))
             return _OWN_LOOP if has_cache else _NOT_ALLOWED
         if is_hooked(head):
             return _HOOKED
         if generating is not None:
             return or_dense(_plan_decode_step, screened, generating, states)
-        assert allowance is not None
-        if allowance not in self._checked:
-            self._checked.add(allowance)
+        assert block is not None
+        if block not in self._checked:
+            self._checked.add(block)
             screened.rescue.may_have_changed = True
-        return allowance.plan()
+        return block.plan()
 
 
 def _for_a_copy(name: str, settings: RescueSettings) -> ModelRescue:
@@ -219,7 +219,7 @@ def _own_hooks(module: nn.Module) -> Iterator[tuple[Any, int, ModelRescue]]:
 
 
 def _remove_hooks(module: nn.Module, owner: ModelRescue | None = None) -> None:
-    """The handles that torch gave out would be of no use in a copy of the model."""
+    """Remove rescue's hooks by searching for them. torch's hook handles would not work in a copy of the model."""
     for hooks, key, found in _own_hooks(module):
         if owner in (None, found) or found.screened is None:  # A copy of a head has an owner with no screen.
             del hooks[key]
@@ -227,7 +227,7 @@ def _remove_hooks(module: nn.Module, owner: ModelRescue | None = None) -> None:
 
 
 def _is_traced() -> bool:
-    """Whether torch records or intercepts its operations. The native kernel would be left out."""
+    """Whether torch is recording or intercepting operations, and so would miss the native kernel's work."""
     is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     is_intercepted = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack() > 0
     # `with torch.device(...)` is a function mode too, but it only places new tensors.
