@@ -74,6 +74,8 @@ SAVED = {
     "pzstd.jsonl.zst": b"P*M\x18\4\0\0\0\0\0\0\0" + zstd.compress(JSONL.encode()),  # It opens with a skippable frame.
     "long.jsonl.zst": with_long_window(JSONL.encode()),
     "nan.json": json.dumps([{**record, "score": float("nan"), "id": 2**70} for record in RECORDS]).encode(),
+    "trailing-comma.json": json.dumps(RECORDS)[:-1].encode() + b",]",
+    "raw-line-end.json": json.dumps(RECORDS).replace("\\n", "\n").encode(),
     "columns.json": json.dumps({key: dict(enumerate(r[key] for r in RECORDS)) for key in RECORDS[0]}).encode(),
     "split.json": json.dumps({"columns": list(RECORDS[0]), "data": [list(r.values()) for r in RECORDS]}).encode(),
     "a.csv": table().encode(),

@@ -243,3 +243,15 @@ def test_a_file_name_stays_text_in_a_plot(cli, saved, texts, tmp_path):
     (tmp_path / name).write_bytes(texts.seen.read_bytes())
     output = cli("build-keepset", saved(), "--corpus", name, "--size", 400, "--plot", "plot.svg").output
     assert "\x1b" not in output and ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+
+
+def test_counts_are_added_to_in_place(cli, saved, texts, tmp_path):
+    cli("build-keepset", saved(), "--corpus", texts.seen, "--save-counts", "counts")
+    more = ("build-keepset", saved(), "--counts", "counts", "--corpus")
+    cli(*more, texts.russian, "--save-counts", "apart")
+    before = (tmp_path / "counts").read_bytes()
+    cli(*more, "absent.jsonl", "--save-counts", "counts", code=2)
+    assert (tmp_path / "counts").read_bytes() == before
+    cli(*more, texts.russian, "--save-counts", "counts")
+    merged, apart = (load_file(tmp_path / name) for name in ("counts", "apart"))
+    assert "1.tokens" in merged and all((merged[name] == apart[name]).all() for name in apart)

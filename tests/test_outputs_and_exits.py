@@ -137,3 +137,20 @@ def test_a_closed_pipe_keeps_the_commands_own_code(arguments, code):
     )
     os.close(writer)
     assert result.returncode == code
+
+
+def test_a_new_file_may_go_into_a_checkpoint(cli, saved, keepset, texts, tmp_path):
+    cli("prune", saved(), "--keepset", keepset, "-o", "out")
+    cli("export", keepset, "--format", "rtp-llm", "-o", "out/output_tokens.json")
+    assert read(tmp_path / "out/output_tokens.json") == read(keepset)["keep_ids"]
+    quick = ("--corpus", texts.unseen, "--max-tokens", 50, "--prompts", 0)
+    cli("verify", "out", *quick, "--report", "out/report.html", code=1)
+    assert "<html" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_snapshot_is_pruned_into_the_working_folder(cli, saved, keepset, tmp_path):
+    snapshot = copy_of(saved(), tmp_path / "cache/models--owner--name/snapshots/0123")
+    before = set((tmp_path / "cache").rglob("*"))
+    output = cli("prune", snapshot, "--keepset", keepset, "--json")["output"]
+    assert (tmp_path / output).parent == tmp_path and set((tmp_path / "cache").rglob("*")) == before
+    assert read(tmp_path / output / "config.json")["logitsurgery"]["kept"] == 512
