@@ -18,7 +18,7 @@ KEY = "logitsurgery"
 # So such a checkpoint's `transformers_weights` names this file, which does not exist.
 NO_STOCK_LOAD = "pruned-head-needs-logitsurgery.load_model.safetensors"
 # A rescued checkpoint holds the source's own head from version 2 on, and has no settings from version 3 on. A pruned
-# one has not changed, and is still version 1.
+# checkpoint is version 1.
 FORMAT_VERSION = 3
 KINDS = ("pruned", "rescue")
 # The finite fill is exact in fp16 and bf16, and lies below the -9999 at which servers clamp logprobs.
@@ -27,7 +27,7 @@ FILLS = {"-inf": float("-inf"), "finite": -16384.0}
 
 @dataclass(frozen=True)
 class RescueSpec:
-    """Marks a rescued checkpoint. Only format 1 names files: it stored the kept rows in place of the head."""
+    """Marks a rescued checkpoint. Only format 1, which stores the kept rows in place of the head, names files."""
 
     file: str | None = None  # Holds the original bias, if there is one.
     rows_file: str | None = None  # Holds the original [V, H] rows: a tied model's embedding, or else `file`.
@@ -94,7 +94,6 @@ class Marker:
             "head": self.head,
             "fill": self.fill,
             "quantization": self.quantization,
-            "rescue": None,
             "source": dict(self.source),
         }
 

@@ -29,7 +29,7 @@ def _read(path: Path) -> str:
 
 
 def card_with_section(checkpoint: Checkpoint, section: str, base_model: str | None) -> bytes:
-    """The card of `checkpoint` below `section`, which replaces one from an earlier run. `base_model` is a Hub id."""
+    """The card of `checkpoint` below `section`, which replaces an earlier section. `base_model` is a Hub id."""
     original = _read(checkpoint.folder / CARD)
     found = _METADATA.match(original)
     metadata, text = (found[1], original[found.end() :]) if found else ("", original)
@@ -41,7 +41,7 @@ def card_with_section(checkpoint: Checkpoint, section: str, base_model: str | No
 
 
 def _entries(metadata: str) -> dict[str, tuple[yaml.Node, yaml.Node]] | None:
-    """Each key's node and its value's. None unless this is a plain mapping, with one key after another."""
+    """Each key's node and its value's. None unless `metadata` is a YAML mapping in block style."""
     try:
         root = yaml.compose(metadata, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
@@ -53,14 +53,14 @@ def _entries(metadata: str) -> dict[str, tuple[yaml.Node, yaml.Node]] | None:
 
 
 def _end_of(node: yaml.Node) -> int:
-    """The end of a node's own text. That of a block includes the comments that follow it."""
+    """The end of a node's own text. A block's `end_mark` would include the comments after the block."""
     if isinstance(node, yaml.CollectionNode) and not node.flow_style:
         return _end_of(node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1])
     return node.end_mark.index
 
 
 def _with_value(metadata: str, name: str, value: str) -> str:
-    """The publisher's text is edited in place. To load and dump it would change `no` to false, and lose comments."""
+    """The publisher's text is edited in place. Loading and dumping YAML would change `no` to false, and lose comments."""
     entries = _entries(metadata)
     if entries is None:
         return metadata
@@ -93,7 +93,7 @@ def card_to_update(checkpoint: Checkpoint) -> Path:
 
 def record_verdict(path: Path, verdict: str) -> None:
     card, line = _read(path), printable(f"{_VERDICT}{verdict}")
-    if _END not in card:  # The first release wrote no section.
+    if _END not in card:  # An older checkpoint's card has no logitsurgery section.
         metadata = _METADATA.match(card)
         at = metadata.end() if metadata else 0
         card = f"{card[:at]}{_START}\n{_END}\n\n{card[at:]}"

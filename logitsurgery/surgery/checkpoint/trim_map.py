@@ -1,4 +1,4 @@
-"""What a trimmed model stores about its source: the old id of each token. Engines ignore it."""
+"""What a trimmed model stores about its source: the old id of each token. Engines ignore this map."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,20 +16,16 @@ FIELD = "logitsurgery.trim_map"  # A GGUF file has this field, which holds the s
 
 @dataclass(frozen=True)
 class TrimMap:
-    source_ids: list[int]  # Entry i is the source's id for the token i. They ascend.
+    source_ids: list[int]  # Entry i is the source's id for the token i. The ids ascend.
     source_vocab: int
     source_fingerprint: str  # The fingerprint of the source's tokenizer.
     source: dict[str, Any]  # The source model, named as in a marker's `source`.
-    corpora: list[dict[str, Any]]  # In older files, the `origin.sources` of the keepset.
-    note: str | None  # The private note that has those.
-
-    @property
-    def origin(self) -> dict[str, Any]:
-        """As much of the keepset's origin as finds its text."""
-        return {"sources": self.corpora, "note": self.note}
+    origin: dict[str, Any]  # Finds the keepset's corpus: the `note` or the `sources` of a keepset's origin.
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": "trim_map", "format_version": FORMAT_VERSION, **vars(self)}
+        """The corpus's sources are private, so only the name of their note is written."""
+        public = {name: value for name, value in vars(self).items() if name != "origin"}
+        return {"format": "trim_map", "format_version": FORMAT_VERSION, **public, "note": self.origin.get("note")}
 
 
 def read_trim_map(checkpoint: Checkpoint) -> TrimMap | None:
@@ -47,8 +43,9 @@ def read_trim_map(checkpoint: Checkpoint) -> TrimMap | None:
         if {*map(type, [*ids, vocab])} != {int} or ids != sorted(set(ids)) or not 0 <= ids[0] <= ids[-1] < vocab:
             raise ValueError("its source_ids must ascend, and lie below source_vocab")
         check_vocab(vocab, what)
-        corpora = [dict(corpus) for corpus in stored["corpora"]]
-        return TrimMap(ids, vocab, stored["source_fingerprint"], dict(stored["source"]), corpora, stored.get("note"))
+        # An older map has no note, and lists the corpus's sources as `corpora`.
+        origin = {"note": stored.get("note"), "sources": [dict(source) for source in stored.get("corpora", ())]}
+        return TrimMap(ids, vocab, stored["source_fingerprint"], dict(stored["source"]), origin)
     except SurgeryError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -19,7 +19,7 @@ from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.inference.runner import Placement
 from logitsurgery.surgery.io.outputs import check_output, in_hub_cache, refuse_existing
 from logitsurgery.surgery.io.results import Readable
-from logitsurgery.surgery.keepset.origin import anchored, folder_of, for_handing_on, note_of_sources
+from logitsurgery.surgery.keepset.origin import anchored, folder_of, for_sharing, note_of_sources
 from logitsurgery.surgery.options.fields import PathLike, part_of, takes
 from logitsurgery.surgery.options.making import PruneOptions
 from logitsurgery.surgery.writers.card import model_card, route_to_gguf
@@ -86,7 +86,7 @@ def prune(options: PruneOptions) -> PruneResult:
     if options.dry_run:
         return _result(job, plan, None)
     built = plan.make()
-    write_checkpoint(plan.rewrite, _for_handing_on(job, plan, built), folder)
+    write_checkpoint(plan.rewrite, _for_sharing(job, plan, built), folder)
     return _result(job, plan, built)
 
 
@@ -137,18 +137,18 @@ def _plan(job: PruneJob, rescue: bool, trim: bool) -> Plan:
     return plan_drafter(job, drafter)
 
 
-def _for_handing_on(job: PruneJob, plan: Plan, built: BuiltHead) -> Changes:
+def _for_sharing(job: PruneJob, plan: Plan, built: BuiltHead) -> Changes:
     """Adds the model card, and moves what is private in the keepset and in a copied trim map into notes."""
     keepset = built.changes.keepset
     if keepset is not None:
         origin = anchored(keepset["origin"], folder_of(job.keepset or DEFAULT_KEEPSET))
-        keepset = {**keepset, "origin": for_handing_on(origin, job.output)}
+        keepset = {**keepset, "origin": for_sharing(origin, job.output)}
     files = {**built.changes.files, CARD: model_card(job, plan.summary, built, plan.engine_limits)}
     if trim_map.FILE in plan.rewrite.copied and (copied := trim_map.read_trim_map(job.checkpoint)):
         before, after = job.checkpoint.folder, job.output
         source = source_naming(name_in(copied.source, before), copied.source.get("revision"), after)
         note = note_of_sources(anchored(copied.origin, before), after)
-        files[trim_map.FILE] = json.dumps(replace(copied, source=source, corpora=[], note=note).to_json()).encode()
+        files[trim_map.FILE] = json.dumps(replace(copied, source=source, origin={"note": note}).to_json()).encode()
     return replace(built.changes, keepset=keepset, files=files)
 
 

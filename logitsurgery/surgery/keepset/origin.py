@@ -1,4 +1,4 @@
-"""What a keepset remembers of its making, so that `verify` can tell seen text and say which K would pass."""
+"""A keepset's `origin`: its ranking and its corpus, by which `verify` finds held-out text and a K that would pass."""
 
 import base64
 import hashlib
@@ -76,7 +76,7 @@ def folder_of(path: PathLike) -> Path:
 def describe_form(vocabulary: Vocabulary, count: int | None = None) -> dict[str, Any]:
     """What a model's folder and its GGUF file share: the first `count` tokens, by default up to the last ordinary one.
 
-    The converter may pad or cut the end of a vocabulary, and it writes the spaces in added tokens otherwise.
+    The converter may pad or cut the end of a vocabulary, and spells the spaces in added tokens differently.
     """
     if count is None:
         count = max(vocabulary.pieces.keys() - vocabulary.tokenizer.added_tokens_decoder.keys()) + 1
@@ -86,7 +86,7 @@ def describe_form(vocabulary: Vocabulary, count: int | None = None) -> dict[str,
 
 
 def read_for(path: PathLike, vocab: int, vocabulary: Vocabulary) -> Keepset:
-    """Read a keepset that was built for this model, in this form or in the other."""
+    """Read a keepset that was built for this model, as a Hugging Face folder or as a GGUF file."""
     try:
         return read_keepset(path, vocab, vocabulary)
     except SurgeryError as refusal:
@@ -120,9 +120,9 @@ def read_with_sources(path: PathLike, vocab: int, vocabulary: Vocabulary) -> Kee
 
 
 def anchored(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An origin that was stored in `folder`, with its sources at absolute locations.
+    """An origin that was stored in `folder`, with each local source at an absolute `location`.
 
-    This undoes `portable` and `for_handing_on`.
+    The inverse of `portable` and of `for_sharing`. An older keepset has absolute locations already.
     """
     sources = [dict(source) for source in read_note(origin.get("note")).get("sources") or origin.get("sources", ())]
     for source in sources:
@@ -133,7 +133,7 @@ def anchored(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def note_of_sources(origin: dict[str, Any], folder: Path) -> str | None:
-    """Puts the sources of an anchored origin into a private note, for a file in `folder`."""
+    """Puts the sources of an origin from `anchored` into a private note for a file in `folder`, and names the note."""
     sources = [
         {**source, **place_of(source["location"], folder)} if os.path.isabs(str(source.get("location"))) else source
         for source in origin.get("sources", ())
@@ -141,18 +141,17 @@ def note_of_sources(origin: dict[str, Any], folder: Path) -> str | None:
     return write_note({"sources": sources}) if sources else None
 
 
-def for_handing_on(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An anchored origin as a checkpoint in `folder` may hold it: with no path, and no hash of a document."""
+def for_sharing(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The public part of an origin from `anchored`, for a checkpoint in `folder`: no path, and no document's hash."""
     public: dict[str, Any] = {key: origin[key] for key in ("form", "smoothing", "ranking") if key in origin}
     note = note_of_sources(origin, folder)
     return {**public, "note": note} if note else public
 
 
 def portable(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An origin for a keepset file in `folder`. It has no absolute path, and it still holds when the project is moved.
+    """An origin for a keepset file in `folder`, with no absolute path, so that the project can be moved.
 
-    A local source gets a `path` relative to `folder`. Its `location` is then only for releases that know no `path`,
-    which open it from the working directory.
+    A local source gets a `path` relative to `folder` in place of its `location`.
     """
     stored, sources = dict(origin), [dict(source) for source in origin.get("sources", ())]
     if isinstance(origin.get("model"), str):
@@ -160,21 +159,21 @@ def portable(origin: dict[str, Any], folder: Path) -> dict[str, Any]:
     names = [shareable(str(source.get("name"))) for source in sources]
     for source, name in zip(sources, names, strict=True):
         if os.path.isabs(str(source.get("location"))):
-            source.update(path=relative_to(source["location"], folder), location=f"./{shareable(source['location'])}")
+            source["path"] = relative_to(source.pop("location"), folder)
         if os.path.isabs(str(source.get("name"))):
             source["name"] = name if names.count(name) == 1 else source.get("path", name)
     return {**stored, "sources": sources} if sources else stored
 
 
 def reopen(source: dict[str, Any], vocabulary: Vocabulary, held_out_only: bool = False) -> Corpus:
-    """One of the keepset's sources, to be read as it was then."""
+    """One of the keepset's sources, with the options that `build-keepset` read it with."""
     if source["location"] == "-":
         raise SurgeryError("It came from standard input.")
     options = ReadOptions(
         fields=source["fields"],
         all_roles=source["all_roles"],
         skip_bad_records=True,
-        allow_framing=True,  # The source was judged when it was counted.
+        allow_framing=True,  # `build-keepset` has checked the source for framing.
         encoding=source["encoding"],
         wanted=partial(is_held_out, share=source["holdout"]) if held_out_only else None,
     )
@@ -208,12 +207,12 @@ def seen_sources(keepset: Keepset, keys: set[int], locations: set[str], vocabula
 def _counted(
     source: dict[str, Any], keys: set[int], locations: set[str], vocabulary: Vocabulary
 ) -> tuple[set[int], bool]:
-    """The keys that the source holds, and whether those are all."""
+    """Those of `keys` that the source holds, and whether that answer is complete."""
     sketch = _unpack(source["document_hashes"], "<i8")
     found = keys.intersection(sketch.tolist())
     if len(sketch) < SKETCH:
         return found, True
-    # The sketch holds every key up to its largest. If it lacks enough of ours below that, the source has none.
+    # The sketch lists the source's smallest keys. If enough of `keys` are that small and none is listed, none was seen.
     if not found and sum(key <= sketch[-1] for key in keys) >= min(20, len(keys)):
         return found, True
     reread, is_all = _read_again(source, keys, vocabulary)

@@ -63,7 +63,7 @@ def _cut(job: PruneJob) -> _Cut:
     ids, home = IdMap(sorted(kept), vocab), home_of(checkpoint, job.output)
     refuse_if_engines_know(checkpoint, vocabulary, ids)
     note = None if job.dry_run else note_of_sources(anchored(keepset.origin, folder_of(path)), home)
-    stored = trim_map.TrimMap(list(ids.kept), vocab, vocabulary.fingerprint, job.source, [], note)
+    stored = trim_map.TrimMap(list(ids.kept), vocab, vocabulary.fingerprint, job.source, {"note": note})
     return _Cut(vocabulary, ids, stored, warnings)
 
 
