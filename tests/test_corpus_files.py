@@ -116,6 +116,8 @@ def test_hub_data_sets_stream_through_datasets(vocabulary, clean, tmp_path, monk
     assert read("hf:owner/name::test", vocabulary) == clean[1:]
     with pytest.raises(SurgeryError, match="dev"):
         read("hf:owner/name::dev", vocabulary)
+    with pytest.raises(SurgeryError, match="is written hf:owner/name"):
+        read("typo/name", vocabulary)
 
 
 BAD = {

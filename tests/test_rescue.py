@@ -78,7 +78,6 @@ def test_rescue_takes_no_keepset(saved):
     named = logitsurgery.prune(saved(), rescue=True, keepset="keepset.json", output="out")
     assert named.kept == 0 and "not used" in " ".join(named.warnings)
     assert logitsurgery.prune(saved(), rescue=True, output="plain").kept == 0
-    assert logitsurgery.prune(saved(), rescue=True, keep_all=True, output="other").kept == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"rescue": True}], ids=["pruned", "rescued"])

@@ -47,7 +47,7 @@ def test_a_rescued_checkpoint_of_format_1_gets_the_new_head(monkeypatch):
 
 
 def test_a_rescued_checkpoint_of_format_1_can_be_written_anew(tmp_path):
-    logitsurgery.prune(V1 / "rescued", rescue=True, keep_all=True, output=tmp_path / "out")
+    logitsurgery.prune(V1 / "rescued", rescue=True, output=tmp_path / "out")
     assert logits_of(stock(tmp_path / "out"), IDS).equal(logits_of(stock(V1 / "model"), IDS))
     assert not (tmp_path / "out/logitsurgery").exists()
 

@@ -33,7 +33,7 @@ def use_recipe(context: typer.Context, path: str | None) -> str | None:
     defaults: dict[Any, Any] = {"model": recipe["model"]} if "model" in recipe else {}
     seen = set()
     for key, value in section.items():
-        option = by_flag.get(str(key).replace("_", "-"))
+        option = by_flag.get(str(key))
         if option is None or option.name == "config":
             raise typer.BadParameter(f"{path} sets {key}, but {context.command.name} has no --{key}.")
         if option.name in seen:
@@ -42,7 +42,7 @@ def use_recipe(context: typer.Context, path: str | None) -> str | None:
         values = value if isinstance(value, list) else [value]
         if any(isinstance(one, dict | list) for one in values) or (isinstance(value, list) and not option.multiple):
             raise typer.BadParameter(f"{key} in {path} takes {'a list of values' if option.multiple else 'one value'}.")
-        if f"--{key}".replace("_", "-") in option.secondary_opts:  # `asymmetric: true` is `symmetric: false`.
+        if f"--{key}" in option.secondary_opts:  # `asymmetric: true` is `symmetric: false`.
             if value.lower() not in yaml.SafeLoader.bool_values:
                 raise typer.BadParameter(f"{key} in {path} takes true or false.")
             values = [str(not yaml.SafeLoader.bool_values[value.lower()])]
@@ -54,7 +54,7 @@ def use_recipe(context: typer.Context, path: str | None) -> str | None:
 
 
 def _read(path: str) -> Any:
-    """Every value stays text, and is then read just as it would be after its flag: `keep: [no]` pins "no"."""
+    """Every value stays text, and is then parsed like the value of a typed flag: `keep: [no]` pins "no"."""
     import yaml
 
     class Loader(yaml.BaseLoader):
@@ -77,7 +77,7 @@ def _read(path: str) -> Any:
 
 
 def yield_to_flags(context: typer.Context, options: dict[str, Any], *rivals: tuple[set[str], set[str]]) -> None:
-    """A typed flag also overrides the recipe's options that it excludes, as --coverage does size."""
+    """A typed flag overrides the recipe's options that exclude the flag: --coverage drops the recipe's `size`."""
     origin = {name: getattr(context.get_parameter_source(name), "name", None) for name in options}
     for one, other in rivals:
         for typed, losing in ((one, other), (other, one)):

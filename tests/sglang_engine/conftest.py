@@ -18,7 +18,7 @@ os.environ["LOGITSURGERY_MAX_STATES"] = "32"
 KEPT = tiny.keep_ids()  # 500, so that SGLang pads the head with zero rows
 DROPPED = sorted(set(range(tiny.VOCAB)) - set(KEPT))
 SCHEMES = ["w8a8", "w8a16", "w4a16", "fp8", "nvfp4"]
-HEADS = {"pruned": {}, "finite": {"fill": "finite"}, "rescued": {"rescue": True, "keep_all": True, "keepset": None}}
+HEADS = {"pruned": {}, "finite": {"fill": "finite"}, "rescued": {"rescue": True, "keepset": None}}
 HEADS |= {scheme: {"quantize": scheme} for scheme in SCHEMES}
 
 

@@ -15,7 +15,7 @@ KEPT = tiny.keep_ids(504)  # no multiple of 64, so vLLM pads the head
 DROPPED = sorted(set(range(tiny.VOCAB)) - set(KEPT))
 KINDS = {
     "pruned": {},
-    "rescued": {"rescue": True, "keep_all": True, "keepset": None},
+    "rescued": {"rescue": True, "keepset": None},
     "finite": {"fill": "finite"},
     "w4a16-asymmetric": {"quantize": "w4a16", "group_size": 32, "symmetric": False},
     **{scheme: {"quantize": scheme} for scheme in ("w8a8", "w8a16", "w4a16", "fp8", "nvfp4")},

@@ -1,4 +1,4 @@
-"""The schemes that `--quantize` offers, and the calls into compressed-tensors that store and read them."""
+"""The schemes that `--quantize` offers, and the calls into compressed-tensors that pack and unpack a head."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitsurgery.errors import SurgeryError
 
-GROUP_SIZES = (128, 64, 32)  # The engines' kernels take these.
+GROUP_SIZES = (128, 64, 32)  # The sizes that the engines' kernels take.
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Scheme:
     strategy: str
     group_size: int | None = None
     symmetric: bool = True
-    activations: bool = False  # If so, each state is quantized at run time, which needs no calibration.
+    activations: bool = False  # Whether each hidden state is quantized at run time, with no calibration.
 
     def config_group(self, target: str) -> dict[str, Any]:
         """Only the keys that every supported compressed-tensors release knows."""
@@ -57,7 +57,7 @@ SCHEMES = {
 
 
 def choose_scheme(name: str, hidden_size: int, group_size: int | None = None, symmetric: bool = True) -> Scheme:
-    scheme = SCHEMES.get(name.lower())
+    scheme = SCHEMES.get(name)
     if scheme is None:
         raise SurgeryError(f"--quantize {name} is unknown. Use one of {', '.join(SCHEMES)}.")
     if (group_size is not None and scheme.format != "pack-quantized") or (not symmetric and scheme.name != "w4a16"):

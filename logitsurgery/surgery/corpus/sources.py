@@ -15,15 +15,14 @@ from logitsurgery.surgery.corpus.files import read_records
 from logitsurgery.surgery.corpus.records import IsField, within_limit
 from logitsurgery.surgery.corpus.text import STDIN, UNMARKED_UTF16, BinaryFile, open_text
 
-_HUB = re.compile(r"(?:hf:(?://datasets/)?)?(?P<id>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
-_FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zstd?)$", re.IGNORECASE)
+_HUB = re.compile(r"hf:(?P<id>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
 
 
 @dataclass(frozen=True)
 class CorpusSource:
     name: str  # What the user typed.
-    location: str  # The same, in a form that works from any directory.
-    paths: tuple[Path, ...] = ()  # A Hub data set has none.
+    location: str  # The name, in a form that works from any directory.
+    paths: tuple[Path, ...] = ()  # Empty for a Hub data set.
     left_out: tuple[Path, ...] = ()  # The files of a folder that hold no text.
     is_folder: bool = False  # True for a folder or a glob.
 
@@ -63,13 +62,13 @@ def find_source(spec: str | os.PathLike[str], encoding: str | None = None) -> Co
             raise SurgeryError(f"{name} holds no text or data file. {UNMARKED_UTF16}")
         paths = tuple(file for file in found if file not in left_out)
         return CorpusSource(name, str(path), paths, tuple(sorted(left_out)), is_folder=True)
-    if _HUB.fullmatch(name) and (name.startswith("hf:") or not (path.parent.exists() or _FILE_SUFFIX.search(name))):
+    if _HUB.fullmatch(name):
         return CorpusSource(name, name)
     raise SurgeryError(f"There is no file or folder {name}. A Hub data set is written hf:owner/name[:config[:split]].")
 
 
 def _expand(path: Path, visited: set[Path]) -> Iterator[Path]:
-    """The files under a path. Links are followed, and `visited` keeps them from leading to a folder twice."""
+    """The files under a path. Links are followed, and `visited` keeps a folder from being read twice."""
     if not path.is_dir() or _is_saved_data_set(path):
         yield path
         return
@@ -105,7 +104,7 @@ def _load_saved(path: Path) -> Any:
 
 
 def _splits(loaded: Any) -> list[Any]:
-    """Of several splits, `train` if there is one, and else all."""
+    """The `train` split of a data set, or all its splits if there is no `train`."""
     if not isinstance(loaded, dict):
         return [loaded]
     return [loaded["train"]] if "train" in loaded else list(loaded.values())
