@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import sys
+from unittest import mock
 
 import datasets
 import pyarrow.feather
@@ -15,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from logitsurgery import SurgeryError
-from logitsurgery.surgery.corpus import files
+from logitsurgery.surgery.corpus import files, json_files
 from logitsurgery.surgery.corpus.corpus import Corpus
 from logitsurgery.surgery.corpus.options import ReadOptions
 from logitsurgery.surgery.corpus.records import MAX_RECORD, PIECE
@@ -195,6 +196,41 @@ def test_a_json_array_streams_to_the_same_records(tmp_path, parts, indent):
     assert [record for _, record in files.read_records(tmp_path / "a.json", None, bool)] == records
 
 
+VALUES = st.recursive(
+    st.none() | st.integers(0, 10**6) | st.text('a"\\[]{},\n é', max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text('k"}', max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@given(st.lists(VALUES, max_size=20), st.integers(0, 30))
+def test_an_array_is_read_alike_wherever_its_reads_end(records, slack):
+    items = [json.dumps(record) for record in records]
+    stream = io.StringIO("[" + ",\n".join(items) + "]")
+    with mock.patch.object(json_files, "MAX_RECORD", max(map(len, items), default=1) + slack):
+        assert list(json_files.read_json_values("", stream)) == list(enumerate(records, 1))
+
+
+@pytest.mark.parametrize(
+    ("item", "reason", "is_alone"),
+    [
+        ('{"text": oops}', "not valid JSON", False),
+        ('{"text": "unclosed}', "not valid JSON", False),
+        (json.dumps({"text": "a" * 99_999}), "larger than", False),
+        (json.dumps([1] * 99_999), "larger than", False),
+        ("[" * 5000 + "]" * 5000, "nested deeper", False),
+        ("[" * 65 + "]" * 65, "nested deeper", True),
+        ('"caf\udce9"', "--encoding", True),
+    ],
+    ids=["word", "quote", "long text", "long list", "very deep", "deep", "bytes"],
+)
+def test_a_bad_item_takes_no_others_with_it_unreported(monkeypatch, item, reason, is_alone):
+    monkeypatch.setattr(json_files, "MAX_RECORD", 20_000)
+    first, (line, bad), (_, last) = json_files.read_json_values("", io.StringIO(f'["one",\n{item},\n"two"]'))
+    assert first == (1, "one") and line == 2 and reason in bad.reason
+    assert last == "two" if is_alone else "nothing after it was read" in last.message
+
+
 @given(st.lists(st.tuples(any_text, any_text), max_size=5), st.sampled_from(",;\t"))
 def test_tables_read_back_what_the_csv_module_wrote(tmp_path, rows, delimiter):
     rows = [(str(index), *row) for index, row in enumerate(rows)]
@@ -246,6 +282,12 @@ def test_a_projects_settings_are_text_whatever_their_size_or_comments(tmp_path):
         records = files.read_records(tmp_path / "a.json", None, "text".__eq__, in_folder=True)
         notice, *pieces = (record for _, record in records)
         assert "plain text" in notice.message and "".join(pieces) == text
+
+
+def test_a_damaged_data_file_in_a_folder_is_not_taken_for_settings(vocabulary, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"data": RECORDS}, indent=1)[:-9])
+    with pytest.raises(SurgeryError, match="not valid JSON"):
+        read(tmp_path, vocabulary)
 
 
 def test_nothing_in_a_folder_is_passed_over_in_silence(vocabulary, tmp_path):

@@ -1,4 +1,4 @@
-"""Chooses the reader for a file. Every reader streams, and yields each record or what is wrong with it."""
+"""Chooses the reader for a file. Every reader streams, and yields each record or an `Unreadable` in its place."""
 
 import io
 import re
@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from logitsurgery.surgery.corpus import columnar
 from logitsurgery.surgery.corpus.bookkeeping import without_bookkeeping
-from logitsurgery.surgery.corpus.json_files import opening_fields, parse_json, read_json_lines, read_json_values
+from logitsurgery.surgery.corpus.json_files import parse_json, read_json_lines, read_json_values
 from logitsurgery.surgery.corpus.messages import is_conversation
 from logitsurgery.surgery.corpus.plain import read_plain
 from logitsurgery.surgery.corpus.records import (
@@ -28,10 +28,11 @@ from logitsurgery.surgery.corpus.tables import read_table
 from logitsurgery.surgery.corpus.text import COMPRESSED, open_text
 
 _WRAPPERS = ("data", "records", "rows", "items", "examples", "results", "train")
+_KEY = re.compile(r'"(\w+)"\s*:')
 
 
 def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder: bool = False) -> Records:
-    """`is_field` tells records from other JSON, and a table's header from a title above it."""
+    """`is_field` tells records from other JSON, and a table's header from a title above the table."""
     suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in COMPRESSED]
     suffix = suffixes[-1] if suffixes else ""
     if path.suffix.lower() in columnar.SUFFIXES:
@@ -43,10 +44,13 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
         if suffix in (".csv", ".tsv"):
             yield from read_table(_lines(start, stream), suffix, is_field, partial(_lines_again, path, encoding))
             return
-        if in_folder and suffix == ".json" and _is_settings(start, is_field):
-            yield 1, Notice("JSON files hold no known field, and were counted as plain text")
-            yield from read_plain(start, stream)
-            return
+        if in_folder and suffix == ".json":
+            start += stream.read(MAX_RECORD)
+            start += stream.readline(MAX_RECORD + 1)
+            if _is_settings(start, is_field):
+                yield 1, Notice("JSON files hold no known field, and were counted as plain text")
+                yield from read_plain(start, stream)
+                return
         if EVENT_STREAM.match(start) and isinstance(parse_json(next(event_data(start.split("\n")), (0, ""))[1]), dict):
             events = ((line, parse_json(data)) for line, data in event_data(_lines(start, stream)))
             yield from with_streams_joined(events, is_streamed=True)
@@ -60,23 +64,24 @@ def read_records(path: Path, encoding: str | None, is_field: IsField, in_folder:
 
 
 def _lines_again(path: Path, encoding: str | None) -> Iterator[str]:
-    """A pipe can't be read twice, and gives none."""
+    """The file's lines, from its start. A pipe can't be read twice, and gives no lines."""
     if path.is_file():
         with open_text(path, encoding) as stream:
             yield from _lines("", stream)
 
 
 def _is_settings(start: str, is_field: IsField) -> bool:
-    """Whether a JSON file is one of a project's own, such as package.json, and so is text like the code beside it."""
+    """Whether a JSON file holds a project's settings, as package.json does, and so is text like the project's code."""
     opening = start.lstrip()
     if opening.startswith("["):
         return False
     first_line, _, rest = opening.partition("\n")
     if rest.strip() and isinstance(parse_json(first_line), dict):
         return False  # The file has a record on each line.
-    # Only its start is looked at, because such a file may be larger than any record, or have comments.
-    fields = opening_fields(opening[: 1 << 20])
-    return not any(is_field(name) or (nested and name.lower() in _WRAPPERS) for name, nested in fields)
+    if isinstance(value := parse_json(opening), dict):
+        return not _holds_records(value, is_field)
+    # Settings may have comments, or be larger than any record. A data file that can't be parsed must not pass as text.
+    return not any(is_field(key) or key.lower() in _WRAPPERS for key in set(_KEY.findall(opening)))
 
 
 def _holds_records(value: dict[str, Any], is_field: IsField) -> bool:
@@ -89,11 +94,11 @@ def _json_values(start: str, stream: TextIO, suffix: str, is_field: IsField) -> 
     first = parse_json(line) if line.startswith(("{", "[")) else None
     if suffix in (".jsonl", ".ndjson"):
         is_spread = line in ("[", "{") or (line.startswith("[{") and not is_conversation(first))
-        return read_json_values(_chunks(start, stream)) if is_spread else read_json_lines(_lines(start, stream))
+        return read_json_values(start, stream) if is_spread else read_json_lines(_lines(start, stream))
     if isinstance(first, dict) and (suffix in ("", ".json") or _holds_records(first, is_field)):
         return read_json_lines(_lines(start, stream))
     if suffix == ".json" or (not suffix and re.match(r'\s*(\[\s*)?\{\s*"', start)):
-        return _turns_joined(read_json_values(_chunks(start, stream)))
+        return _turns_joined(read_json_values(start, stream))
     return None
 
 
@@ -137,7 +142,7 @@ def _unwrapped(value: Any, is_field: IsField) -> list[Any]:
 
 
 def _rows_of_data_frame(table: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """pandas' `to_json` writes a table by column unless it is told otherwise, or by row number, or split."""
+    """The rows of a table from pandas' `to_json`, with `orient` "columns" (the default), "index" or "split"."""
     columns, data = table.get("columns"), table.get("data")
     if isinstance(columns, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
         return [dict(zip(map(str, columns), row, strict=False)) for row in data]
@@ -151,17 +156,14 @@ def _rows_of_data_frame(table: dict[str, Any]) -> list[dict[str, Any]] | None:
     return None
 
 
-def _chunks(start: str, stream: TextIO, longest: int = 1 << 20) -> Iterator[str]:
-    """The file's lines, with long ones in several chunks. `start` is what has already been read of `stream`."""
-    for part in (io.StringIO(start), stream):
-        while chunk := part.readline(longest):
-            yield chunk
-
-
 def _lines(start: str, stream: TextIO) -> Iterator[str]:
-    """A line past the limit comes cut short, but still past it, and its rest is never held in memory."""
+    """The file's lines. `start` is what has already been read of `stream`.
+
+    A line longer than `MAX_RECORD` is cut to one character more than that, and its rest is never held in memory.
+    """
     is_rest = False
-    for chunk in _chunks(start, stream, MAX_RECORD + 1):
-        if not is_rest:
-            yield chunk
-        is_rest = not chunk.endswith("\n")
+    for part in (io.StringIO(start), stream):
+        while chunk := part.readline(MAX_RECORD + 1):
+            if not is_rest:
+                yield chunk
+            is_rest = not chunk.endswith("\n")
