@@ -71,7 +71,7 @@ def test_only_commands_and_the_cli_import_commands():
 
 
 def test_the_runtime_needs_only_what_an_engine_has():
-    allowed = {"torch", "triton", "safetensors", "transformers", "huggingface_hub", "numpy", "xopen", "vllm", "sglang"}
+    allowed = {"torch", "triton", "safetensors", "transformers", "huggingface_hub", "numpy", "vllm", "sglang"}
     allowed.add("prometheus_client")  # Both engines require it.
     used = {name[0] for path in (PACKAGE / "runtime_patch").rglob("*.py") for name in imports_of(path)}
     assert used - set(sys.stdlib_module_names) - {"logitsurgery"} <= allowed

@@ -1,12 +1,12 @@
 """Reads a keepset in our format or in any other tool's."""
 
+import fileinput
 import json
 import os
 import pickle
 import re
 import zipfile
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,6 @@ from logitsurgery.runtime_patch.format.limits import (
     check_size,
     check_vocab,
     load_json,
-    read_limited,
     read_stream,
 )
 from logitsurgery.runtime_patch.format.tokens import Tokens
@@ -40,9 +39,9 @@ _NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]*)?([eE]\+?[0-9]{1,2})?")
 def read_keepset(
     path: PathLike, vocab_size: int | None = None, vocabulary: Tokens | None = None, row_order: bool = False
 ) -> Keepset:
-    """Read a keepset in any known format, and check it against the model if one is given.
+    """Read a keepset in any known format, and check the ids against `vocab_size` and `vocabulary`, if given.
 
-    With `row_order` the ids describe an existing head, so they are not sorted for the caller.
+    With `row_order` the ids describe an existing head, so unsorted ids are refused.
     """
     keepset = _read(Path(path), vocabulary)
     ids, size = keepset.keep_ids, vocab_size or keepset.full_vocab
@@ -68,7 +67,7 @@ def read_keepset(
 
 
 def files_read(path: PathLike) -> list[Path]:
-    """The file that holds the keepset, and after it the `t2d` file that belongs to a `d2t` file."""
+    """The file that holds the keepset, and then, for a `d2t` file, the matching `t2d` file."""
     file = Path(path)
     if file.is_dir():
         file = next((file / name for name in ("keepset.json", "d2t.npy", "d2t.pt") if (file / name).exists()), file)
@@ -117,10 +116,10 @@ def ids_written_in(text: str) -> list[int] | None:
 
 
 def _read_text(path: Path) -> str:
-    """Compressed or not, and in any Unicode encoding."""
+    """The text of a file in any Unicode encoding. A file named .gz or .bz2 is decompressed."""
     try:
-        has_xopen = find_spec("xopen") is not None  # A server may lack it.
-        content = _decompressed(path) if has_xopen else read_limited(path, MAX_SMALL_FILE)
+        with fileinput.hook_compressed(path, "rb") as file:
+            content = read_stream(file, MAX_SMALL_FILE, path)
         return content.decode(json.detect_encoding(content))
     except SurgeryError:
         raise
@@ -130,17 +129,10 @@ def _read_text(path: Path) -> str:
         raise SurgeryError(f"Can't read {path}: {first_line(error)}.") from error
 
 
-def _decompressed(path: Path) -> bytes:
-    from xopen import xopen
-
-    with xopen(path, "rb", threads=0) as file:
-        return read_stream(file, MAX_SMALL_FILE, path)
-
-
 def _load_tensors(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".npy":
-            return np.load(path, mmap_mode="r", allow_pickle=False)  # Its header may claim any shape.
+            return np.load(path, mmap_mode="r", allow_pickle=False)  # Mapped, since a header may claim any shape.
         if path.suffix.lower() == ".safetensors":  # A drafter's weights may hold its maps, so no other tensor is read.
             with safe_open(path, "pt") as file:
                 return {name: file.get_tensor(name) for name in set(file.keys()) & {"ids", "d2t", "t2d"}}

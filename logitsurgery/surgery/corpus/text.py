@@ -1,30 +1,26 @@
 """Opens a file as text the way people save it: compressed or not, in any Unicode encoding, with any line ends."""
 
+import codecs
 import io
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from xopen import xopen
 
 from logitsurgery.errors import SurgeryError, first_line
-from logitsurgery.runtime_patch.format.limits import (
-    MAX_SMALL_FILE,
-    read_stream,
-)
+from logitsurgery.runtime_patch.format.limits import MAX_SMALL_FILE, read_stream
 
 STDIN = Path("-")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-# Python's `surrogateescape` turns a byte that it can't decode into one of these, so its record can be named or skipped.
+# `surrogateescape` turns each undecodable byte into a lone surrogate, so that a bad record can be named or skipped.
 UNDECODABLE = re.compile("[\udc80-\udcff]")
 UNMARKED_UTF16 = "For UTF-16 with no byte-order mark, pass --encoding utf-16-le or utf-16-be."
 _NOT_TEXT = re.compile("[\0-\x08\ufffd]")
-_TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")  # xopen goes by the first three bytes alone.
 _SAMPLE = 1 << 18  # The encoding is told from this many bytes.
 
 
@@ -36,27 +32,16 @@ class BinaryFile(SurgeryError):
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """`encoding` applies to files that do not prove to be Unicode."""
     try:
-        with ExitStack() as stack:
-            # Opened by its descriptor, a file has no name, so xopen goes by its content and not by its suffix.
-            file: Any = (
-                sys.stdin.buffer if path == STDIN else stack.enter_context(open(os.open(path, os.O_RDONLY), "rb"))
-            )
-            # pzstd's files open with a frame that xopen does not know, so only their suffix tells what they are.
-            is_zstd = path.suffix.lower() in (".zst", ".zstd")
-            is_text = hasattr(file, "peek") and _TEXT_LIKE_BZIP2.match(file.peek(10))
-            unpacked: Any = file if is_text else xopen(file, "rb", threads=0, format="zst" if is_zstd else None)
-            buffer = io.BufferedReader(unpacked, _SAMPLE)
-            stack.callback(buffer.detach)  # Otherwise the buffer would close standard input.
-            start = buffer.peek(_SAMPLE)
+        file: Any = xopen(sys.stdin.buffer if path == STDIN else path, "rb", threads=0)
+        with io.BufferedReader(file, _SAMPLE) as buffer:
+            start = buffer.peek()
             encoding = _encoding(start, encoding)
             if _is_binary(start[:4096], encoding):
                 raise BinaryFile(
                     f"{path} is a binary file. A corpus is text, JSON, JSONL, CSV, TSV, Parquet or Arrow. "
                     f"{UNMARKED_UTF16}"
                 )
-            text = io.TextIOWrapper(buffer, encoding, errors="surrogateescape")
-            stack.callback(text.detach)
-            yield text
+            yield io.TextIOWrapper(buffer, encoding, errors="surrogateescape")
     except SurgeryError:
         raise
     except UnicodeError as error:
@@ -84,17 +69,15 @@ def has_undecodable(text: str) -> bool:
 
 
 def _encoding(start: bytes, stated: str | None) -> str:
-    # This reads a byte-order mark, or else the zero bytes that UTF-16 and UTF-32 give an opening ASCII character.
-    detected = json.detect_encoding(start)
+    """`--encoding` covers all sources, and would silently garble the Unicode files among them, so those are exempt."""
+    detected = json.detect_encoding(start)  # Goes by a byte-order mark, or by the zero bytes of an ASCII character.
     if stated is None or detected != "utf-8":
         return detected
-    # One folder can hold both UTF-8 and legacy files. The sample may end inside its last character.
-    as_utf8 = start.decode(errors="surrogateescape")
-    whole_characters = as_utf8[:-3] if len(start) >= _SAMPLE else as_utf8
-    return stated if whole_characters.isascii() or has_undecodable(whole_characters) else "utf-8"
+    as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(start)
+    return stated if as_utf8.isascii() or has_undecodable(as_utf8) else "utf-8"
 
 
 def _is_binary(start: bytes, encoding: str) -> bool:
-    """One stray zero byte does not make a text binary, and a byte-order mark proves that it is none."""
+    """A binary file has no byte-order mark, a zero byte, and more than one character that text does not hold."""
     has_mark = json.detect_encoding(start) in ("utf-8-sig", "utf-16", "utf-32")
     return not has_mark and b"\0" in start and len(_NOT_TEXT.findall(start.decode(encoding, "replace"))) > 1
