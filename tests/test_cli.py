@@ -51,7 +51,8 @@ def test_prune_says_what_untying_costs(cli, saved, keepset):
         (("bench", "--shape", "big"), "262144x2560"),
     ],
 )
-def test_bad_input_exits_2_with_one_line(cli, saved, arguments, message):
+def test_bad_input_exits_2_with_one_line(cli, saved, arguments, message, monkeypatch):
+    monkeypatch.setattr("logitsurgery.surgery.io.progress._SLOW_SECONDS", 600)
     arguments = [saved() if word == "MODEL" else word for word in arguments]
     result = cli(*arguments, code=2)
     assert message in result.stderr and result.stderr.count("\n") == 1 and not result.stdout

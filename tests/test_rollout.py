@@ -1,10 +1,7 @@
 """The off switch, the log lines that a rollout rests on, and `--version`. The engines' folders test the metrics."""
 
-import io
 import logging
 import re
-import sys
-import time
 
 import pytest
 import torch
@@ -12,7 +9,6 @@ import torch
 import logitsurgery
 from logitsurgery.runtime_patch.heads import tuning
 from logitsurgery.runtime_patch.heads.stopwatch import Times
-from logitsurgery.surgery.io import progress
 from logitsurgery.surgery.replay.log import read_log
 from tests import tiny
 from tests.checks import IDS, copy_of, edit_json, screen_of, stock
@@ -75,16 +71,6 @@ def test_the_version_has_what_a_bug_report_needs(cli, monkeypatch):
     assert (
         torch.cuda.is_available() or "Kernel cuda-2bit can't run, because it needs Triton and an NVIDIA card" in lines
     )
-
-
-def test_a_silent_command_names_its_stage(monkeypatch):
-    monkeypatch.setattr(progress, "_LONGEST_SILENCE", 0.01)
-    monkeypatch.setattr(sys, "stderr", io.StringIO())
-    deadline = time.monotonic() + 120
-    with progress.stage("Loading the model"), progress.heartbeat():
-        while not sys.stderr.getvalue() and time.monotonic() < deadline:
-            time.sleep(0.01)
-    assert sys.stderr.getvalue().startswith("Loading the model, ")
 
 
 def test_a_log_gives_only_the_bodies_of_its_requests(tmp_path):

@@ -25,7 +25,6 @@ from logitsurgery.cli import (
 )
 from logitsurgery.cli.output import BAD_INPUT, UNEXPECTED_ERROR, report_crash
 from logitsurgery.surgery.commands.version import describe_environment
-from logitsurgery.surgery.io.progress import heartbeat
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # Everything from COMMAND on is the command's, even without the two dashes.
@@ -71,10 +70,9 @@ def main() -> None:
     if not os.isatty(2):
         os.environ.setdefault("TQDM_DISABLE", "1")
     try:
-        with heartbeat():
-            app(prog_name="logitsurgery")
+        app(prog_name="logitsurgery")
     except SystemExit as stop:
-        # Commands guard their own printing. This is typer, whose help or version met a closed pipe.
+        # Commands guard their own printing. typer's help or version may still meet a closed pipe.
         if isinstance(stop.__context__, BrokenPipeError):
             sys.exit(0)
         raise

@@ -60,7 +60,7 @@ def _end_of(node: yaml.Node) -> int:
 
 
 def _with_value(metadata: str, name: str, value: str) -> str:
-    """The publisher's text is edited in place. Loading and dumping YAML would change `no` to false, and lose comments."""
+    """Edits the publisher's text in place. Loading and dumping YAML would change `no` to false, and lose comments."""
     entries = _entries(metadata)
     if entries is None:
         return metadata

@@ -1,36 +1,29 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
 import io
-import math
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
-from contextvars import ContextVar
-from datetime import timedelta
-from typing import TextIO
+from contextlib import contextmanager, redirect_stderr
+from contextvars import ContextVar, copy_context
+from types import SimpleNamespace
+from typing import Any, TextIO
 
 from logitsurgery.surgery.io.printable import printable
 
-_LOG_EVERY = 3.0  # A log gets a line after this many seconds.
-_LONGEST_SILENCE = 4.0
+_SLOW_SECONDS = 3.0  # A stage is named after this long, and a log gets a line of progress this often.
 _quiet = ContextVar("quiet", default=False)
-_silent_since = time.monotonic()  # Infinite while a bar is on the terminal.
-_stages = ["Working"]  # What the program is doing, with the innermost stage last.
 
 
 def write_to(stream: TextIO, text: str) -> None:
-    """Write to stdout or stderr. A reader that has gone, as `head` does, is no failure of the command."""
-    global _silent_since
-    _silent_since = max(_silent_since, time.monotonic())
+    """Write to stdout or stderr. A closed pipe, as after `| head`, is no failure of the command."""
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except OSError as error:
-        # Python flushes the stream again as it exits, and would fail again.
+        # Python flushes the stream at exit, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if not isinstance(error, BrokenPipeError):
             raise
@@ -52,7 +45,7 @@ def quiet() -> Iterator[None]:
         _quiet.reset(token)
         if transformers_was_on:
             transformers.enable_progress_bar()
-        # transformers switches the Hub client's bars along with its own, so those are put back last.
+        # transformers switches the Hub client's bars along with its own, so the Hub client's are restored last.
         if hub_was_on:
             hub.enable_progress_bars()
         else:
@@ -61,7 +54,7 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def hidden_if_quiet() -> Iterator[None]:
-    """For a library whose bars have no switch. Under `quiet`, what it writes to stderr is dropped."""
+    """Under `quiet`, drop what this block writes to stderr. Meant for a library whose bars can't be turned off."""
     if not _quiet.get():
         yield
         return
@@ -77,72 +70,23 @@ def announce(text: str) -> None:
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """Names what a block or a function does, for the heartbeat."""
-    _stages.append(name)
+    """Announce `name` if the block or the decorated function takes more than a few seconds."""
+    timer = threading.Timer(_SLOW_SECONDS, copy_context().run, (announce, f"{name}..."))
+    timer.start()
     try:
         yield
     finally:
-        _stages.remove(name)
-
-
-@contextmanager
-def heartbeat() -> Iterator[None]:
-    """Name the current stage whenever this block has been silent for a few seconds, as while torch or a model loads."""
-    start, stream, is_over = time.monotonic(), sys.stderr, threading.Event()
-
-    def beat() -> None:
-        while not is_over.wait(_LONGEST_SILENCE / 8):
-            if time.monotonic() - max(_silent_since, start) >= _LONGEST_SILENCE:
-                with suppress(OSError):
-                    write_to(stream, printable(f"{_stages[-1]}, {time.monotonic() - start:.0f} s into the run.\n"))
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        thread.join()
+        timer.cancel()
 
 
 @contextmanager
 def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes the amount of work just done."""
-    global _silent_since
-    if _quiet.get():
-        yield lambda _amount: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+    from tqdm import tqdm
 
-    console = Console(stderr=True)
-    if console.is_terminal:
-        clock = TimeRemainingColumn() if total else TimeElapsedColumn()
-        columns = (TextColumn(label), BarColumn(), TextColumn(f"{{task.completed:,.0f}} {unit}"), clock)
-        with Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as bar:
-            task = bar.add_task(label, total=total)
-            _silent_since = math.inf
-            try:
-                yield lambda amount: bar.advance(task, amount)
-            finally:
-                _silent_since = time.monotonic()
-        return
-
-    start = shown = time.monotonic()
-    done = 0
-
-    def advance(amount: int) -> None:
-        nonlocal done, shown
-        done += amount
-        if time.monotonic() - shown >= _LOG_EVERY:
-            shown = time.monotonic()
-            of_total = f" of {total:,}" if total else ""
-            left = (
-                f", about {timedelta(seconds=round((shown - start) * (total / done - 1)))} left"
-                if total and 0 < done < total
-                else ""
-            )
-            write_to(sys.stderr, f"{label}: {done:,}{of_total} {unit}{left}\n")
-
-    with stage(label):
-        yield advance
+    style: dict[str, Any] = {}
+    if not sys.stderr.isatty():  # tqdm redraws one line with carriage returns, and a log needs whole lines.
+        lines = SimpleNamespace(write=lambda text: text.strip() and announce(text.strip()))
+        style = {"file": lines, "ncols": 0, "position": 0, "delay": _SLOW_SECONDS, "mininterval": _SLOW_SECONDS}
+    with tqdm(desc=label, total=total, unit=f" {unit}", miniters=1, leave=False, disable=_quiet.get(), **style) as bar:
+        yield bar.update
