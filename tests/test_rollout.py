@@ -1,4 +1,4 @@
-"""The off switch, the log lines that a rollout rests on, and `--version`. The engines' folders test the metrics."""
+"""The off switch, the log lines that a rollout rests on, and `--version`."""
 
 import logging
 import re

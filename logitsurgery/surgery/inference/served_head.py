@@ -1,10 +1,8 @@
-"""What a server's /metrics say about its head."""
+"""What a server's /metrics say about the server's output head."""
 
-import re
 from dataclasses import dataclass
 
-_SAMPLE = re.compile(r"^logitsurgery_(\w+)\{(.*)\} (\S+)", re.MULTILINE)
-_LABEL = re.compile(r'(\w+)="([^"]*)"')
+from prometheus_client.parser import text_string_to_metric_families
 
 
 @dataclass(frozen=True)
@@ -16,17 +14,20 @@ class ServedHead:
 
     @classmethod
     def of_metrics(cls, text: str | None) -> "ServedHead":
-        if text is None or not re.search(r"^(# TYPE|logitsurgery_)", text, re.MULTILINE):
+        try:
+            families = list(text_string_to_metric_families(text or ""))
+        except ValueError:  # A gateway may answer any path with a web page.
+            families = []
+        if not families:
             return cls("unknown")
-        found = [(name, dict(_LABEL.findall(labels)), float(value)) for name, labels, value in _SAMPLE.findall(text)]
-        samples = [sample for sample in found if sample[1].get("role") == "target"]
+        samples = [sample for family in families for sample in family.samples if sample.labels.get("role") == "target"]
 
-        def total(wanted: str, path: str | None = None) -> int:
-            return int(sum(value for name, labels, value in samples if (name, labels.get("path")) == (wanted, path)))
+        def total(name: str, path: str | None = None) -> int:
+            wanted = (f"logitsurgery_{name}", path)
+            return int(sum(sample.value for sample in samples if (sample.name, sample.labels.get("path")) == wanted))
 
-        kind = next(
-            (labels.get("kind", "unknown") for name, labels, value in samples if name == "info" and value), "stock"
-        )
+        in_use = [sample for sample in samples if sample.name == "logitsurgery_info" and sample.value]
+        kind = in_use[0].labels.get("kind", "unknown") if in_use else "stock"
         return cls(kind, total("steps_total", "screen"), total("steps_total", "dense"), total("audit_mismatches_total"))
 
     def since(self, before: "ServedHead") -> "ServedHead":
@@ -38,7 +39,7 @@ class ServedHead:
         )
 
     def fault(self) -> str | None:
-        """What these steps show to be wrong with a rescued head, or untested."""
+        """Why the counted steps fail a rescued head: an audit mismatch, or no screened step. None if they pass."""
         if self.audit_mismatches:
             return f"The server's audit found {self.audit_mismatches} mismatches meanwhile."
         if self.kind == "rescue" and not self.screened_steps:

@@ -1,15 +1,16 @@
 """Reports what a changed head does: on the engine's own /metrics, and in a periodic log line.
 
-A worker writes its series into files in prometheus_client's multiprocess format. An engine that runs in that mode, as
-SGLang does, reads them with its own. For one that does not, `share_with_workers` adds a collector. To switch such an
-engine's mode would change its own series.
+A worker writes its series into files in prometheus_client's multiprocess format. SGLang runs in multiprocess mode, and
+reads those files with its own. vLLM with one API server does not, so `share_with_workers` adds a collector.
+
+The public `Counter` and `Gauge` write such files only if the mode was on before prometheus_client was imported. That is
+earlier than any plugin runs, and turning the mode on would change vLLM's own series. So `Series` uses `mmap_dict`.
 """
 
 import atexit
 import functools
 import logging
 import os
-import secrets
 import shutil
 import tempfile
 import threading
@@ -27,7 +28,7 @@ from logitsurgery.runtime_patch.heads.lifecycle import Rescue
 from logitsurgery.runtime_patch.heads.reasons import Reason
 
 LOG = logging.getLogger("logitsurgery")
-_FOLDER = "LOGITSURGERY_METRICS_FOLDER"  # The front end sets this for its workers.
+_FOLDER = "LOGITSURGERY_METRICS_FOLDER"  # Where workers write their series. Set by the API server.
 _LOG_EVERY_SECONDS = 10.0
 _HELP = {
     "steps_total": "Calls of the head, by whether they used the screen or the dense product, and why.",
@@ -38,41 +39,26 @@ _HELP = {
     "screen_bytes": "The memory that the screen takes.",
     "info": "1 while this changed head is in use.",
 }
-
-
-class _Collector:
-    folder = Path()
-
-    def collect(self) -> Any:
-        from prometheus_client.multiprocess import MultiProcessCollector
-
-        return MultiProcessCollector.merge(list(map(str, self.folder.glob("*.db"))))
-
-    def describe(self) -> list[Any]:
-        return []
-
-
-@functools.cache
-def _collector() -> _Collector:
-    from prometheus_client import REGISTRY
-
-    collector: Any = _Collector()
-    REGISTRY.register(collector)
-    return collector
+_collectors: list[Any] = []  # The collector of the engine that this process started last.
 
 
 def share_with_workers() -> None:
-    """Call this in the front end before it starts an engine. A worker makes the folder when it first reports."""
-    folder = _collector().folder = Path(tempfile.gettempdir(), f"logitsurgery-metrics-{secrets.token_hex(8)}")
-    os.environ[_FOLDER] = str(folder)
+    """Collect the series of the next engine's workers. Call in the API server's process, before the engine starts."""
+    from prometheus_client import REGISTRY
+    from prometheus_client.multiprocess import MultiProcessCollector
+
+    folder = os.environ[_FOLDER] = tempfile.mkdtemp(prefix="logitsurgery-metrics-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    if _collectors:
+        REGISTRY.unregister(_collectors.pop())
+    _collectors.append(MultiProcessCollector(REGISTRY, folder))
 
 
 @functools.cache
 def _file(folder: str, kind: str, process: int) -> Any:
     from prometheus_client.mmap_dict import MmapedDict
 
-    Path(folder).mkdir(mode=0o700, exist_ok=True)
+    Path(folder).mkdir(mode=0o700, exist_ok=True)  # A worker on another host has no such folder yet.
     return MmapedDict(os.path.join(folder, f"{kind}_logitsurgery{process}.db"))
 
 
@@ -83,13 +69,13 @@ class Series:
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         self._labels = {"role": "drafter" if is_drafter else "target", "rank": str(rank)}
         self._folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR") or os.environ.get(_FOLDER)
-        self._places: dict[Any, tuple[Any, str]] = {}
+        self._slots: dict[Any, tuple[Any, str]] = {}
 
     def set(self, name: str, value: float, *labels: tuple[str, str]) -> None:
         if self._folder is None:
             return
         try:
-            file, key = self._places.get((name, labels)) or self._add(self._folder, name, labels)
+            file, key = self._slots.get((name, labels)) or self._add(self._folder, name, labels)
             file.write_value(key, value, 0.0)
         except Exception as error:
             self._folder = None
@@ -101,29 +87,29 @@ class Series:
         named, sample = self._labels | dict(labels), f"logitsurgery_{name}"
         file = _file(folder, "counter" if name.endswith("_total") else "gauge_max", os.getpid())
         key = mmap_key(sample.removesuffix("_total"), sample, list(named), list(named.values()), _HELP[name])
-        self._places[name, labels] = file, key
+        self._slots[name, labels] = file, key
         return file, key
 
 
-def _info(kind: str, kernel: str, most: str = "any", most_greedy: str = "any") -> list[tuple[str, str]]:
+def _info(kind: str, kernel: str, max_batch: str = "any", max_greedy_batch: str = "any") -> list[tuple[str, str]]:
     labels = {
         "version": __version__,
         "kind": kind,
         "kernel": kernel,
-        "max_batch": most,
-        "max_greedy_batch": most_greedy,
+        "max_batch": max_batch,
+        "max_greedy_batch": max_greedy_batch,
     }
     return list(labels.items())
 
 
 def report_short_head(marker: Marker | None, is_drafter: bool) -> None:
-    """A pruned head has nothing to count. With no `marker`, the head is a drafter's copy of a keepset's rows."""
+    """Write the `info` series of a pruned or quantized head. With no `marker`, the head is a draft keepset's."""
     kind = "draft_keepset" if marker is None else "pruned" if marker.drops_tokens else "quantized"
     Series(is_drafter).set("info", 1, *_info(kind, (marker and marker.quantization) or "dense"))
 
 
 class Reporter:
-    """Listens to a rescued head's counts."""
+    """Copies a rescued head's counts into its series whenever they change."""
 
     def __init__(self, rescue: Rescue, is_drafter: bool) -> None:
         assert rescue.head is not None
@@ -169,7 +155,7 @@ class Reporter:
 
 
 def report_rescue(rescue: Rescue, is_drafter: bool) -> None:
-    """A model that was left on its own head gets no series."""
+    """Start a rescued head's series and log line. A model whose rescue was declined gets neither."""
     if rescue.head is not None:
         reporter = rescue.counts.listener = Reporter(rescue, is_drafter)
         threading.Thread(target=_log_totals, args=(weakref.ref(reporter),), name="logitsurgery", daemon=True).start()
