@@ -15,7 +15,7 @@ import torch
 import logitsurgery
 from benchmarks.common import parser, scratch, table, target
 from benchmarks.memory import in_fresh_process
-from logitsurgery.surgery.bench.head import median_ratio, time_in_rounds
+from logitsurgery.surgery.bench.timing import median_ratio, time_in_rounds
 from logitsurgery.surgery.checkpoint.folder import open_checkpoint
 from logitsurgery.surgery.checkpoint.vocabulary import load_vocabulary
 from logitsurgery.surgery.corpus.corpus import Corpus

@@ -139,7 +139,7 @@ def test_each_command_has_its_functions_arguments_and_defaults(command):
     ("modules", "forbidden"),
     [
         ("logitsurgery.cli", "torch transformers numpy"),
-        ("logitsurgery.surgery.bench.head", "transformers typer rich safetensors"),
+        ("benchmarks.gpu_head", "transformers typer rich safetensors"),
         (
             "logitsurgery.runtime_patch.vllm_adapter, logitsurgery.runtime_patch.sglang_adapter",
             "transformers typer logitsurgery.surgery",

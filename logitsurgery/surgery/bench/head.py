@@ -1,6 +1,5 @@
-"""Times the head alone. It needs only torch: `python -m logitsurgery.surgery.bench.head`."""
+"""Times each kind of head alone, and compares its best tokens with the full head's. Imports only torch."""
 
-import argparse
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -11,41 +10,36 @@ import torch
 from torch import Tensor
 
 from logitsurgery.runtime_patch.heads.reasons import Dense
-from logitsurgery.runtime_patch.heads.transform import Transform
 from logitsurgery.runtime_patch.kernels.cpu_int4 import GROUP
 from logitsurgery.surgery.bench.contenders import (
     SAMPLINGS,
     Contenders,
-    build_contenders,
     drawing_plan,
-    made_up_states,
-    random_weight,
-    spaced_ids,
 )
 from logitsurgery.surgery.bench.products import Product
-from logitsurgery.surgery.bench.timing import describe, median_ratio, quartiles, time_as_graphs, time_in_rounds
+from logitsurgery.surgery.bench.timing import median_ratio, quartiles, time_as_graphs, time_in_rounds
 
-STATES = 512  # Each round takes the next states of this many.
+STATES = 512  # How many hidden states the timing rounds cycle through.
 
 
 @dataclass(frozen=True)
 class HeadTiming:
     kind: str
     batch: int
-    median_ms: float  # On CUDA, this and the speed-up are for a graph.
+    median_ms: float  # On CUDA, `median_ms` and `speedup` are those of a CUDA graph.
     spread_ms: tuple[float, float]  # The quartiles.
     speedup: float  # The median of the rounds' ratios over the full head.
-    speedup_limit: float  # What the weights' bytes allow.
-    gb_per_s: float  # Of the weights that are read.
+    speedup_limit: float  # The full head's bytes over the bytes that this kind of head reads.
+    gb_per_s: float  # The bytes of weights read, over the median time.
     baseline: str  # The dense product that was fastest at this batch size, and so stands for the full head.
-    rescored_share: float | None = None  # The mean share of rows that rescue rescored, if it used its screen.
+    rescored_share: float | None = None  # The mean share of rows rescored. None unless the screen was used.
     eager_ms: float | None = None  # On CUDA, the same call launched from Python.
     eager_speedup: float | None = None
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """With the full head, on real states."""
+    """How often a kind of head has the full head's best tokens, on a model's real hidden states."""
 
     kind: str
     top1: float  # The share of states with the same best token.
@@ -53,7 +47,7 @@ class Agreement:
 
 
 def _on_next_states(head: Product, states: Tensor, batch: int) -> Callable[[], object]:
-    """Every head meets the same states in the same round."""
+    """A job that runs `head` on the next batch of `states`, so that all heads get the same batch in a round."""
     repeated = states.repeat(-(-batch // len(states)), 1)
     batches = itertools.cycle(repeated[: len(repeated) // batch * batch].split(batch))
     return lambda: head(next(batches))
@@ -86,7 +80,7 @@ def _bytes_read(contenders: Contenders, kind: str, batch: int, rescored_share: f
 
 @torch.inference_mode()
 def time_heads(contenders: Contenders, states: Tensor, batches: Sequence[int], seconds: float) -> Iterator[HeadTiming]:
-    """`seconds` is for each batch size."""
+    """The timing of each kind of head at each batch size. Each batch size takes about `seconds`."""
     device = states.device
     for batch in batches:
         jobs = {kind: _on_next_states(head, states, batch) for kind, head in contenders.heads.items()}
@@ -118,7 +112,7 @@ def time_heads(contenders: Contenders, states: Tensor, batches: Sequence[int], s
 
 @torch.inference_mode()
 def measure_agreement(contenders: Contenders, kinds: Sequence[str], states: Tensor) -> list[Agreement]:
-    """A token agrees if the full head ranks it as high, so that ties in 16 bits do not count against a head."""
+    """A token agrees if the full head ranks the token as high, so ties in 16 bits do not count against a head."""
     hits: dict[str, list[Tensor]] = {kind: [] for kind in kinds}
     top = min(20, len(contenders.weight))
     for some in states.split(4):
@@ -129,30 +123,3 @@ def measure_agreement(contenders: Contenders, kinds: Sequence[str], states: Tens
             chosen = full.gather(1, contenders.top_logits(kind, some, top).topk(top).indices)
             hits[kind].append(torch.stack([chosen[:, 0] >= best[:, 0], (chosen >= best[:, -1:]).all(1)], 1))
     return [Agreement(kind, *torch.cat(found).float().mean(0).tolist()) for kind, found in hits.items()]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="262144x2560", help="V x H")
-    parser.add_argument("--size", type=int, default=32768, help="K")
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--seconds", type=float, default=5)
-    options = parser.parse_args()
-    device = torch.device(options.device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA device")
-    vocab, hidden_size = map(int, options.shape.split("x"))
-    print(f"{options.shape} bf16, K = {options.size} on {describe(device)}")
-    weight = random_weight(vocab, hidden_size, torch.bfloat16, device)
-    contenders = build_contenders(weight, spaced_ids(vocab, options.size), Transform())
-    print(contenders.rescue.head.describe() if contenders.rescue.head else contenders.rescue.reason)
-    states = made_up_states(weight, contenders.rescue.head, STATES)
-    for one in time_heads(contenders, states, (1, 8, 32, 64, 512), options.seconds):
-        eager = f"  eager {one.eager_ms:.3f} ms, {one.eager_speedup:.2f}x" if one.eager_ms else ""
-        rescored = f"  rescored {one.rescored_share:.2%}" if one.rescored_share else ""
-        speed = f"{one.median_ms:9.3f} ms  {one.speedup:.2f}x of {one.speedup_limit:.2f}x  {one.gb_per_s:.1f} GB/s"
-        print(f"M={one.batch:<4}{one.kind:<23}{speed}{eager}{rescored}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
