@@ -86,7 +86,7 @@ def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callab
 
     style: dict[str, Any] = {}
     if not sys.stderr.isatty():  # tqdm redraws one line with carriage returns, and a log needs whole lines.
-        lines = SimpleNamespace(write=lambda text: text.strip() and announce(text.strip()))
+        lines = SimpleNamespace(write=lambda text: announce(text.strip()) if text.strip() else None)
         style = {"file": lines, "ncols": 0, "position": 0, "delay": _SLOW_SECONDS, "mininterval": _SLOW_SECONDS}
     with tqdm(desc=label, total=total, unit=f" {unit}", miniters=1, leave=False, disable=_quiet.get(), **style) as bar:
         yield bar.update
