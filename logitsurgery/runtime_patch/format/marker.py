@@ -15,7 +15,7 @@ from logitsurgery.runtime_patch.format.limits import (
 
 KEY = "logitsurgery"
 # Some releases of transformers check no shapes in a quantized checkpoint, and would take row numbers for token ids.
-# So such a checkpoint's `transformers_weights` names this file, which does not exist.
+# So such a checkpoint's `transformers_weights` names a file that does not exist.
 NO_STOCK_LOAD = "pruned-head-needs-logitsurgery.load_model.safetensors"
 # A rescued checkpoint holds the source's own head from version 2 on, and has no settings from version 3 on. A pruned
 # checkpoint is version 1.
@@ -44,9 +44,9 @@ class Marker:
 
     keep_ids: tuple[int, ...] = field(repr=False)
     full_vocab: int
-    head: str = "lm_head"  # The names of the head's stored tensors start with this.
+    head: str = "lm_head"  # The prefix of the names of the head's stored tensors.
     fill: str = "-inf"
-    quantization: str | None = None  # How the head is stored. None if it is dense.
+    quantization: str | None = None  # The label of the head's quantization scheme. None for a dense head.
     rescue: RescueSpec | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
 

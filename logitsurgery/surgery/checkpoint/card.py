@@ -41,7 +41,7 @@ def card_with_section(checkpoint: Checkpoint, section: str, base_model: str | No
 
 
 def _entries(metadata: str) -> dict[str, tuple[yaml.Node, yaml.Node]] | None:
-    """Each key's node and its value's. None unless `metadata` is a YAML mapping in block style."""
+    """The YAML nodes of each key and value. None unless `metadata` is a YAML mapping in block style."""
     try:
         root = yaml.compose(metadata, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):

@@ -27,7 +27,7 @@ class CorpusSource:
     is_folder: bool = False  # True for a folder or a glob.
 
     def records(self, encoding: str | None, is_field: IsField) -> Iterator[tuple[str, int, Any]]:
-        """Each record, after its file and its line or row."""
+        """Yields (file, line or row number, record)."""
         if not self.paths:
             yield from _data_set(self.name, self._stream_from_hub)
         for path in self.paths:

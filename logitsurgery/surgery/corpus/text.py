@@ -21,7 +21,7 @@ COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 UNDECODABLE = re.compile("[\udc80-\udcff]")
 UNMARKED_UTF16 = "For UTF-16 with no byte-order mark, pass --encoding utf-16-le or utf-16-be."
 _NOT_TEXT = re.compile("[\0-\x08\ufffd]")
-_SAMPLE = 1 << 18  # The encoding is told from this many bytes.
+_SAMPLE = 1 << 18  # How many bytes at the start of a file decide the encoding.
 
 
 class BinaryFile(SurgeryError):
@@ -30,7 +30,7 @@ class BinaryFile(SurgeryError):
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """`encoding` applies to files that do not prove to be Unicode."""
+    """Open a file, or `STDIN`, as text. `encoding` applies only to a file that is not recognized as Unicode."""
     try:
         file: Any = xopen(sys.stdin.buffer if path == STDIN else path, "rb", threads=0)
         with io.BufferedReader(file, _SAMPLE) as buffer:

@@ -184,8 +184,8 @@ def reopen(source: dict[str, Any], vocabulary: Vocabulary, held_out_only: bool =
 class Overlap:
     sources: list[str]  # The keepset's sources that counted some of the documents.
     documents: int
-    is_exact: bool  # If not, there may be more such documents.
-    unknown: list[str]  # The sources that may have counted some.
+    is_exact: bool  # False if `documents` is only a lower bound.
+    unknown: list[str]  # The sources that can't be read again, and may have counted some of the documents.
 
 
 def seen_sources(keepset: Keepset, keys: set[int], locations: set[str], vocabulary: Vocabulary) -> Overlap:

@@ -34,7 +34,7 @@ from logitsurgery.surgery.writers.rescued import RescuedPlan, plan_rescued
 
 @dataclass(frozen=True)
 class _Cut:
-    """The tokens that stay."""
+    """The tokens that a trimmed model keeps, with their new ids and the trim map."""
 
     vocabulary: Vocabulary  # The source's.
     ids: IdMap
