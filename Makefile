@@ -30,8 +30,9 @@ lint: .venv/installed
 
 SELECT = -m "not extended"
 
+# An idle thread would otherwise spin on the core that the other worker needs.
 test: lint
-	$(BIN)/pytest -k "not cuda" $(SELECT)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile -k "not cuda" $(SELECT)
 
 test-vllm:
 	tests/vllm_engine/install.sh .venv-vllm
@@ -61,7 +62,7 @@ test-gpu:
 	$(PYTHON) -m pytest tests/gpu -k cuda
 
 bench-gpu:
-	$(PYTHON) -m logitsurgery.surgery.bench.head --device cuda
+	$(PYTHON) -m benchmarks.gpu_head --device cuda
 
 gpu-report:
 	$(PYTHON) -m benchmarks.gpu_report $(REPORT_OPTIONS)

@@ -15,10 +15,10 @@ from logitsurgery.runtime_patch.format.limits import (
 
 KEY = "logitsurgery"
 # Some releases of transformers check no shapes in a quantized checkpoint, and would take row numbers for token ids.
-# So such a checkpoint's `transformers_weights` names this file, which does not exist.
+# So such a checkpoint's `transformers_weights` names a file that does not exist.
 NO_STOCK_LOAD = "pruned-head-needs-logitsurgery.load_model.safetensors"
 # A rescued checkpoint holds the source's own head from version 2 on, and has no settings from version 3 on. A pruned
-# one has not changed, and is still version 1.
+# checkpoint is version 1.
 FORMAT_VERSION = 3
 KINDS = ("pruned", "rescue")
 # The finite fill is exact in fp16 and bf16, and lies below the -9999 at which servers clamp logprobs.
@@ -27,7 +27,7 @@ FILLS = {"-inf": float("-inf"), "finite": -16384.0}
 
 @dataclass(frozen=True)
 class RescueSpec:
-    """Marks a rescued checkpoint. Only format 1 names files: it stored the kept rows in place of the head."""
+    """Marks a rescued checkpoint. Only format 1, which stores the kept rows in place of the head, names files."""
 
     file: str | None = None  # Holds the original bias, if there is one.
     rows_file: str | None = None  # Holds the original [V, H] rows: a tied model's embedding, or else `file`.
@@ -44,9 +44,9 @@ class Marker:
 
     keep_ids: tuple[int, ...] = field(repr=False)
     full_vocab: int
-    head: str = "lm_head"  # The names of the head's stored tensors start with this.
+    head: str = "lm_head"  # The prefix of the names of the head's stored tensors.
     fill: str = "-inf"
-    quantization: str | None = None  # How the head is stored. None if it is dense.
+    quantization: str | None = None  # The label of the head's quantization scheme. None for a dense head.
     rescue: RescueSpec | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
 
@@ -94,7 +94,6 @@ class Marker:
             "head": self.head,
             "fill": self.fill,
             "quantization": self.quantization,
-            "rescue": None,
             "source": dict(self.source),
         }
 

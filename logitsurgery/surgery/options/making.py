@@ -133,7 +133,7 @@ class PruneOptions:
         has_scheme_options = self.calibration or self.group_size is not None or not self.symmetric
         refuse_any(
             (keep_all and self.keepset is not None, "--keep-all and --keepset exclude each other."),
-            (keep_all and not quantize and not rescue, "--keep-all changes nothing without --quantize."),
+            (keep_all and not quantize, "--keep-all changes nothing without --quantize."),
             (has_scheme_options and not quantize, "--calibration, --group-size and --asymmetric need --quantize."),
             (self.calibration_tokens < 1, f"--calibration-tokens {self.calibration_tokens} must be 1 or more."),
             (fill not in ("-inf", "finite"), f"--fill {fill} is unknown. Use -inf or finite."),

@@ -34,7 +34,7 @@ from logitsurgery.surgery.writers.rescued import RescuedPlan, plan_rescued
 
 @dataclass(frozen=True)
 class _Cut:
-    """The tokens that stay."""
+    """The tokens that a trimmed model keeps, with their new ids and the trim map."""
 
     vocabulary: Vocabulary  # The source model's vocabulary.
     ids: IdMap
@@ -65,7 +65,7 @@ def _cut(job: PruneJob) -> _Cut:
     ids, home = IdMap(sorted(kept), vocab), home_of(checkpoint, job.output)
     refuse_if_engines_know(checkpoint, vocabulary, ids)
     note = None if job.options.dry_run else note_of_sources(anchored(keepset.origin, folder_of(path)), home)
-    stored = trim_map.TrimMap(list(ids.kept), vocab, vocabulary.fingerprint, job.source, [], note)
+    stored = trim_map.TrimMap(list(ids.kept), vocab, vocabulary.fingerprint, job.source, {"note": note})
     return _Cut(vocabulary, ids, stored, warnings)
 
 
