@@ -1,8 +1,9 @@
-/* The screen in planes, on x86-64 and aarch64. planes.py defines what it computes, and cpu.h how it is called.
+/* The screen stored as two bit planes, on x86-64 and aarch64. planes.py defines what it computes, and cpu.h how it is
+ * called.
  *
  * This file has the entry points, which run stages. The stages are compiled once for each instruction set. The kernel
- * links to neither Python nor torch. The caller hands over a parallel-for, so the work runs on torch's or on ggml's
- * own threads.
+ * links to neither Python nor torch. The caller hands over a parallel-for, so the work runs on torch's or on ggml's own
+ * threads.
  */
 #include "cpu.h"
 
@@ -48,8 +49,8 @@ EXPORT int64_t logitsurgery_paths(void) { return PATH_NEON; }
 
 #endif
 
-enum { WIDEST = 16 };      /* Lanes. */
-enum { DRAWN_AT_ONCE = 16 }; /* States, unless there are more threads. Their bounds then stay in the cache. */
+enum { WIDEST = 16 };      /* The most lanes in a vector, over all instruction sets. */
+enum { DRAWN_AT_ONCE = 16 }; /* States per pass (or one per thread), so that their bounds stay cached. */
 
 /* Lets cpu.py notice a library that was built from another version of this file. */
 EXPORT int64_t logitsurgery_job_size(void) { return sizeof(Job); }
@@ -58,7 +59,7 @@ EXPORT int64_t logitsurgery_workspace_bytes(int64_t padded, int64_t rest_size) {
     return workspace_bytes(padded, rest_size);
 }
 
-/* Run one stage on so many threads. Each worker draws tasks until none is left. Returns 0, or the caller's error. */
+/* Run one stage on `threads` threads. Each worker takes tasks until none is left. Returns 0, or the caller's error. */
 static int32_t run(Job *job, int64_t threads, Worker worker) {
     job->next_task = 0;
     return job->parallel_for(0, threads, 1, worker, job);
@@ -68,7 +69,7 @@ static int32_t run(Job *job, int64_t threads, Worker worker) {
 /* For a stage with one task for each state. Waiting for a thread that has no task can cost more than the stage. */
 #define RUN_BY_STATE(stage) run(job, least(job->threads, job->batch), ON_PATH(job->path, stage))
 
-/* Hands out the job's scratch space from `block`, and returns the bytes that it takes. */
+/* Points the job's scratch buffers into `block`, and returns their total size in bytes. */
 static size_t divide(Job *job, void *block, int is_for_draw) {
     size_t used = 0;
 #define PART(member, bytes)                                                                                            \
@@ -121,7 +122,7 @@ static int draw_some(Job *job) {
     return RUN_BY_STATE(draw_states);
 }
 
-/* Moves a job on to the states after its own. */
+/* Advances a job's per-state pointers to the next batch of states. */
 static void advance(Job *job) {
     int64_t count = job->batch, is_table = job->noise_kind == EXPONENTIAL || job->noise_kind == UNIFORM;
     job->states = (const char *)job->states + count * job->hidden_size * width_of(job->states_dtype);
@@ -155,7 +156,7 @@ typedef struct {
     uint64_t *sums;
 } ChecksumJob;
 
-/* The NH hash of UMAC, by Black, Halevi, Krawczyk, Krovetz and Rogaway. Two rows share it with a chance of 2^-32. */
+/* The NH hash of UMAC, by Black, Halevi, Krawczyk, Krovetz and Rogaway. Two rows collide with probability 2^-32. */
 __attribute__((target("avx2"))) static void checksum_rows(int64_t begin, int64_t end, void *argument) {
     const ChecksumJob *job = argument;
     for (int64_t row = begin; row < end; row++) {

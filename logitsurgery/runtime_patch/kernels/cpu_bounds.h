@@ -1,7 +1,8 @@
-/* The upper bounds that a draw works with. cpu.c includes this once for each instruction set.
+/* The upper bounds that a draw works with. cpu.c includes this file once for each instruction set.
  *
- * A token's *key* bounds its score, in the units of a logit: it is its bound, plus the *lift* that its noise can give.
- * Each tile keeps the highest of its bounds and of its keys, lane by lane, so that a search passes over most tiles.
+ * A token's *key* bounds its score, in the units of a logit: the key is the bound on the token's logit, plus the
+ * *lift*, which is the most that the sampling noise can add. Each tile keeps the highest of its bounds and of its keys,
+ * lane by lane, so that a search skips most tiles.
  */
 
 /* Bounds on logits as the head gives them -> bounds on the final logits. A NaN becomes +inf, and so is rescored. */
@@ -13,7 +14,7 @@ INLINE TARGET Floats NAME(final_bounds)(const Job *job, Floats bound) {
     return NAME(smaller)(bound, NAME(every)(INFINITY));
 }
 
-/* At least -temperature * log(noise). Read as a whole number, a float's bits never exceed its logarithm. */
+/* An upper bound on -temperature * log(noise). A float's bits, read as an integer, give a lower bound on its log. */
 INLINE TARGET Floats NAME(lifts)(const Search *search, int64_t row, int64_t kind) {
     Floats noise = NAME(least_noise)(search, row, kind);
     Floats lift = 127.002f * 0.693147181f - NAME(to_floats)((Ints)noise) * (0.693147181f * 0x1p-23f);
@@ -21,9 +22,9 @@ INLINE TARGET Floats NAME(lifts)(const Search *search, int64_t row, int64_t kind
     return NAME(smaller)(lift * search->sampling.temperature, NAME(every)(FLT_MAX));
 }
 
-/* Turns a block of a state's estimates into bounds, in place. `kind` is a constant, so each noise gets a loop. */
+/* Turns a block of a state's estimates into bounds, in place. `kind` is a constant, so each kind gets its own loop. */
 INLINE TARGET void NAME(bound_block_with)(const Search *shared, int64_t start, int64_t end, int64_t kind) {
-    const Job job = *shared->job; /* The compiler knows that no store changes a copy. */
+    const Job job = *shared->job; /* A local copy, so the compiler knows that no store aliases it. */
     Search search = *shared;
     search.job = &job;
     const Floats never = NAME(every)(-INFINITY);
@@ -53,7 +54,7 @@ INLINE TARGET void NAME(bound_block_with)(const Search *shared, int64_t start, i
 static TARGET Search NAME(new_search)(const Job *job, int64_t state) {
     Sampling sampling = job->samplings[state];
     int64_t tiles = job->padded / TILE;
-    /* Min-p leaves so few tokens that the noise of the others is not worth working out. */
+    /* Min-p leaves so few tokens that the noise of the others is not worth computing. */
     int has_keys = sampling.temperature && !sampling.min_p;
     return (Search){
         .job = job,
@@ -91,7 +92,7 @@ static TARGET void NAME(bound_blocks)(int64_t begin, int64_t end, void *argument
     }
 }
 
-/* Lists rows that may meet a goal, each with its lift, from `*tile` on. It stops once it has LISTED, or at `end`. */
+/* Lists rows that may meet a goal, each with its lift, from `*tile` on. Stops once LISTED are found, or at `end`. */
 static TARGET int64_t NAME(collect)(const Search *search, Goal goal, int64_t *tile, int64_t end, Seed *list) {
     const float *keys = goal.is_of_score ? search->highest_keys : 0, *highest = search->highest;
     int64_t count = 0, at = *tile;
@@ -114,7 +115,7 @@ static TARGET int64_t NAME(collect)(const Search *search, Goal goal, int64_t *ti
     return count;
 }
 
-/* Tightens the bounds of listed rows with the second plane. Leaves those that may still meet the goal. */
+/* Tightens the bounds of listed rows with the second plane. Keeps the rows that may still meet the goal. */
 static TARGET int64_t NAME(tighten)(const Search *search, Goal goal, Seed *list, int64_t count) {
     const Job *job = search->job;
     int32_t rows[2 * MOST_LISTED];
@@ -138,7 +139,7 @@ static TARGET int64_t NAME(tighten)(const Search *search, Goal goal, Seed *list,
         *(Floats *)(bounds + one) = NAME(final_bounds)(job, *(Floats *)(bounds + one));
     for (int64_t one = 0; one < loose; one++) {
         float *bound = search->bounds + rows[one];
-        *bound = bounds[one] < *bound ? bounds[one] : *bound; /* The tile's highest must still hold. */
+        *bound = bounds[one] < *bound ? bounds[one] : *bound; /* Never exceed the tile's stored maximum. */
     }
     for (int64_t one = 0; one < count; one++) {
         list[left] = list[one];
@@ -152,7 +153,7 @@ static TARGET void NAME(tighten_tiles)(const Search *search, Goal goal, int64_t 
     while (tile < end) NAME(tighten)(search, goal, list, NAME(collect)(search, goal, &tile, end, list));
 }
 
-/* A row whose logit, or whose score, is likely the best: of those near the top, the best by both planes. -1 if none. */
+/* A row whose logit (or score) is likely the best: the best by both planes among the rows near the top. -1 if none. */
 static TARGET int32_t NAME(find_seed)(const Search *search, int is_of_score) {
     const float *highest = is_of_score ? search->highest_keys : search->highest;
     int64_t tiles = search->job->padded / TILE, tile = 0;

@@ -1,6 +1,6 @@
-/* `Kernel.certify`: a step that ends in logits. cpu.c includes this once for each instruction set. */
+/* `Kernel.certify`: a step that ends in logits. cpu.c includes this file once for each instruction set. */
 
-/* The roles of a vector of rows, as `Step.roles` gives them. Rows past the last are unranked. */
+/* The UNRANKED and EXACT flags of a vector of rows, as `Step.roles` gives them. Padding rows are UNRANKED. */
 INLINE TARGET Ints NAME(roles_of)(const Job *job, const float *probe, int64_t row) {
     Ints roles = job->banned ? NAME(load_bytes)(job->banned + row) : (Ints){0};
     if (probe) {
@@ -80,7 +80,7 @@ static TARGET void NAME(find_thresholds)(int64_t begin, int64_t end, void *argum
     }
 }
 
-/* For a state that is zero or not finite. Returns the rows to rescore, in `list`. */
+/* `grade` for a state that is zero or not finite. Returns the rows to rescore, in `list`. */
 static TARGET int64_t NAME(grade_blank)(const Job *job, int64_t state, int64_t start, int64_t end, int32_t *list) {
     int64_t count = 0, is_zero = job->slots[state].is_zero;
     for (int64_t row = start; job->logits && row < end; row += LANES) {
@@ -109,7 +109,7 @@ static TARGET int64_t NAME(grade)(const Job *shared, int64_t state, int64_t star
         Ints roles = NAME(roles_of)(&job, probe, row), is_real = NAME(lane_numbers)() < (int32_t)(job.count - row);
         Ints is_wanted = ((roles & EXACT) != 0) | ((value == -INFINITY) & is_real);
         *(Floats *)(bounds + row - start) = NAME(pick)(is_wanted, NAME(every)(INFINITY), bound);
-        /* The negation makes a row exact if a NaN is involved. */
+        /* The negation gets a row rescored if a NaN is involved. */
         Ints may_be_top = ((roles & UNRANKED) == 0) & ~(bound < threshold);
         tile |= (uint64_t)NAME(bits_of)(is_wanted | may_be_top) << (row & (TILE - 1));
         if ((row + LANES) & (TILE - 1)) continue;
@@ -129,7 +129,7 @@ static TARGET int64_t NAME(grade)(const Job *shared, int64_t state, int64_t star
     return count;
 }
 
-/* A stage with one task for each block of rows. What several states need of a block comes from memory once. */
+/* A stage with one task for each block of rows. Rows that several states need are read from memory once. */
 static TARGET void NAME(certify_blocks)(int64_t begin, int64_t end, void *argument) {
     Job *job = argument;
     int32_t list[BLOCK];

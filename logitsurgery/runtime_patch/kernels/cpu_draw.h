@@ -1,8 +1,8 @@
-/* `Kernel.draw`. cpu.c includes this once for each instruction set.
+/* `Kernel.draw`. cpu.c includes this file once for each instruction set.
  *
  * A draw finds the token with the best score, and rescores rows from the top down until it is plain whether the
- * cut-offs keep that token. If they cut it, they cut every lower token too, and the search goes on among the rest.
- * A row is rescored only if the bounds from both planes let it matter.
+ * cut-offs keep that token. If the cut-offs drop the token, they drop every lower token too, and the search goes on
+ * among the rest. A row is rescored only if the bounds from both planes show that the row could change the result.
  */
 
 INLINE TARGET float NAME(logit_of)(const Search *search, int64_t row, int64_t next_row) {
@@ -38,19 +38,19 @@ static TARGET void NAME(rescore_above)(Search *search, float floor, int is_risin
     search->depth = is_rising ? search->best.logit : goal.floor;
 }
 
-/* Lower the depth, but not past `target` if that lies below it. The stride grows until the work does. */
+/* Lower `search->depth` by one stride, but not past a `target` below it. The stride doubles if it adds few rows. */
 static TARGET void NAME(deepen)(Search *search, float target) {
     int64_t before = search->count;
     NAME(rescore_above)(search, fmaxf(search->depth - search->stride, target < search->depth ? target : -FLT_MAX), 0);
     if (4 * (search->count - before) <= before) search->stride *= 2;
 }
 
-/* Whether the cut-offs reach `token` after `other`, as they go up from the lowest logit. */
+/* Whether `token` ranks above `other` for the cut-offs: by logit, and in a tie by the higher row. */
 INLINE int NAME(outranks)(Exact token, Exact other) {
     return token.logit > other.logit || (token.logit == other.logit && token.row > other.row);
 }
 
-/* The score is taken relative to `base`, which keeps it precise at any temperature. */
+/* The score is taken relative to `base`, which keeps the score precise at any temperature. */
 INLINE TARGET double NAME(score_of)(const Search *search, Exact token, float base) {
     return ((double)token.logit - base) / search->sampling.temperature - log(NAME(exact_noise)(search, token.row));
 }
@@ -61,7 +61,7 @@ INLINE Goal NAME(goal_to_beat)(const Search *search, double score, float base, f
     return (Goal){fmaxf(floor, -FLT_MAX), fmin(fmax(key - 1e-6 * fabs(key), -FLT_MAX), FLT_MAX), 1};
 }
 
-/* Of the tokens that outrank `cut`, the one with the best score. */
+/* Of the tokens that outrank `cut`, the token with the best score. */
 static TARGET Exact NAME(find_candidate)(Search *search, Exact cut) {
     Exact candidate = search->best;
     float base = fmaxf(candidate.logit, -FLT_MAX);
@@ -102,7 +102,7 @@ INLINE float NAME(min_p_floor)(const Search *search) {
 /* An upper bound on the mass of the tokens from `floor` on that are not exact yet. */
 static TARGET double NAME(unknown_mass)(const Search *search, float floor) {
     float coldness = 1 / search->sampling.temperature, best = search->best.logit;
-    /* Together, the loose bounds of the first plane would outweigh the true mass. Those near the depth weigh most. */
+    /* Together, the loose bounds of the first plane would outweigh the true mass. Tighten the heaviest. */
     Goal near = goal_of(0, fmaxf(floor, search->depth - first_margin_of(search, search->best.row) / 2));
     NAME(tighten_tiles)(search, near, 0, search->job->padded / TILE);
     Floats sums = {0};
@@ -156,8 +156,8 @@ static TARGET void NAME(find_seeds)(const Search *search, Slot *slot) {
     slot->seeds[1] = search->highest_keys ? NAME(find_seed)(search, 1) : -1;
 }
 
-/* With more threads than states, the next two stages let all threads read the second plane for the search.
- * This one has a task for each state. It sets the goals that the seeds' exact logits allow.
+/* With more threads than states, the next two stages let all threads read the second plane for the search. `set_goals`
+ * has a task for each state, and derives the search's goals from the seeds' exact logits.
  */
 static TARGET void NAME(set_goals)(int64_t begin, int64_t end, void *argument) {
     Job *job = argument;
@@ -181,7 +181,7 @@ static TARGET void NAME(set_goals)(int64_t begin, int64_t end, void *argument) {
     }
 }
 
-/* This one has a task for each part of each state's rows. */
+/* A stage with one task for each part of each state's rows. It tightens the bounds that may meet the goals. */
 static TARGET void NAME(tighten_parts)(int64_t begin, int64_t end, void *argument) {
     Job *job = argument;
     int64_t tiles = job->padded / TILE, size = 4 * BLOCK / TILE;

@@ -1,10 +1,10 @@
-/* Estimates from the planes, and their margins. cpu.c includes this once for each instruction set. */
+/* Estimates from the planes, and their margins. cpu.c includes this file once for each instruction set. */
 
-/* The sums of table entries for two vectors of the first plane, and for `states` states from `first` on.
- * `states` is a constant, so the sums stay in registers.
+/* The sums of table entries for two vectors of the first plane, and for `states` states from `first` on. `states` is a
+ * constant, so the sums stay in registers.
  *
  * Entries are added up as bytes over SUMMED columns, and those bytes as 16-bit lanes. A lane holds two rows, so `high`
- * adds up the second alone, and the first is what is left of `both`.
+ * adds up the second alone, and the first row's sum is `both` minus that part.
  */
 INLINE TARGET void NAME(add_entries)(const Job *job, int64_t place, int64_t first, int states) {
     int64_t size = job->rest_size, places[2] = {place, place + 4 * LANES};
@@ -82,10 +82,9 @@ INLINE TARGET void NAME(estimate_rows)(const Job *job, int64_t start, int64_t fi
     for (int64_t row = start; row < start + ROW_TILE; row += 2 * LANES) NAME(add_lead)(job, row, first, states);
 }
 
-/* Estimate a block's logits from the first plane. Its bits come from memory once, and from the cache for later states.
- */
+/* Estimate a block's logits from the first plane. The bits are read from memory once, for all states. */
 static TARGET void NAME(estimate_block)(const Job *shared, int64_t start, int64_t end) {
-    const Job job = *shared; /* The compiler knows that no store changes a copy. */
+    const Job job = *shared; /* A local copy, so the compiler knows that no store aliases it. */
     for (int64_t row = start; row < end; row += ROW_TILE) {
         for (int line = 0; line < ROW_TILE * LEAD; line += 64) __builtin_prefetch(job.lead_codes + row * LEAD + line);
         for (int at = 0; at < ROW_TILE; at += 32) {
@@ -122,7 +121,8 @@ static __attribute__((noinline)) TARGET Bytes NAME(last_bytes)(const uint8_t *by
     return some;
 }
 
-/* `is_near_end` is a constant. The bytes past a row's end meet codes of 0, but those past the plane's may not be read.
+/* The product of a row's second-plane bits with the state's codes. Bytes past the row's end meet codes of 0, but bytes
+ * past the plane's end must not be read. `is_near_end`, a compile-time constant, selects that guard.
  */
 INLINE TARGET Ints NAME(second_product)(SecondPlane plane, const uint8_t *bytes, int is_near_end) {
     Ints sums = {0};
@@ -137,7 +137,7 @@ INLINE TARGET Ints NAME(second_product)(SecondPlane plane, const uint8_t *bytes,
     return sums;
 }
 
-/* Lane i of the result adds up the lanes of vector i. It overwrites `vectors`. */
+/* Lane i of the result adds up the lanes of vector i. Overwrites `vectors`. */
 INLINE TARGET Ints NAME(sum_each)(Words vectors[LANES]) {
 #pragma GCC unroll 4
     for (int count = LANES / 2; count; count /= 2)
@@ -148,7 +148,7 @@ INLINE TARGET Ints NAME(sum_each)(Words vectors[LANES]) {
     return (Ints)vectors[0];
 }
 
-/* Reads the second plane of each listed row. There are at most BLOCK. */
+/* Reads the second plane of each listed row. `count` is at most BLOCK. */
 static __attribute__((noinline)) TARGET void NAME(refine)(const Job *job, int64_t state, const int32_t *rows,
                                                           int64_t count, Changes *restrict changes) {
     const SecondPlane plane = second_plane_of(job, state);
@@ -157,7 +157,7 @@ static __attribute__((noinline)) TARGET void NAME(refine)(const Job *job, int64_
     float rest = margins_of(job, state).rest;
     for (int64_t start = 0; start < count; start += LANES) {
         Words products[LANES] = {{0}};
-        uint32_t first_terms[LANES] = {0}, second_terms[LANES] = {0}, sums[LANES] = {0}; /* A scale above an error. */
+        uint32_t first_terms[LANES] = {0}, second_terms[LANES] = {0}, sums[LANES] = {0}; /* Terms: scale<<16 | error */
         for (int64_t lane = 0; lane < least(LANES, count - start); lane++) {
             int64_t row = rows[start + lane], ahead = rows[least(start + lane + FAR, count - 1)];
             fetch_row(plane, ahead);

@@ -1,7 +1,7 @@
-/* The noise of noise.py, and torch's generator. cpu.c includes this once for each instruction set.
+/* The noise of noise.py, and torch's generator. cpu.c includes this file once for each instruction set.
  *
  * Logarithms are slow, and most tokens are too low for their noise to lift them. So every token gets a cheap lower
- * bound on its exponential noise, and only the few that pass it get the exact value.
+ * bound on its exponential noise, and only the few tokens that could still win get the exact value.
  */
 
 INLINE TARGET Words NAME(rotated)(Words words, int bits) { return words << bits | words >> (32 - bits); }
@@ -24,7 +24,7 @@ INLINE TARGET Longs NAME(splitmix_mix)(Longs values) {
     return values ^ values >> 31;
 }
 
-/* For half a vector of rows. */
+/* The SplitMix64 hashes of half a vector of rows. */
 INLINE TARGET Longs NAME(splitmix)(uint64_t key, int64_t row) {
     static const uint64_t counters[8] = {1, 2, 3, 4, 5, 6, 7, 8}, gamma = 0x9E3779B97F4A7C15u;
     return NAME(splitmix_mix)(*(const Longs *)counters * gamma + (key + row * gamma));
@@ -40,7 +40,7 @@ static TARGET uint64_t NAME(noise_key)(const Job *job, int64_t state) {
     return hash[0];
 }
 
-/* A lower bound on the noise of a vector of rows. It uses that -log(1 - u) is at least u. */
+/* A lower bound on the noise of a vector of rows. The bound follows from -log(1 - u) >= u. */
 INLINE TARGET Floats NAME(least_noise)(const Search *search, int64_t row, int64_t kind) {
     const Job *job = search->job;
     if (kind == EXPONENTIAL || kind == UNIFORM)
@@ -87,7 +87,7 @@ INLINE TARGET Words NAME(temper)(Words words) {
     return words ^ words >> 18;
 }
 
-/* torch joins two words, and takes the low 53 bits. Rounding those to fp32 must not give 1. */
+/* torch joins two words, and takes the low 53 bits. Rounding the result to fp32 must not give 1. */
 INLINE TARGET Floats NAME(uniforms_of)(const uint32_t *pairs) {
     Words first = *(const Words *)pairs, second = *(const Words *)(pairs + LANES);
     Words high = NAME(temper)(NAME(every_other)(first, second, 0)) & 0x1FFFFF;

@@ -1,6 +1,6 @@
-/* Exact logits, from the model's own rows. cpu.c includes this once for each instruction set. */
+/* Exact logits, from the model's own rows. cpu.c includes this file once for each instruction set. */
 
-/* The product of a state with a row of any of the three dtypes. `next` is the row to fetch meanwhile. */
+/* The product of a state with a row of any of the three dtypes. `next` is the row to prefetch. */
 INLINE TARGET float NAME(dot)(const float *state, const char *row, const char *next, int64_t size, int64_t dtype) {
     Floats sums[4] = {{0}};
     int64_t at = 0;
@@ -16,7 +16,7 @@ INLINE TARGET float NAME(dot)(const float *state, const char *row, const char *n
     return NAME(sum)((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-/* `dot` for a bf16 row and a paired state. Each 32-bit lane holds two weights, which spares a widening step. */
+/* `dot` for a bf16 row and a state from `pair_state`. Each 32-bit lane holds two weights, so none is widened. */
 INLINE TARGET float NAME(paired_dot)(const float *state, const char *row, const char *next, int64_t size) {
     Floats sums[4] = {{0}};
     int64_t at = 0;
@@ -41,7 +41,7 @@ static TARGET void NAME(widen_state)(const Job *job, int64_t state) {
     }
 }
 
-/* Reorder a wide state for `paired_dot`: of every two vectors, the first gets the even columns. */
+/* Reorder an fp32 state for `paired_dot`: of every two vectors, the first gets the even columns. */
 static TARGET void NAME(pair_state)(const Job *job, int64_t state) {
     Words *vectors = (Words *)(job->wide_states + state * job->hidden_size);
     for (int64_t one = 0; job->rows_dtype == BFLOAT16 && one < job->hidden_size / (4 * LANES) * 4; one += 2) {
@@ -86,7 +86,7 @@ static TARGET float NAME(exact_final)(const Job *job, int64_t state, int64_t row
     return job->finals ? job->finals[bits] : final_logit(job, logit);
 }
 
-/* A task is one block of one state's row of the probe. */
+/* A stage that replaces each NaN in the probe by the exact final logit. A task is one block of one state's row. */
 static TARGET void NAME(fill_probe_blocks)(int64_t begin, int64_t end, void *argument) {
     Job *job = argument;
     for (int64_t task, start; (start = BLOCK * ((task = take_task(job)) / job->batch)) < job->count;) {

@@ -1,14 +1,14 @@
-/* What the stages share that does not depend on the instruction set: constants, types and where things lie. */
+/* What the stages share that does not depend on the instruction set: constants, types and memory layout. */
 #define INLINE static inline __attribute__((always_inline))
 
 enum {
     TILE = 64,            /* Rows whose bits lie together in the first plane. */
     BLOCK = 2048,         /* Rows that a thread takes at a time. */
     SUMMED = 32,          /* Columns whose table entries are added up in one byte. */
-    STATES_AT_ONCE = 4,   /* As many as the registers of AVX2 hold sums for. */
-    FETCHED_AHEAD = 8192, /* Bytes of the first plane. */
-    NEAR = 2,             /* While one row is rescored, the row this far down the list is fetched. */
-    FAR = 12,             /* The same for the second plane. */
+    STATES_AT_ONCE = 4,   /* The most states whose sums fit in AVX2's registers. */
+    FETCHED_AHEAD = 8192, /* The prefetch distance in the first plane, in bytes. */
+    NEAR = 2,             /* While one row is rescored, the row this far down the list is prefetched. */
+    FAR = 12,             /* The prefetch distance in the second plane, in listed rows. */
     LISTED = 192,         /* A search tightens about this many bounds at a time. */
     MOST_LISTED = LISTED + TILE,
     FEW_GROUPS = 32,
@@ -28,13 +28,13 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 INLINE int64_t width_of(int64_t dtype) { return dtype == FLOAT32 ? 4 : 2; }
 
-/* A final logit, but for its rounding. */
+/* A logit after the scale and the soft cap, without rounding. */
 static double final_logit(const Job *job, double logit) {
     double scaled = logit * job->logit_scale;
     return job->cap ? tanh(scaled / job->cap) * job->cap : scaled;
 }
 
-/* The logit below which a row can't come within `gap` of `kth`, as a final logit, nor tie with one that does. */
+/* The logit below which a row can't come within `gap` of `kth`, as a final logit, nor tie with a row that does. */
 static float threshold_below(const Job *job, float kth, double gap) {
     double final = final_logit(job, kth) - gap;
     double lowered = final - job->rounding * fabs(final);
@@ -156,15 +156,15 @@ INLINE Goal goal_of(int is_of_score, float least_value) {
 
 INLINE int may_meet(Goal goal, float bound, float lift) { return (bound >= goal.floor) & (bound + lift >= goal.key); }
 
-/* What one stage leaves the next about a state. */
+/* What one stage passes to the next about a state. */
 typedef struct Slot {
-    float threshold; /* These three are for `certify`. */
+    float threshold; /* This field and the next two are for `certify`. */
     int is_zero, is_finite;
-    int32_t seeds[2]; /* These are for `draw`: the first of each for the best logit, the second for the best score. */
+    int32_t seeds[2]; /* For `draw`. In `seeds` and `goals`, [0] is for the best logit and [1] for the best score. */
     Goal goals[2];
 } Slot;
 
-/* What `draw` knows of one state's logits so far. All logits here are final and edited. */
+/* What `draw` knows of one state's logits so far. All logits here are after scale, cap, masks and penalties. */
 typedef struct {
     const Job *job;
     int64_t state;
@@ -172,17 +172,17 @@ typedef struct {
     const float *probe; /* [V], or null. */
     float *bounds;      /* [N] an upper bound on each logit. It is -inf for a token that is banned or in `exact`. */
     float *uncapped;    /* [N] the first plane's bounds before the soft cap, or null if there is no cap. */
-    float *highest, *highest_keys; /* [N / TILE, LANES]. The second is null if the keys were not worked out. */
+    float *highest, *highest_keys; /* [N / TILE, LANES]. `highest_keys` is null if there are no keys. */
     uint64_t *refined;             /* [N / TILE] one bit for each row whose bound is from both planes. */
     Margins margins;
     Exact *exact;
     int64_t count;    /* The length of `exact`. */
-    int64_t weighed;  /* So many of them have their mass. */
-    int64_t rescored; /* An edited token is exact without being rescored. */
+    int64_t weighed;  /* The number of entries of `exact` whose mass is set. */
+    int64_t rescored; /* Rows rescored. An edited token is exact without rescoring. */
     Seed *top;        /* The best `top_k` of `exact`, best first. */
     int64_t top_count;
     Exact best;
-    float depth;   /* Every token whose bound reaches this is in `exact`. */
+    float depth;   /* Every token whose bound reaches this value is in `exact`. */
     float stride;  /* The amount by which `depth` is lowered next. */
     uint64_t key;  /* The part of the noise's hash that all tokens share. */
     int is_broken; /* Some logit is NaN or +inf. */

@@ -1,4 +1,4 @@
-/* Makes a state ready to be multiplied with the planes. cpu.c includes this once for each instruction set. */
+/* Makes a state ready to be multiplied with the planes. cpu.c includes this file once for each instruction set. */
 
 /* [height, inner] times [inner, SIDE]. */
 static TARGET void NAME(multiply_matrices)(const float *first, const float *second, float *product, int64_t height,
@@ -13,7 +13,7 @@ static TARGET void NAME(multiply_matrices)(const float *first, const float *seco
     }
 }
 
-/* Leave a state's rest in `moved`, and its lead in its summary. Returns the lead's length. */
+/* Splits a state: the rotated residual goes to `moved`, and the lead to the summary. Returns the lead's norm. */
 static TARGET float NAME(move_state)(const Job *job, int64_t state, float *moved) {
     int64_t size = job->rest_size, height = size / SIDE;
     const float *values = job->wide_states + state * job->hidden_size;
@@ -39,7 +39,7 @@ static TARGET float NAME(move_state)(const Job *job, int64_t state, float *moved
     return sqrt(lead_squares);
 }
 
-/* The value of one code. It is the least at which no byte of table entries, and no sum of those bytes, can overflow. */
+/* The quantization step: the least at which no byte of table entries, and no sum of those bytes, can overflow. */
 static TARGET float NAME(choose_step)(const float *moved, int64_t size) {
     float step = 0, total = 0;
     for (int64_t start = 0; start < size; start += SUMMED) {
@@ -70,7 +70,7 @@ static TARGET void NAME(fill_tables)(const int8_t *codes, int64_t size, uint8_t 
     }
 }
 
-/* Rounds a state's rest to codes, and leaves them in its workspace both as tables and in the second plane's order. */
+/* Quantizes a state's residual, and stores the codes in the workspace, as tables and in the second plane's order. */
 static TARGET void NAME(round_state)(const Job *job, int64_t state, float *moved) {
     Summary *summary = summary_of(job, state);
     int64_t size = job->rest_size;
@@ -85,7 +85,7 @@ static TARGET void NAME(round_state)(const Job *job, int64_t state, float *moved
     }
     summary->half_sum = NAME(sum)(sum) / 2;
     summary->middle = NAME(sum)(sizes) / 2;
-    /* The rows' errors allow for so much rounding of the state. One that lost more counts as longer. */
+    /* The rows' errors allow for a relative rounding loss of STATE_ROUNDING. A larger loss inflates the norm. */
     summary->length = step * fmaxf(sqrtf(NAME(sum)(squares)), sqrtf(NAME(sum)(lost)) / STATE_ROUNDING);
 
     int8_t *restrict codes = (int8_t *)(moved + size), *in_eighths = codes_of(job, state);

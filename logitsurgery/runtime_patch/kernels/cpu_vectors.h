@@ -96,7 +96,7 @@ INLINE TARGET Floats NAME(load)(const void *array, int64_t index, int64_t dtype)
     return dtype == FLOAT16 ? NAME(from_float16)(halves) : (Floats)((Words)NAME(widen)(halves) << 16);
 }
 
-/* The same for the end of an array. Lanes from `count` on are 0. */
+/* `load` for the end of an array. Lanes from `count` on are 0. */
 INLINE TARGET Floats NAME(load_some)(const void *array, int64_t index, int64_t count, int64_t dtype) {
     if (count >= LANES) return NAME(load)(array, index, dtype);
     float padded[LANES] = {0};
@@ -124,7 +124,7 @@ INLINE TARGET void NAME(store_some)(void *array, int64_t index, int64_t count, i
     }
 }
 
-/* exp(x) for x up to 0, to within 1e-5 of its value. It stays a normal number, since denormal ones are slow. */
+/* exp(x) for x up to 0, to within 1e-5 of its value. The result is never denormal, since denormals are slow. */
 INLINE TARGET Floats NAME(exp)(Floats x) {
     Floats twos = NAME(clamp)(x, -60, 0) * 1.44269504f;
     Ints whole = NAME(nearest)(twos);

@@ -1,4 +1,4 @@
-"""Each kind of head for one weight, from the runtime's own arithmetic, and states to time them on."""
+"""Builds every kind of head for one weight with the runtime's own code, and hidden states to time the heads on."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ from logitsurgery.surgery.bench.products import FastestDense, Product, index_pro
 
 GREEDY = "rescue, greedy"
 REUSED_BUFFER = "pruned, reused buffer"
-# What each of the two timed rescued heads draws.
+# The sampling settings of the two timed rescued heads.
 SAMPLINGS = {"rescue": Sampling(), GREEDY: Sampling(0.0, top_k=1)}
 
 
@@ -55,7 +55,7 @@ def _noise(batch: int, device: torch.device) -> Noise:
 
 
 def screened_tokens(head: RescuedHead | None, sampling: Sampling, states: Tensor) -> Tensor | None:
-    """None if the head would take the dense product."""
+    """The [M] tokens that the rescued head draws, or None if the head would take the dense product."""
     if head is None:
         return None
     plan, head.rescored = drawing_plan(sampling, len(states), states.device), None
@@ -83,7 +83,7 @@ def build_contenders(
     )
 
     def into_reused_buffer(states: Tensor) -> Tensor:
-        """PCK-04's way, as a yardstick. It is unsafe, because a sampler's writes stay in the buffer."""
+        """Scatters into a reused buffer as PCK-04 does, as a baseline. Unsafe: a sampler's writes stay there."""
         if len(states) > 16 or len(states) not in buffers:
             buffers[len(states)] = states.new_full((len(states), vocab), -math.inf)
         return buffers[len(states)].scatter_(1, scatter.keep_ids.expand(len(states), -1), short(states))
@@ -111,10 +111,10 @@ def random_weight(vocab: int, hidden_size: int, dtype: torch.dtype, device: torc
 
 
 def made_up_states(weight: Tensor, head: RescuedHead | None, count: int) -> Tensor:
-    """[count, H] states for a random head, for which rescue rescores a like share of rows as on a real model.
+    """[count, H] states for a random head, for which rescue rescores a similar share of rows as on a real model.
 
-    Plain random states would not do: their logits have no peak, so far more rows are rescored. Each of these favours
-    24 tokens, and has as much noise as brings the share to that of real text.
+    Plain random states would not do: their logits have no peak, so far more rows are rescored. Each state here favours
+    24 tokens, with enough noise to rescore the same share of rows as real text does.
     """
     generator = torch.Generator(weight.device).manual_seed(0)
     favoured = torch.randint(len(weight), (count, 24), generator=generator, device=weight.device)

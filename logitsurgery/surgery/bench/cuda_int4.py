@@ -1,6 +1,6 @@
 """The product of the plain int4 head that `bench` times on CUDA, in Triton.
 
-torch's own int4 product is slower than a dense bf16 one from a few states on, so it would be a weak rival.
+torch's own int4 product is slower than a dense bf16 one from a few states on, so it would be a weak baseline.
 """
 
 import torch
@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 TILES = (8, 16, 32)  # The product takes this many states at a time. Each size is a kernel of its own.
-# This turns two 16-bit words and their group's scale and zero into four pairs of bf16 weights. A code under the bits
-# 0x4300 is the bf16 value 128 + code. The first fma takes away 136 (0xc308), and the second applies the scale and zero.
+# This PTX turns two 16-bit words and their group's scale and zero into four pairs of bf16 weights. A code under the
+# bits 0x4300 is the bf16 value 128 + code. The first fma takes away 136 (0xc308), and the second applies the scale and
+# zero.
 _DEQUANTIZE = tl.constexpr(
     "{ .reg .b32 scale, zero, one, shift, x;"
     "prmt.b32 scale, $5, 0, 0x1010; prmt.b32 zero, $5, 0, 0x3232; mov.b32 one, 0x3f803f80; mov.b32 shift, 0xc308c308;"
@@ -35,7 +36,7 @@ def product(hidden: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
     tile = next((tile for tile in TILES if len(hidden) <= tile), TILES[-1])
     out = hidden.new_empty((len(hidden), width))
     with torch.cuda.device_of(hidden):
-        # Keep it under four warps. With four, Triton 3.6 turns to wgmma on Hopper, and one tile size came out wrong.
+        # Use fewer than four warps. With four, Triton 3.6 turns to wgmma on Hopper, and one tile size came out wrong.
         _product[width // 64, triton.cdiv(len(hidden), tile)](
             hidden, packed, scales.view(torch.int32), out, len(hidden), width, groups, tile, num_warps=1, num_stages=4
         )

@@ -36,7 +36,7 @@ class _Swappable(nn.Module):
 def time_decoding(
     runner: Runner, contenders: Contenders, prompt: list[int], tokens: int, seconds: float
 ) -> list[DecodeTiming]:
-    """One sequence, greedy."""
+    """Times greedy decoding of one sequence with each kind of head."""
     heads = {kind: contenders.heads[kind] for kind in ("full", "pruned", "int4", "pruned int4")}
     heads["rescue"] = partial(contenders.top_logits, GREEDY, top_k=1)
     swappable = _Swappable(contenders.weight)

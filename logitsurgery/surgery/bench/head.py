@@ -25,18 +25,18 @@ from logitsurgery.surgery.bench.contenders import (
 from logitsurgery.surgery.bench.products import Product
 from logitsurgery.surgery.bench.timing import describe, median_ratio, quartiles, time_as_graphs, time_in_rounds
 
-STATES = 512  # Each round takes the next states of this many.
+STATES = 512  # The size of the pool of hidden states that the rounds cycle through.
 
 
 @dataclass(frozen=True)
 class HeadTiming:
     kind: str
     batch: int
-    median_ms: float  # On CUDA, this and the speed-up are for a graph.
+    median_ms: float  # On CUDA, the times and `speedup` are for CUDA graph replays.
     spread_ms: tuple[float, float]  # The quartiles.
     speedup: float  # The median of the rounds' ratios over the full head.
-    speedup_limit: float  # What the weights' bytes allow.
-    gb_per_s: float  # Of the weights that are read.
+    speedup_limit: float  # The full head's bytes over the bytes that this head reads.
+    gb_per_s: float  # The rate at which weights are read.
     baseline: str  # The dense product that was fastest at this batch size, and so stands for the full head.
     rescored_share: float | None = None  # The mean share of rows that rescue rescored, if it used its screen.
     eager_ms: float | None = None  # On CUDA, the same call launched from Python.
@@ -45,7 +45,7 @@ class HeadTiming:
 
 @dataclass(frozen=True)
 class Agreement:
-    """With the full head, on real states."""
+    """How often a head agrees with the full head, on real states."""
 
     kind: str
     top1: float  # The share of states with the same best token.
@@ -53,7 +53,7 @@ class Agreement:
 
 
 def _on_next_states(head: Product, states: Tensor, batch: int) -> Callable[[], object]:
-    """Every head meets the same states in the same round."""
+    """A job that runs `head` on the next batch of states. Every head gets the same batch in the same round."""
     repeated = states.repeat(-(-batch // len(states)), 1)
     batches = itertools.cycle(repeated[: len(repeated) // batch * batch].split(batch))
     return lambda: head(next(batches))

@@ -19,7 +19,7 @@ def _turns(order: list[str], seconds: float, least: int = 3) -> Iterator[list[st
 def time_in_rounds(
     jobs: Mapping[str, Callable[[], object]], device: torch.device, seconds: float, least: int = 3
 ) -> dict[str, list[float]]:
-    """Seconds for each job in each round. Taking turns spreads a machine's drift over all, and evicts their caches."""
+    """Each job's seconds in each round. Taking turns spreads drift over all jobs, and evicts each job's cached data."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for order in _turns(list(jobs), seconds, least):
@@ -33,7 +33,7 @@ def time_in_rounds(
 
 
 def time_as_graphs(jobs: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
-    """The same for CUDA graphs, which leave out the cost of launching from Python."""
+    """`time_in_rounds` with CUDA graphs, which leave out the cost of launching from Python."""
     graphs = {name: torch.cuda.CUDAGraph() for name in jobs}
     for name, graph in graphs.items():
         with torch.cuda.graph(graph, stream=torch.cuda.Stream()):

@@ -161,7 +161,7 @@ def _short_sources(heads: list[ComparedHead]) -> list[str]:
 
 
 def _run_body(plan: _Comparison) -> tuple[Scored, list[Quality], list[str]]:
-    """The model's body is freed when this returns. The warning says why the head is not rescued, if it is not."""
+    """Scores the full and trimmed heads, and returns any warning on why rescue is not offered. Frees the body."""
     runner = Runner(plan.checkpoint, plan.placement, rescue_settings(plan.checkpoint, True))
     text, vocabulary = plan.workload.text, plan.vocabulary
     logits = FullLogits(run_body(runner, text.windows, "Running the model"), runner.head, runner.device)

@@ -23,7 +23,8 @@ from logitsurgery.surgery.verify.scores import DRAWS, TOP, FullLogits, TopLogpro
 from logitsurgery.surgery.verify.servers import check_served_tokenizer, probe_tokens, served_checkpoint, window_length
 from logitsurgery.surgery.verify.texts import Text, choose_text
 
-# A listed or drawn token takes 8 bytes. 96 of them leave a quarter of a position's budget for the text and its prompts.
+# A listed or drawn token takes 8 bytes. 96 such tokens leave a quarter of a position's budget for the text and its
+# prompts.
 BUDGET = 1000
 LEAST_TOP = 16
 _ALREADY_PRUNED = "This model's head is already pruned. A reference should come from the original."
@@ -36,7 +37,7 @@ class RecordResult(Readable):
     positions: int  # The number of positions in the corpus.
     built_in_positions: int
     top: int
-    bytes_per_position: float  # The mean over the positions of both kinds.
+    bytes_per_position: float  # The mean over the corpus and the built-in prompts.
     warnings: list[str]
 
     def __fspath__(self) -> str:
@@ -96,7 +97,7 @@ def _record_server(options: RecordOptions, server: Server, checkpoint: Checkpoin
 
 
 def _affordable_top(text: Text) -> int:
-    """Long prompts take room from the list."""
+    """How many top tokens a position can store within BUDGET. Long prompts leave room for fewer."""
     tokens = sum(len(window.ids) + 5 for window in text.windows) + sum(map(len, text.prompts)) + 400
     text_bytes = 6 * tokens / len(text.targets)
     return max(LEAST_TOP, min(TOP, int(BUDGET - text_bytes) // 8 - DRAWS - 1))

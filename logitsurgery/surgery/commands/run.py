@@ -25,14 +25,15 @@ _MODEL_VARIABLES = ("LLAMA_ARG_MODEL", "LLAMA_ARG_SPEC_DRAFT_MODEL")
 @dataclass(frozen=True)
 class RunResult(Readable):
     variables: dict[str, str]  # Add these to the command's environment.
-    screens: list[str]  # The files that hold the screens of its GGUF models.
+    screens: list[str]  # The files that hold the screens of the command's GGUF models.
     warnings: list[str]
 
 
 def prepare_run(command: Sequence[str] = (), *, models: Sequence[PathLike] = ()) -> RunResult:
-    """Build the screens of the GGUF files in `command`, and of `models`, which may be Ollama's. It starts nothing.
+    """Build the screens of the GGUF files in `command`, and of `models`, which may be Ollama's. Runs no command.
 
-    A fault in one of `models` is raised. A fault in a file of the command's is a warning, and the engine's to report.
+    A fault in one of `models` is raised. A fault in a file that `command` names is only a warning, and is left for the
+    engine to report.
     """
     if isinstance(command, str) or isinstance(models, str | os.PathLike):
         raise SurgeryError("Give the command as a list of words, and the models as a list of files.")

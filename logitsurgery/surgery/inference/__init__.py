@@ -1,1 +1,1 @@
-"""The one way to run a model, and the one client for a server."""
+"""Runs a model in transformers, or queries a running server."""

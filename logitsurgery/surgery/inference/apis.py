@@ -21,7 +21,7 @@ class Call:
 
 
 def _settings(sampling: Sampling) -> dict[str, float]:
-    """Each is named, because a server takes its defaults from the checkpoint's generation config."""
+    """Every setting is sent, because a server takes its defaults from the checkpoint's generation config."""
     top_k = sampling.top_k or -1
     return {"temperature": sampling.temperature, "top_k": top_k, "top_p": sampling.top_p, "min_p": sampling.min_p}
 
@@ -29,7 +29,7 @@ def _settings(sampling: Sampling) -> dict[str, float]:
 class VllmApi:
     """OpenAI's completions, with vLLM's extensions."""
 
-    reserved_tokens = 0  # The number of tokens of its context that the engine keeps to itself.
+    reserved_tokens = 0  # The number of tokens of its context that the engine reserves for itself.
 
     def prompt_logprobs(self, ids: Sequence[int], top: int) -> Call:
         def read(reply: Any) -> list[Logprobs]:
@@ -48,7 +48,7 @@ class VllmApi:
         return self._call(body, self._token_ids)
 
     def _call(self, body: dict[str, Any], read: Callable[[Any], Any]) -> Call:
-        # The penalty is named, because a server takes its defaults from the checkpoint's generation config.
+        # The penalty is sent, because a server takes its defaults from the checkpoint's generation config.
         return Call("/v1/completions", {"temperature": 0, "repetition_penalty": 1.0, **body}, read)
 
     def _token_ids(self, reply: Any) -> list[list[int]]:
@@ -109,7 +109,7 @@ class LlamaApi:
             listed = reply["completion_probabilities"][0]["top_logprobs"]
             return {int(entry["id"]): max(DROPPED, float(entry["logprob"])) for entry in listed}
 
-        # The server lists nothing for a token that ends inside a character, so it is made to write a plain one.
+        # The server lists nothing for a token that ends inside a character, so the bias forces a plain "a".
         return self._call(prompts, {"n_predict": 1, "n_probs": top, "logit_bias": [["a", 1000]]}, read)
 
     def greedy(self, prompts: Prompts, limit: int, stop_ids: Sequence[int]) -> Call:

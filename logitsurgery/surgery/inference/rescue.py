@@ -32,9 +32,9 @@ def rescue_settings(checkpoint: Checkpoint, rescue: bool) -> RescueSettings | No
 
 
 def check_draws(head: RescuedHead, states: Tensor, first: int) -> dict[str, Tensor]:
-    """Draws a greedy and a sampled token for each state. The kinds of sampling take turns, from the `first` on.
+    """Draws a greedy and a sampled token for each state. The kinds of sampling take turns, starting at index `first`.
 
-    Returns whether either token was wrong, and the rows that the sampled one rescored.
+    Returns whether either token was wrong, and the number of rows rescored for the sampled token.
     """
     option, dense = head.options[0], head.dense.product(states)
     kinds = [sampling for sampling in SAMPLINGS.values() if not option.kernel.cannot_draw(sampling)]

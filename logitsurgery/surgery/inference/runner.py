@@ -1,4 +1,4 @@
-"""The one way to run a model: its final hidden states, and what turns them into logits."""
+"""Runs a model in transformers: its final hidden states, and the head that turns them into logits."""
 
 import math
 import sys
@@ -52,11 +52,11 @@ class Placement:
 
 @dataclass(frozen=True)
 class Head:
-    """Turns hidden states into the model's logits. It outlives the body that it came from."""
+    """Turns hidden states into the model's logits. The head stays usable after the model's body is freed."""
 
     module: Any
     transform: Transform
-    bias: Tensor | None = None  # The model adds this after its head.
+    bias: Tensor | None = None  # The model adds this bias after its head.
     rescued: RescuedHead | None = None
     screened: DenseHead | None = None  # The head as the screen sees it.
 
@@ -69,7 +69,7 @@ class Head:
 
     @torch.inference_mode()
     def check_draws(self, hidden: Tensor, first: int) -> dict[str, Tensor]:
-        """See `rescue.check_draws`. It is empty for a head that is not rescued."""
+        """See `rescue.check_draws`. The result is empty for a head that is not rescued."""
         if self.rescued is None or self.screened is None:
             return {}
         self.rescued.borrow(self.screened)  # `generate` gives the weight back after each step.
@@ -116,7 +116,7 @@ class _StepCounter:
 
 
 class Runner:
-    """With `rescue`, the screen serves `greedy` and `Head.check_draws`, however many states they have."""
+    """A loaded model. With `rescue`, `greedy` and `Head.check_draws` use the screen at any batch size."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, rescue: RescueSettings | None = None) -> None:
         self.name, self.device = checkpoint.name, placement.device
@@ -139,7 +139,7 @@ class Runner:
         return self.handle.not_rescued_because if self.handle else None
 
     def _inputs(self, ids: Sequence[int]) -> dict[str, Any]:
-        """An encoder-decoder is given the text on both sides. If its encoder takes sound, that has no output."""
+        """An encoder-decoder is given the text on both sides. An audio encoder is not run."""
         tokens = torch.tensor([ids], device=self.device)
         if self.model.config.is_encoder_decoder and self.model.main_input_name == "input_ids":
             return {"input_ids": tokens, "decoder_input_ids": tokens, "use_cache": False}
@@ -198,7 +198,7 @@ class Runner:
         )
         generate = model.generate
         if model.config.is_encoder_decoder:
-            generate, width = partial(GenerationMixin.generate, model), 1  # Its answer starts with one fixed token.
+            generate, width = partial(GenerationMixin.generate, model), 1  # The output opens with a start token.
             if model.main_input_name != "input_ids":
                 inputs = {"encoder_outputs": decoder_inputs(model, ids)["encoder_outputs"]}
         with self._failures(), progress(f"Decoding {len(prompts)} answers", "steps", limit) as advance:

@@ -1,4 +1,4 @@
-"""The one client for a running server: vLLM, SGLang, llama-server, or for chat anything with OpenAI's API."""
+"""The client for a running server: vLLM, SGLang, llama-server, or for chat anything with OpenAI's API."""
 
 import ipaddress
 import json
@@ -27,12 +27,12 @@ _PAUSES = (0.5, 1.0, 2.0)  # The seconds to wait before each retry.
 _LONGEST_PAUSE = 300.0  # A longer Retry-After is cut to this many seconds.
 _RETRIED = (408, 429, 500, 502, 503, 504)
 _BAD_REQUEST = (400, 404, 413, 422)
-_LIST_LENGTHS = (100, 3000, 30_000, 1 << 20)  # llama-server is asked for longer lists until one has the token.
-_LEAST_TOP_LOGPROB = -15.0  # The likeliest of V tokens has at least 1 / V, and this is the log of 1 in 3 million.
+_LIST_LENGTHS = (100, 3000, 30_000, 1 << 20)  # llama-server is asked for longer lists until the token is listed.
+_LEAST_TOP_LOGPROB = -15.0  # The likeliest of V tokens has at least 1 / V, and -15 is the log of 1 in 3 million.
 
 
 class RequestRefused(SurgeryError):
-    """The server refused this one request, as it does a prompt that is too long. It may well answer others."""
+    """The server refused this one request, as it does a prompt that is too long. Other requests may still work."""
 
 
 class Server:
@@ -54,7 +54,7 @@ class Server:
             timeout=httpx.Timeout(300, connect=5),
             # A proxy would take the key off this machine in the clear.
             trust_env=not (parsed.scheme == "http" and _is_loopback(parsed.host)),
-            # With a transport of its own, httpx takes no proxy from the environment.
+            # Given an explicit transport, httpx takes no proxy from the environment.
             transport=None if uses_proxy else httpx.HTTPTransport(limits=httpx.Limits(max_connections=None)),
         )
         weakref.finalize(self, self._client.close)
@@ -65,13 +65,13 @@ class Server:
         self._served = {name for entry in models.values() for name in (entry["id"], *(entry.get("aliases") or ()))}
         self._engine = models[self.model].get("owned_by")
         self.was_named = served_model is not None  # If not, `model` is simply the server's first.
-        self.root: str = models[self.model].get("root") or self.model  # The server loaded it from here.
+        self.root: str = models[self.model].get("root") or self.model  # The server loaded the model from here.
         self._api = api_for(models[self.model])
-        facts = models[self.model].get("meta") or {}  # Only llama-server gives these.
+        facts = models[self.model].get("meta") or {}  # Only llama-server sends "meta".
         self.vocab_size: int | None = facts.get("n_vocab")
         length = models[self.model].get("max_model_len") or facts.get("n_ctx")
         self.context: int | None = length - self._api.reserved_tokens if length else None
-        # vLLM signs every reply with the first of the names under which it serves one model.
+        # vLLM labels every reply with the first of the names under which it serves one model.
         self._names = [name for name, entry in models.items() if (entry.get("root") or name) == self.root]
         self._has_other_models = len(self._names) < len(models)
 
@@ -120,9 +120,9 @@ class Server:
         return dict(self._call("/v1/chat/completions", request, lambda reply: dict(reply["choices"][0]["message"])))
 
     def forward(self, path: str, body: dict[str, Any], read: Callable[[Any], Any]) -> Any:
-        """Send someone else's request, past the prompt cache, whose hits change the last bits of the logits.
+        """Send a logged request, bypassing the prompt cache, whose hits change the last bits of the logits.
 
-        A gateway's name for the model is replaced, unless the server has several models that it could stand for.
+        A gateway's name for the model is replaced, unless the server has several models that the name could stand for.
         """
         model = body.get("model")
         if not isinstance(model, str) or not (model in self._served or self._has_other_models):
@@ -134,7 +134,7 @@ class Server:
         return self._call(path, body | {"model": model}, read)
 
     def head(self) -> ServedHead:
-        """llama-server's metrics say nothing about its head."""
+        """What the server's /metrics show about its head. llama-server's metrics show nothing about the head."""
         try:
             response = self._client.get(f"{self.url}/metrics")
         except httpx.HTTPError:

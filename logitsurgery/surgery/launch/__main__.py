@@ -1,4 +1,4 @@
-"""Builds the screens of the GGUF file MODEL into the folder CACHE. What goes wrong is one line on stdout.
+"""Builds the screens of the GGUF file MODEL into the folder CACHE. An error is printed as one line on stdout.
 
 A running engine adds a third argument, the path of its ggml library.
 """
@@ -14,7 +14,7 @@ from logitsurgery.surgery.launch.cache import screens_of
 if __name__ == "__main__":
     try:
         model, cache, *ggml = sys.argv[1:]
-        if ggml:  # Hold none of the engine's sockets, and leave it the processor.
+        if ggml:  # Close the engine's inherited sockets, and leave the CPU to the engine.
             os.closerange(3, os.sysconf("SC_OPEN_MAX"))
             os.nice(5)
             os.environ["OMP_NUM_THREADS"] = "1"

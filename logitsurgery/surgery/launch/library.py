@@ -1,4 +1,4 @@
-"""Finds the library that is preloaded into llama.cpp. It also names and checks screens, so that both sides agree."""
+"""Finds the C library preloaded into llama.cpp. Screens are named and checked through it, so Python and C agree."""
 
 import ctypes
 import importlib.util
@@ -36,7 +36,7 @@ def _library() -> Any:
 
 
 def name_screen(head: Any) -> str:
-    """The file name for the screen of a `GgufTensor`. It depends on the tensor's type, shape and every byte."""
+    """The file name for the screen of a `GgufTensor`. The name hashes the tensor's type, shape and every byte."""
     name = ctypes.create_string_buffer(_NAME_BYTES)
     content = head.mapped()
     _library().logitsurgery_name_screen(content.ctypes.data, content.nbytes, head.kind, head.shape[0], name)

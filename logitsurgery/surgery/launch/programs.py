@@ -1,4 +1,4 @@
-"""Tells the programs that the preloaded library can't enter, and so can't speak for."""
+"""Detects programs in which the preloaded library can't hook llama.cpp, and so can't log why rescue is off."""
 
 import mmap
 import shutil
@@ -11,7 +11,7 @@ _INTERPRETER = 3  # The type of the segment that names the dynamic loader.
 
 
 def why_closed(name: str) -> str | None:
-    """Why llama.cpp runs as stock in the program of this name, if its file shows that."""
+    """Why rescue can't attach to the program `name`, if its executable shows a reason."""
     program = Path(shutil.which(name) or name).resolve()
     with suppress(OSError, ValueError, struct.error), program.open("rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -24,7 +24,7 @@ def why_closed(name: str) -> str | None:
             return None
         if not _has_loader(content):
             return "it is a static build, which no library can enter. Build llama.cpp with shared libraries"
-        # The library says this itself of llama.cpp's own programs.
+        # For llama.cpp's own programs, the preloaded library logs this cause itself.
         if content.find(b"libllama") < 0 and not program.name.startswith("llama-"):
             return "it has llama.cpp compiled in, and not as shared libraries"
     return None

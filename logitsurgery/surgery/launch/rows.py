@@ -9,7 +9,7 @@ from logitsurgery.surgery.checkpoint.gguf_file import GgufTensor
 
 
 class _TypeTraits(ctypes.Structure):
-    """As in engines/llama_cpp/contract.h, which has checked it against the library."""
+    """The start of ggml_type_traits, as in engines/llama_cpp/contract.h. The engine's ggml was checked against it."""
 
     _fields_ = (
         ("type_name", c_char_p),
@@ -22,7 +22,7 @@ class _TypeTraits(ctypes.Structure):
 
 
 def expand_rows(tensor: GgufTensor, rows: slice, ggml: str | None) -> np.ndarray:
-    """`ggml` is the library of a running engine. Before one runs, ggml's Python package stands in, with fewer types."""
+    """`ggml` is the path of a running engine's library. Without it the gguf package is used, which has fewer types."""
     if ggml:
         get_traits = ctypes.CDLL(ggml).ggml_get_type_traits
         get_traits.restype = ctypes.POINTER(_TypeTraits)

@@ -15,7 +15,7 @@ from logitsurgery.surgery.io.storage import staged_file
 from logitsurgery.surgery.launch.library import seal_screen
 from logitsurgery.surgery.launch.rows import expand_rows
 
-_LINE = 64  # The header takes this many bytes, and each part starts at a multiple of it.
+_LINE = 64  # The header takes this many bytes, and each part starts at a multiple of this size.
 _CHUNK_ROWS = 16 * ROW_TILE
 
 
@@ -41,6 +41,6 @@ def _build(head: GgufTensor, ggml: str | None) -> list[tuple[Tensor, ...]]:
         encoder = Encoder(torch.from_numpy(expand_rows(head, slice(None, None, -(-count // SAMPLED_ROWS)), ggml)))
         for start in range(0, count, _CHUNK_ROWS):
             rows = torch.from_numpy(expand_rows(head, slice(start, start + _CHUNK_ROWS), ggml))
-            chunks.append(build_screen(rows, encoder, KERNELS["cpu-avx2"]).row_tensors)  # Every CPU has this layout.
+            chunks.append(build_screen(rows, encoder, KERNELS["cpu-avx2"]).row_tensors)  # Same layout on every CPU.
             advance(len(rows))
     return [*zip(encoder.basis.tensors()), *zip(*chunks, strict=True)]

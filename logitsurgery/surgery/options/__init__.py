@@ -1,1 +1,1 @@
-"""The options of each command. Its function and its flags are both made from them. Nothing here imports torch."""
+"""Each command's options, from which its Python signature and its flags are made. Nothing here imports torch."""

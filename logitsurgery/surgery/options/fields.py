@@ -27,7 +27,7 @@ class Flag:
 
     help: str | None
     metavar: str | None
-    names: tuple[str, ...]  # With none, the flag is named after the field.
+    names: tuple[str, ...]  # If empty, the flag is named after the field.
     shown_default: str | None
     check: Check | None
 

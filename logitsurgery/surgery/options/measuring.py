@@ -8,7 +8,7 @@ from logitsurgery.errors import refuse_any
 from logitsurgery.surgery.options.fields import PathLike, Specs, check_fields, is_url, option
 from logitsurgery.surgery.options.shared import CORPUS, MODEL, MODEL_OR_GGUF, OUTPUT, at_least, known_dtype, shared
 
-H100_GB_PER_S = 3000.0  # About what a large product reaches on that card.
+H100_GB_PER_S = 3000.0  # About the memory bandwidth that a large matrix product reaches on an H100.
 MOST_TOP = 88  # With more listed tokens, a recorded position would take over 1 KB.
 
 
@@ -48,7 +48,7 @@ class CompareOptions:
     trust_remote_code: bool = shared("trust_remote_code")
     device: str | None = shared("device")
     dtype: str | None = shared("dtype")
-    # The scorer reads these as it does for `verify`. They are no options here.
+    # The scoring code shared with `verify` reads these fields. `compare` has no flags for them.
     prompts: ClassVar[int] = 0
     new_tokens: ClassVar[int] = 32
     listed_only: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Asks one server a batch of logged requests, and times it."""
+"""Sends a batch of logged requests to one server, and times the batch."""
 
 import json
 import time

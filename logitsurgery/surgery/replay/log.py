@@ -1,4 +1,4 @@
-"""Reads the requests in a log. Only their bodies are used: no address, header or key of the log is."""
+"""Reads the requests in a log. Only their bodies are used, never a logged address, header or API key."""
 
 import re
 from collections.abc import Iterator

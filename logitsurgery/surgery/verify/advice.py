@@ -1,7 +1,7 @@
 """What to do about a failed gate.
 
-Each command stands between backticks and runs as it is written. It is printed only if its result is known to pass on
-the text that was scored.
+Each command stands between backticks and runs as it is written. A command is printed only if its result is known to
+pass on the text that was scored.
 """
 
 import unicodedata
@@ -38,7 +38,7 @@ def advise(evidence: Evidence, gates: list[Gate]) -> list[str]:
 
 
 def _head_advice(evidence: Evidence, failed: dict[str, Gate]) -> list[str]:
-    """Tells what dropped tokens cost from what changed logits do."""
+    """Advice that separates the cost of dropped tokens from the cost of changed logits."""
     figures, loss, causes = evidence.quality.figures, evidence.pruning_loss, evidence.disagreement
     advice, quantization = [], evidence.tested.quantization
     misses = causes.dropped_tokens if causes else 0
@@ -63,7 +63,7 @@ def _head_advice(evidence: Evidence, failed: dict[str, Gate]) -> list[str]:
 
 
 def _text_advice(gates: list[Gate], by_source: BySource) -> list[str]:
-    """For each source that has too little text to tell."""
+    """Advice for each source that has too little text for a verdict."""
     needed = {gate.source: gate.positions_needed for gate in gates if gate.source and gate.positions_needed}
     return [
         f"{source} has {by_source[source].positions:,} positions, which is too few to tell. It takes {count:,}, or "
@@ -138,7 +138,7 @@ def _size_advice(passing: AtSize | None, recipe: Recipe, tested: Tested) -> str:
 
 
 def _logit_advice(evidence: Evidence) -> list[str]:
-    """For kept logits that differ from the reference's."""
+    """Advice for kept logits that differ from the reference's."""
     tested = evidence.tested
     if "inexact_positions" in evidence.quality.gates:
         return ["The screen breaks its contract, which should not happen. Do not serve it, and report this."]

@@ -1,7 +1,7 @@
-"""The values (names, places, products and identifiers) that answers copy from their prompts. No count of tokens shows
-which of them a smaller head can't write.
+"""The values (names, places, products and identifiers) that answers copy from their prompts.
 
-The built-in answers list their values. In the user's own text, values are told by their form.
+Token frequencies don't show which values a smaller head can't write. The built-in answers list their values. In the
+user's own text, a regular expression finds the values.
 """
 
 import json
@@ -47,7 +47,7 @@ class CopiedValue:
 
 
 def copying_records(path: Path = _FILE) -> list[dict[str, Any]]:
-    """Each has a `prompt`, and the values that its answer has `copied` from that."""
+    """The records that have a `prompt`, and a list of the values that the answer has `copied` from the prompt."""
     return [record for record in map(json.loads, path.read_bytes().splitlines()) if "copied" in record]
 
 
@@ -62,7 +62,7 @@ def is_in_scripts_of(value: str, used: str) -> bool:
 
 
 def words_of(text: Text, vocabulary: Vocabulary) -> str:
-    """The user's text with its prompts, or the built-in prompts if there is no other."""
+    """The user's text with its prompts, or the built-in prompts if the user gave no text."""
     own = [window for window in text.windows if not window.source.startswith(BUILT_IN)]
     return "".join(vocabulary.text(*window.ids) for window in own or text.windows)
 
@@ -92,7 +92,7 @@ def find_copied_values(text: Text, vocabulary: Vocabulary) -> list[CopiedValue]:
 
 def _values_in(window: Document, vocabulary: Vocabulary) -> Iterator[tuple[str, str, range]]:
     """Each value, its prompt, and the indices into `window.positions` that predict its tokens."""
-    special = vocabulary.tokenizer.added_tokens_decoder  # A template's own tokens are no values.
+    special = vocabulary.tokenizer.added_tokens_decoder  # A template's own tokens are not values.
     pieces = [
         b"\n" if token in special and special[token].special else vocabulary.bytes_of.get(token, b"")
         for token in window.targets
@@ -108,7 +108,7 @@ def _values_in(window: Document, vocabulary: Vocabulary) -> Iterator[tuple[str, 
             if (start := answer.find(value.encode())) >= 0:
                 yield value, prompt, indices(start, value)
     elif not window.source.startswith(BUILT_IN) and not window.mask[1:].all():
-        # Each byte that is no part of a character becomes one character, so offsets can be told back in bytes.
+        # Each invalid UTF-8 byte decodes to one character, so character offsets can be converted back to bytes.
         words, ids = answer.decode(errors="surrogateescape"), np.array(window.ids)
         for match in _VALUE.finditer(words):
             if not match[0].isprintable():
@@ -122,7 +122,7 @@ def _values_in(window: Document, vocabulary: Vocabulary) -> Iterator[tuple[str, 
 
 
 def _is_named_in(prompt: str, value: str) -> bool:
-    """A single word whose capital only opens a sentence is no name."""
+    """Whether the prompt holds the value. A single word that is capitalized only to open a sentence doesn't count."""
     before_edge, after_edge = (r"(?<![\p{Lu}\p{Ll}\d])", r"(?![\p{Lu}\p{Ll}\d])")
     for match in regex.finditer(before_edge + regex.escape(value) + after_edge, prompt):
         opens_sentence = _SENTENCE_START.search(prompt[max(0, match.start() - 20) : match.start()])
@@ -135,12 +135,12 @@ def _is_named_in(prompt: str, value: str) -> bool:
 class CopyMiss:
     value: str
     prompt: str
-    wrote: str  # The candidate went on like this, from where the value begins.
-    respelt: bool  # Whether it still got the value right, with other tokens.
+    wrote: str  # What the candidate wrote, from where the value begins.
+    respelt: bool  # Whether the candidate still got the value right, with other tokens.
 
 
 def show_misses(missed: Sequence[CopiedValue], greedy: Greedy, vocabulary: Vocabulary) -> list[CopyMiss]:
-    """What the candidate writes in place of the first few. Those that it gets wrong come first."""
+    """What the candidate writes for the first few missed values. Values that come out wrong are listed first."""
     shown = missed[:_DECODED]
     if not shown:
         return []
@@ -179,5 +179,5 @@ class Copies:
 
     @property
     def gated_rates(self) -> dict[str, float]:
-        """`rates`, or nothing if the built-in values were not tested. The user's own may be too few to go by."""
+        """`rates`, or nothing if the built-in values were not tested. The user's own values may be too few to judge."""
         return {BUILT_IN_VALUES: 0.0, **self.rates} if self.was_asked or BUILT_IN_VALUES in self.rates else {}

@@ -40,7 +40,7 @@ def gate_title(gate: Gate) -> str:
 
 
 def gate_value(gate: Gate, figures: Figures) -> str:
-    """`figures` are those of the gate's source, which have its bounds."""
+    """`figures` are those of the gate's source, and hold the gated figure's bounds."""
     return figure(figures, gate.figure) if gate.figure in figures.bounds else number(gate.figure, gate.value)
 
 

@@ -1,4 +1,4 @@
-"""What examining a candidate finds. It has the same form for every kind of candidate."""
+"""The result of examining a candidate, in the same form for every kind of candidate."""
 
 from dataclasses import dataclass, field
 from datetime import date
@@ -52,7 +52,7 @@ class Tested:
 
 @dataclass(frozen=True)
 class GreedyPair:
-    """Where two greedy answers first part, and why."""
+    """Where two greedy answers first differ, and why."""
 
     prompt: str
     shared: str  # The start that both answers have.
@@ -69,13 +69,13 @@ class Recipe:
     original: str | None = None  # The model to make new checkpoints from. Without it, advice has no commands.
     keepset: str | None = None  # The path of the candidate's keepset, if the candidate drops tokens.
     cost: StepCost | None = None
-    prune_flags: tuple[str, ...] = ()  # Every advised `prune` needs these.
+    prune_flags: tuple[str, ...] = ()  # Every advised `prune` needs these flags.
     fill: str = "-inf"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """`VerifyResult` describes the fields that it shares."""
+    """All that was found out about a candidate. Fields that `VerifyResult` has too are documented there."""
 
     candidate: str
     reference: str

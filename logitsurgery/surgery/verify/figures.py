@@ -8,7 +8,7 @@ import numpy as np
 from logitsurgery.surgery.verify.positions import Positions
 from logitsurgery.surgery.verify.texts import Text
 
-_SIGMAS = 5  # A figure that is estimated from tail draws gets this many standard errors of room.
+_SIGMAS = 5  # A figure that is estimated from tail draws gets a margin of this many standard errors.
 _PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
 Range = tuple[float | None, float | None]
 
@@ -24,21 +24,22 @@ class Figures:
     target_miss_rate: float | None = None
     kl_kept: float | None = None
     max_logit_error: float | None = None
-    # The next two are known for a rescued head that is run here.
+    # The next two fields are set for a rescued head that is run locally.
     inexact_positions: int | None = None  # Positions at which a greedy or a sampled token was not the dense head's.
     rows_rescored: float | None = None  # The mean for a position.
-    bounds: dict[str, Range] = field(default_factory=dict)  # The stored or served lists leave this open.
+    bounds: dict[str, Range] = field(default_factory=dict)  # The range left open by top-k logprob lists.
     intervals: dict[str, Range] = field(default_factory=dict)  # 95% confidence intervals.
     kl_percentiles: dict[str, float | None] = field(default_factory=dict)
-    # The next seven are known for a trimmed model. Its `top1_agreement` covers the tokens that both models cut alike.
+    # The next seven fields are set for a trimmed model, whose `top1_agreement` covers the tokens that both tokenizers
+    # produce.
     reference_bits_per_byte: float | None = None
     bits_per_byte: float | None = None
-    added_bits: float | None = None  # Their difference.
+    added_bits: float | None = None  # `bits_per_byte` minus `reference_bits_per_byte`.
     bits_growth: float | None = None
     token_growth: float | None = None
     cut_alike: float | None = None  # The share of the reference's tokens that are the trimmed model's too.
     shattered: float | None = None  # The share of positions in documents that need far more tokens.
-    # The rest cover only the positions whose target both models can emit.
+    # The remaining fields cover only the positions whose target both models can emit.
     reference_perplexity: float | None = None
     perplexity: float | None = None
     mean_delta_p: float | None = None
@@ -49,7 +50,7 @@ def summarise_gated(at: Positions, text: Text) -> Figures:
     figures = summarise(at[text.gated], text.document_of[text.gated])
     if figures.inexact_positions is None:
         return figures
-    # Rescue's contract holds on any text, so the built-in prompts count too.
+    # Rescue promises the dense head's tokens on any text, so the built-in prompts count too.
     return replace(figures, inexact_positions=int(at.inexact.sum()))
 
 
@@ -119,7 +120,7 @@ def _bounds(low: np.ndarray, high: np.ndarray, variance: np.ndarray) -> Range:
 
 
 def interval_by_document(values: np.ndarray, documents: np.ndarray, least: float, most: float) -> Range:
-    """Positions of one document are alike, so the spread is taken between documents."""
+    """A 95% confidence interval for the mean, clustered by document, since a document's positions are correlated."""
     _, index, sizes = np.unique(documents, return_inverse=True, return_counts=True)
     if len(sizes) < 2 or not np.isfinite(values).all():
         return None, None
@@ -131,7 +132,7 @@ def interval_by_document(values: np.ndarray, documents: np.ndarray, least: float
 
 
 def _at_least_binomial(interval: Range, outcomes: np.ndarray) -> Range:
-    """Widens a rate's interval to Wilson's. If no document differs from another, their spread says nothing."""
+    """Widens a rate's interval to at least Wilson's, since the clustered interval is a point if all documents agree."""
     low, high = interval
     if low is None or high is None:
         return interval

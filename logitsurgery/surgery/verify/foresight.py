@@ -1,4 +1,4 @@
-"""What a keepset's counts already show of `verify`'s default gates, for a pruned head. No model is run."""
+"""Predicts from a keepset's counts whether a pruned head would fail `verify`'s default gates. No model is run."""
 
 import math
 
@@ -11,7 +11,7 @@ from logitsurgery.surgery.verify.copies import copying_records, is_in_scripts_of
 
 
 def gate_warnings(ranked: Ranked, size: int) -> list[str]:
-    """If `size` is known to fail, this names the least K that is not."""
+    """A warning if `size` is all but certain to fail. The warning names the least K that might pass."""
     faults, least = [], _size_for_copies(ranked)
     if size < least:
         faults.append("drops tokens of the names and identifiers that verify has answers copy from a prompt")

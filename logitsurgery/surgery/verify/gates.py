@@ -14,7 +14,7 @@ from logitsurgery.surgery.verify.figures import Figures
 
 BySource = Mapping[str, Figures]
 GateOptions = VerifyOptions | CompareOptions
-# Two standard errors of a rate of 1%, as a share of that rate, are this divided by the root of the positions.
+# For a rate of 1% over n positions, two standard errors are about _TWO_ERRORS / sqrt(n) of the rate.
 _TWO_ERRORS = 20
 # For a head that reads the same tokens as the original, and for a trimmed model.
 HEAD_GATES = ("top1_agreement", "lost_mass", "kl_kept", "copy_miss_rate")
@@ -25,7 +25,7 @@ TRIMMED_GATES = ("added_bits", "token_growth", "shattered", "copy_miss_rate")
 class Rule:
     title: str
     option: str | None  # The field of the options that holds the limit. With None the limit is 0.
-    most: float = math.inf  # The figure can't exceed this, so such a limit waives the gate.
+    most: float = math.inf  # The figure can't exceed this value, so such a limit waives the gate.
     is_minimum: bool = False  # The figure is a share that must reach its limit.
 
 
@@ -53,7 +53,7 @@ class Quality:
     is_estimate: bool = True  # The figures are rates, which a short source can't settle.
 
     def with_dense_logits(self) -> "Quality":
-        """For a head whose logits are the dense head's. No value can be lost, and one wrong draw fails it."""
+        """For a head whose logits are the dense head's. No value can be lost, and one wrong draw is a failure."""
         gates = tuple(name for name in self.gates if name != "copy_miss_rate")
         draws = () if self.figures.inexact_positions is None else ("inexact_positions",)
         return replace(self, gates=gates + draws, unscored=(), is_estimate=False)
@@ -70,13 +70,13 @@ class Gate:
 
 
 def is_inconclusive(gates: Sequence[Gate]) -> bool:
-    """Whether only more text stands between these gates and a verdict."""
+    """Whether some gates did not pass, and all of those only for lack of text."""
     not_passed = [gate for gate in gates if not gate.passed]
     return bool(not_passed) and all(gate.positions_needed for gate in not_passed)
 
 
 def trimmed_gates(options: GateOptions) -> tuple[str, ...]:
-    """The default limit on agreement is for models that read the same tokens, so only a limit of the user's counts."""
+    """A trimmed model's gates. Agreement is gated only if the user set a limit: the default assumes equal tokens."""
     agreement = () if options.min_agreement == VerifyOptions.min_agreement else ("top1_agreement",)
     return (*TRIMMED_GATES[:-1], *agreement, TRIMMED_GATES[-1])
 
@@ -111,7 +111,7 @@ def limit_flags(options: GateOptions) -> list[str]:
 
 
 def _judge_copies(miss_rates: Mapping[str, float], limit: float) -> Gate:
-    """`miss_rates` has each source whose answers copy values. If it is empty, nothing was tested."""
+    """`miss_rates` has each source whose answers copy values. If `miss_rates` is empty, nothing was tested."""
     if not miss_rates:
         return Gate("copy_miss_rate", limit, None, passed=limit == 1)
     source = max(miss_rates, key=miss_rates.__getitem__)
@@ -135,7 +135,7 @@ def _judge_sources(name: str, quality: Quality, options: GateOptions) -> Gate:
         gates.append(Gate(name, shown_limit, value, bool(passed), source, enough if passed is None else None))
     if not is_waived:
         gates += [Gate(name, shown_limit, None, False, source, enough) for source in quality.unscored]
-    # A failure is worse than too little text, and that is worse than a pass.
+    # From worst to best: a failure, too little text, a pass.
     return max(
         gates,
         key=lambda gate: (not gate.passed, gate.positions_needed is None, harm(gate.value)),

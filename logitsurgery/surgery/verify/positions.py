@@ -1,4 +1,4 @@
-"""Compares a reference with a candidate, position by position. Where either is only a list, the result is a range."""
+"""Compares a reference with a candidate at each position. If either has only top-k logprobs, results are ranges."""
 
 import math
 from collections.abc import Container, Sequence
@@ -12,13 +12,13 @@ from logitsurgery.surgery.io.progress import progress
 from logitsurgery.surgery.verify.copies import CopiedValue
 from logitsurgery.surgery.verify.scores import FullLogits, Scores, TopLogprobs, chunks
 
-_FLOAT_SLACK = 1e-5  # Taken off lower bounds on KL, so that rounding alone never makes one positive.
+_FLOAT_SLACK = 1e-5  # Taken off lower bounds on KL, so that rounding alone never makes a bound positive.
 Columns = dict[str, Tensor]  # Fields of `Positions`, for one chunk.
 
 
 @dataclass(frozen=True)
 class Positions:
-    """One value a position. NaN means unknown."""
+    """Each array has one value per position. NaN means unknown."""
 
     reference_best: np.ndarray
     candidate_best: np.ndarray
@@ -94,7 +94,7 @@ def _compare_chunk(
     known: Columns,
     vocab: int,
 ) -> Columns:
-    """Picks the function for what the two sides give. `known` holds the columns of the reference alone."""
+    """Dispatches on whether each side has logits or a top-k list. `known` holds the reference's own columns."""
     if isinstance(candidate, TopLogprobs):
         if isinstance(reference, TopLogprobs):
             found = _list_against_list(reference, candidate, kept, known, vocab)
@@ -217,7 +217,7 @@ def _kl_lower_bound(log_p: Tensor, log_q: Tensor, least_lost: Tensor, most_lost:
     within = ((log_p - mass_p).exp() * (log_p - mass_p - log_q + mass_q)).nan_to_num(0).sum(1)
     mass_p, q = mass_p[:, 0].exp(), mass_q[:, 0].exp().clamp(1e-30, 1 - 1e-6)
     # The shared tokens' part of the renormalised reference depends on the lost mass. Take the most lenient value.
-    ends = (least_lost - 1e-6, most_lost + 1e-6)  # Where nearly all is lost, its rounding is much of what is left.
+    ends = (least_lost - 1e-6, most_lost + 1e-6)  # Allow for rounding, which matters if nearly all mass is lost.
     least, most = ((mass_p / (1 - lost).clamp(min=1e-30)).clamp(max=1) for lost in ends)
     p = torch.sigmoid(q.logit() - within).clamp(least * (1 - 1e-6), most)
     return (p * within + torch.xlogy(p, p / q) + torch.xlogy(1 - p, (1 - p) / (1 - q)) - _FLOAT_SLACK).clamp(min=0)
@@ -226,7 +226,8 @@ def _kl_lower_bound(log_p: Tensor, log_q: Tensor, least_lost: Tensor, most_lost:
 def kl_from_draws(reference: TopLogprobs, log_q: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     """KL = E[d] + log E[exp(-d)] for d = log p - log q, which is exactly 0 when the kept logits are exact.
 
-    Returns it with its variance. `log_q` and `kept` are for `reference.all_ids`, and `log_q` need not be normalised.
+    Returns the estimate and its variance. `log_q` and `kept` are for `reference.all_ids`, and `log_q` need not be
+    normalised.
     """
     _, weights = _weighted_tokens(reference)
     log_p = torch.cat([reference.top_logprobs, reference.tail_logprobs], 1)

@@ -31,7 +31,7 @@ from logitsurgery.surgery.options.measuring import VerifyOptions
 from logitsurgery.surgery.verify.scores import FullLogits, Scores, TopLogprobs, ask_server, run_body
 from logitsurgery.surgery.verify.texts import BUILT_IN, Text, choose_text
 
-FORMAT_VERSION = 2  # Version 1 holds the paths and the hashes that are now in a private note.
+FORMAT_VERSION = 2  # Version 1 holds the paths and the hashes that version 2 keeps in a private note.
 _SAMPLE = 48  # The whole model is checked against its head on this many tokens.
 
 
@@ -93,7 +93,7 @@ def from_server(
 
 
 def write_reference(reference: Reference, path: Path) -> int:
-    """Returns the number of bytes, which a stream such as /dev/null can't be asked for afterwards."""
+    """Returns the bytes written, since the size of a stream such as /dev/null can't be read afterwards."""
     assert isinstance(reference.scores, TopLogprobs)
     text, windows = reference.text, reference.text.windows
     sources, keys = text.sources, list(dict.fromkeys(window.key for window in windows))

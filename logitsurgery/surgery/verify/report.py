@@ -16,7 +16,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 700, 16, 230  # The edges of the plot's frame
 
 
 def write_report(result: VerifyResult, path: Path, corpora: Iterable[PathLike], models: Iterable[str | None]) -> None:
-    """`corpora` and `models` are what the command was given or found. The page shows no folder of theirs."""
+    """`corpora` and `models` are what the command was given or found. The page hides their directories."""
     local = [name for name in (result.candidate, result.reference, *models) if name and os.path.exists(name)]
     paths = [*local, *result.by_source, *(gate.source for gate in result.gates if gate.source), *corpora]
     write_page(Path(__file__).with_name("report.html"), path, paths, result=result, show=display, plot=_plot(result))
@@ -49,7 +49,7 @@ def _plot(result: VerifyResult) -> dict[str, Any] | None:
 
 
 def summary_line(result: VerifyResult) -> str:
-    """The line names no path."""
+    """The verdict as one line for a model card. The line holds no path."""
     tested, sources = result.tested, len(result.by_source)
     text = f"{sources} source{'s' * (sources > 1)} of text" if sources else "the built-in prompts alone"
     gates = [

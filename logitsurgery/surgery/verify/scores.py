@@ -13,7 +13,7 @@ from logitsurgery.surgery.inference.runner import Head, Runner
 from logitsurgery.surgery.inference.server import Server
 from logitsurgery.surgery.io.progress import progress
 
-TOP, DRAWS = 64, 32  # The likeliest tokens that a stored position lists, and its draws from the others.
+TOP, DRAWS = 64, 32  # For each stored position: the number of top tokens, and of tokens sampled from the rest.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class TopLogprobs:
 
     @property
     def best(self) -> Tensor:
-        """[N]. Of equals the lowest id, as argmax picks."""
+        """[N]. The top token. In a tie the lowest id, as argmax picks."""
         tied = self.top_logprobs == self.top_logprobs.amax(1, keepdim=True)
         return self.top_ids.long().masked_fill(~tied, 2**31).amin(1)
 
@@ -57,7 +57,7 @@ class TopLogprobs:
         top_logprobs, top_ids = logprobs.topk(min(top, logits.shape[1]))
         cumulative = logprobs.exp().scatter_(1, top_ids, 0).double().cumsum_(1)
         rest = cumulative[:, -1:]
-        # One token is drawn from each of `draws` equal slices of the rest, which scatters less than free draws do.
+        # Stratified sampling: one token from each of `draws` equal slices of the remaining mass, for less variance.
         points = (torch.arange(draws) + torch.rand(len(logits), draws, generator=random, dtype=torch.float64)) / draws
         tail_ids = torch.searchsorted(cumulative, points.to(logits.device) * rest, right=True)
         tail_ids = tail_ids.clamp(max=logits.shape[1] - 1)

@@ -111,8 +111,8 @@ def _pruning_loss(
     vocabulary: Vocabulary,
     is_quantized: bool,
 ) -> PruningLoss:
-    # A larger K wins a position whose first choice is dropped, but not one where the kept logits disagree. The advice
-    # on a quantized head is for unquantized rows, which lose no such position.
+    # A larger K fixes a position whose top token is dropped, but not a position where the kept logits disagree. Advice
+    # for a quantized head assumes unquantized rows, for which the kept logits always agree.
     kept, values, by_source = len(keepset.keep_ids), quality.copies.values, quality.by_source.values()
     winnable = ~np.isin(at.reference_best, keepset.keep_ids) | (at.reference_best == at.candidate_best) | is_quantized
     firsts = np.where(winnable, at.reference_best, -1)
@@ -128,7 +128,7 @@ def _pruning_loss(
     if is_quantized and curves.passes(kept, options):
         return replace(loss, passing=curves.at(kept))
     if not is_quantized and any((figures.bounds["kl_kept"][0] or 0) > options.max_kl for figures in by_source):
-        return replace(loss, passing=None)  # No K mends the kept logits.
+        return replace(loss, passing=None)  # No K fixes the kept logits.
     return loss
 
 

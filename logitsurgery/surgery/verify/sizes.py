@@ -50,14 +50,14 @@ class SizeCurves:
     agreement: np.ndarray  # [S, V + 1]
     lost: np.ndarray  # [S, V + 1]
     values: Sequence[CopiedValue]
-    value_sizes: list[float]  # Each copied value needs at least this K. Infinity means that no K mends it.
+    value_sizes: list[float]  # Each copied value needs at least this K. Infinity means that no K is enough.
     margins: np.ndarray | float = 0  # [S]: a recorded or served list puts the gated lost mass this far above `lost`.
 
     @classmethod
     def measure(
         cls, ranking: np.ndarray, text: Text, mass: np.ndarray, firsts: np.ndarray, values: Sequence[CopiedValue]
     ) -> "SizeCurves":
-        """`mass` is summed over each source. `firsts` [N] has the token that both put first if it is kept, or -1."""
+        """`mass` is summed per source. `firsts` [N] is the token that both models rank first once kept, or -1."""
         positions = {name: int(mask.sum()) for name, mask in text.gated_sources.items()}
         counts, rank_of = np.array(list(positions.values()))[:, None], np.argsort(ranking)
         wins = [
@@ -100,7 +100,7 @@ class SizeCurves:
 class PruningLoss:
     """Pruning's part in the figures."""
 
-    missed_tokens: list[MissedToken]  # The worst come first. They are every first choice, and enough more to pass.
+    missed_tokens: list[MissedToken]  # Worst first: every dropped top-1 token, and enough others to pass.
     by_size: list[AtSize]
     passing: AtSize | None  # The smallest larger K that would pass.
 

@@ -1,7 +1,7 @@
-"""Lines up one text as a trimmed model cuts it with its source's cut. All ids here are the source's.
+"""Aligns a trimmed model's tokenization of a text with its source model's. All ids here are the source's.
 
-Positions no longer match, but both cuts spell the same bytes. A *span* is the text between two neighbouring places at
-which both have a boundary. Both models are scored on the same spans, in bits per byte. Perplexity per token would
+Positions no longer match, but both tokenizations spell the same bytes. A *span* is the text between two neighbouring
+token boundaries that both share. Both models are scored on the same spans, in bits per byte. Perplexity per token would
 mislead, since the trimmed model cuts the text into more tokens.
 """
 
@@ -20,13 +20,13 @@ from logitsurgery.surgery.verify.texts import Text
 
 SHATTERED = 0.25  # A document is shattered if its tokens grow by more than this share, and by 10 or more.
 _LEAST_GROWTH = 10
-LONGEST_WINDOW = 2 * CONTEXT  # The most tokens that a window may grow to when it is cut anew.
+LONGEST_WINDOW = 2 * CONTEXT  # The most tokens that a window may grow to when it is tokenized again.
 Encode = Callable[[str], list[int]]
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """One value a position."""
+    """Each array has one value per position."""
 
     logprobs: np.ndarray  # The logprob of the text's own next token.
     best: np.ndarray
@@ -36,9 +36,9 @@ class Predictions:
 class Recut:
     windows: list[Document]
     span_of_source: np.ndarray  # The span of each position of the source's text, or -1 if it is not scored.
-    span_of_trimmed: np.ndarray  # The same for each position of `windows`. All of those are scored.
+    span_of_trimmed: np.ndarray  # The span of each position of `windows`, all of which are scored.
     span_bytes: np.ndarray
-    window_tokens: np.ndarray  # [windows, 2]: each source window's tokens in both cuts, scored or not.
+    window_tokens: np.ndarray  # [windows, 2]: each window's token count under both tokenizers, scored or not.
 
 
 def recut(text: Text, vocabulary: Vocabulary, encode: Encode, context: int) -> Recut:
@@ -88,20 +88,20 @@ def _recut_window(window: Document, vocabulary: Vocabulary, encode: Encode, cont
 
 
 def _edges(tokens: list[int], vocabulary: Vocabulary) -> np.ndarray:
-    """The byte offset of each token, and last that of their end."""
+    """The byte offset of each token, followed by the offset of the end."""
     return np.cumsum([0, *(len(vocabulary.spell([token])) for token in tokens)])
 
 
 @dataclass(frozen=True)
 class Spans:
-    """One value a span. Where there are two rows, the source's comes first."""
+    """Each array has one value per span. In arrays with two rows, the source model's row comes first."""
 
     first: np.ndarray  # The span's first position in the source's text.
     document: np.ndarray
     bytes: np.ndarray
     tokens: np.ndarray  # [2, spans]
     bits: np.ndarray  # [2, spans]
-    agrees: np.ndarray  # Both put the same token first where the span begins.
+    agrees: np.ndarray  # Both models have the same top token where the span begins.
 
     @classmethod
     def of(cls, text: Text, cut: Recut, before: Predictions, after: Predictions) -> "Spans":
@@ -142,7 +142,7 @@ class Spans:
 
 
 def shattered_positions(text: Text, cut: Recut, spans: Spans) -> np.ndarray:
-    """Whether each position's document is shattered, in what the model writes or together with its prompts."""
+    """Whether each position's document is shattered (see SHATTERED), counted with or without its prompts."""
     firsts = np.cumsum([0, *(len(window.positions) for window in text.windows[:-1])])
     is_shattered = np.zeros(len(text.document_of), bool)
     for documents, tokens in ((spans.document, spans.tokens), (text.document_of[firsts], cut.window_tokens.T)):

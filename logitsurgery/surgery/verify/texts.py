@@ -32,7 +32,7 @@ class Text:
     windows: list[Document]
     prompts: list[list[int]]
     new_tokens: int
-    locations: list[str] = field(default_factory=list)  # The corpus was read from these.
+    locations: list[str] = field(default_factory=list)  # The corpus was read from these locations.
     warnings: list[str] = field(default_factory=list)
     unscored: tuple[str, ...] = ()  # The keepset's sources that gave no held-out text, though others did.
 
@@ -125,7 +125,7 @@ def choose_text(
 
 
 def _with_built_in(windows: list[Document], vocabulary: Vocabulary, context: int, limit: int | None) -> list[Document]:
-    """`limit` is on the positions of both kinds together."""
+    """`limit` covers the corpus's positions and the built-in prompts' together."""
     built_in = built_in_windows(vocabulary, context)
     if limit is None:
         return windows + built_in

@@ -1,4 +1,4 @@
-"""Scores a trimmed model, whose tokens differ from its source's. Either model may run here or on a server."""
+"""Scores a trimmed model, whose tokens differ from its source's. Either model may run locally or on a server."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -36,13 +36,13 @@ from logitsurgery.surgery.verify.spans import Encode, Predictions, Spans, recut,
 from logitsurgery.surgery.verify.texts import Text
 
 _ANSWER_TOKENS = 48  # The length of the source's answer that copies values. The trimmed model gets twice that.
-# A trimmed model misses far fewer values than a pruned one, so it takes more of them to tell its rate.
+# A trimmed model misses far fewer values than a pruned one, so measuring its miss rate takes more values.
 _MORE_VALUES = Path(__file__).with_name("everyday_names.jsonl")
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """All that is asked of either model."""
+    """The two calls that scoring makes on the trimmed model or its source."""
 
     predict: Callable[[Document], Predictions]
     greedy: Greedy
@@ -106,7 +106,7 @@ def _records() -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Copier:
-    """A model that is asked to copy values. It takes and gives the source's ids."""
+    """A model that is asked to copy values. All token ids are the source model's."""
 
     greedy: Greedy
     vocabulary: Vocabulary
@@ -114,7 +114,7 @@ class Copier:
     context: int
 
     def built_in_answers(self, limit: int = _ANSWER_TOKENS) -> dict[str, str]:
-        """By prompt. Each answer is begun up to its first value, since a small model would often refuse."""
+        """Answers by prompt. Each is prefilled up to its first value, since a small model would often refuse."""
         template, encoded = ChatTemplate(self.vocabulary), {}
         for record in _records():
             opening = record["completion"].partition(record["copied"][0])[0].rstrip()
@@ -135,9 +135,10 @@ class Copier:
 def check_copies(
     copier: Copier, used: str, source_answers: dict[str, str], own: list[CopiedValue], doubtful: list[CopiedValue]
 ) -> tuple[Copies, list[CopyMiss]]:
-    """A trimmed model may spell a value in any tokens, so it is left to write each that the source copies right.
+    """Has the trimmed model generate each value that the source copies right, since any tokens may spell a value.
 
-    `used` is the user's text, and `own` are its values. Scoring shows that all but the `doubtful` come out right.
+    `used` is the user's text, and `own` are the values in that text. Scoring has shown that all but the `doubtful` ones
+    come out right.
     """
     announce("Testing the values that answers copy from their prompts.")
     built_in = [
@@ -155,12 +156,12 @@ def check_copies(
 
 @dataclass(frozen=True)
 class Baseline:
-    """What the source model makes of the text."""
+    """The source model's predictions and answers, which the trimmed model is compared with."""
 
     text: Text
     vocabulary: Vocabulary
     predictions: Predictions
-    answers: dict[str, str]  # The free answers, by the built-in prompt that asks it to copy values.
+    answers: dict[str, str]  # The source's greedy answer to each built-in prompt that asks to copy values.
     context: int
 
 

@@ -34,7 +34,7 @@ class VerifyResult(Figures, Readable):
     by_source: dict[str, Figures] = field(default_factory=dict)
     # The built-in prompts are reported apart, and gated only if there is no other text.
     built_in: dict[str, Figures] = field(default_factory=dict)
-    copied_values: int = 0  # The number of values that the built-in answers and the user's copy from their prompts.
+    copied_values: int = 0  # The number of values that built-in and user answers copy from their prompts.
     copy_miss_rate: float | None = None
     copy_misses: list[CopyMiss] = field(default_factory=list)  # Examples of missed values.
     perplexity_flattered: bool = False

@@ -48,8 +48,8 @@ static void *await_build(void *argument) {
     return NULL;
 }
 
-/* A shell starts the builder and exits, so the builder is no child of the program's. It gets none of the program's
- * streams either, so whoever reads those to their end does not wait for it.
+/* A shell starts the builder and exits, so the builder is not the host program's child. The builder inherits none of
+ * the host's standard streams either, so a process that reads those to EOF does not wait for the build.
  */
 static bool spawn(const char *python, const char *model, const char *cache, int output) {
     Dl_info ggml;
@@ -66,7 +66,7 @@ static bool spawn(const char *python, const char *model, const char *cache, int 
     return !error;
 }
 
-/* The program's signals are not for this thread. */
+/* Starts a thread that waits for the build. The thread blocks all signals, which are meant for the host program. */
 static bool start_waiting(Build *build) {
     pthread_t thread;
     sigset_t all, before;

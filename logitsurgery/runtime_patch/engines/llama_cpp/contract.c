@@ -1,4 +1,4 @@
-/* Decides whether this process is a program and a release of llama.cpp whose readers of logits are all known. */
+/* Checks that this process is a known llama.cpp program and release, so that every reader of logits is hooked. */
 #define _GNU_SOURCE
 #include "contract.h"
 
@@ -11,11 +11,11 @@
 
 #include "counts.h"
 
-/* These link to llama.cpp when they start, and reach logits only through the functions that rescue.c hooks. */
+/* These programs link to llama.cpp at startup, and read logits only through the functions that rescue.c hooks. */
 static const char *const PROGRAMS[] = {"llama-server", "llama-cli", "llama-completion"};
 /* The tested releases of ggml, as 1000 * major + minor. llama.cpp b9222 has 0.12, and llama.cpp 1.0 has 1.0. */
 enum { OLDEST = 12, NEWEST = 1000 };
-enum { OBJECT_HEADER_BYTES = 32 }; /* `ggml_tensor_overhead` is this and the size of a tensor. */
+enum { OBJECT_HEADER_BYTES = 32 }; /* `ggml_tensor_overhead` is this header plus the size of a tensor. */
 
 Api api;
 
@@ -102,7 +102,8 @@ bool check_contract(void *library, bool *is_tested_release) {
 }
 
 const CpuTraits *traits_of(void *backend, int32_t type) {
-    /* A release may hold one CPU library for each processor, and load it privately. Any of its functions leads to it.
+    /* A release may ship one CPU library per processor type, and load that library privately. `dladdr` on any of the
+     * library's functions gives its path.
      */
     void *registry = api.ggml_backend_dev_backend_reg(api.ggml_backend_get_device(backend));
     Dl_info place;

@@ -1,5 +1,5 @@
-/* Everything that the library assumes of llama.cpp and ggml: the layout of a few structs, and the functions below.
- * It is written out here so that the library builds with none of llama.cpp's files.
+/* Everything that the library assumes of llama.cpp and ggml: the layout of a few structs, and the functions below. They
+ * are declared here so that the library builds with none of llama.cpp's files.
  */
 #pragma once
 #if !(defined(__x86_64__) || defined(__aarch64__)) || !defined(__linux__)
@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_Q8_1 = 9, TYPE_Q8_K = 15 };
-enum { FLAG_OUTPUT = 2, FLAG_COMPUTE = 16 }; /* A back end passes over a node that lacks FLAG_COMPUTE. */
+enum { FLAG_OUTPUT = 2, FLAG_COMPUTE = 16 }; /* A back end skips a node that lacks FLAG_COMPUTE. */
 enum { MOST_SOURCES = 10, ALL_THREADS = -1, PROCESS_DECODE = 1 };
 
 /* struct ggml_tensor */
@@ -35,7 +35,7 @@ typedef struct Tensor {
 typedef void (*Expand)(const void *rounded, float *values, int64_t count);
 typedef void (*Round)(const float *values, void *rounded, int64_t count);
 
-/* The start of struct ggml_type_traits. surgery/launch/rows.py has it too. */
+/* The start of struct ggml_type_traits. surgery/launch/rows.py repeats this layout. */
 typedef struct {
     const char *type_name;
     int64_t blck_size, blck_size_interleave;
@@ -71,8 +71,8 @@ typedef struct {
     bool sorted;
 } Candidates;
 
-/* llama_batch or llama_model_params, which a hook only passes on. Such a struct is passed in memory, so a larger one
- * can stand for it.
+/* llama_batch or llama_model_params, which a hook only passes on. Both are passed by value in memory, not in registers,
+ * so a larger struct can stand in for either.
  */
 typedef struct {
     uint64_t words[32];
@@ -148,14 +148,14 @@ typedef struct {
 extern Api api; /* llama.cpp's own functions, never our hooks. */
 
 const char *program_name(void);
-/* Whether this process is one of llama.cpp's own programs. Another that links to llama.cpp gets a log line. */
+/* Whether this process is one of llama.cpp's own programs. Logs a line for any other program that links llama.cpp. */
 bool is_known_program(void);
 
-/* Fills `api` from a handle of dlopen's. Returns false, after a log line, unless all of the above holds. */
+/* Fills `api` from a dlopen handle. Logs why and returns false if an assumption of this header does not hold. */
 bool check_contract(void *library, bool *is_tested_release);
 
 /* Whether an address lies in the library that has llama.cpp's own samplers. */
 bool is_in_libllama(const void *address);
 
-/* ggml's own product for a type, from the library that `backend` runs on. Null if that can't be found. */
+/* ggml's CPU traits for a tensor type, from the library that `backend` runs on. Null if they can't be found. */
 const CpuTraits *traits_of(void *backend, int32_t type);

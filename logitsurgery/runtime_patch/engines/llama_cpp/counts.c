@@ -8,22 +8,22 @@ enum { FIRST_REPORT = 1024 }; /* From this many steps on, the counts are logged 
 
 static const struct {
     const char *word;
-    const char *cause; /* It completes "a step takes the dense product, because". Null if it needs no line. */
+    const char *cause; /* Completes "a step takes the dense product, because". Null if no line is logged. */
 } TEXTS[REASONS] = {
     [FIRST_STEP] = {"first step"},
-    [NO_SCREEN] = {"no screen"}, /* screens.c has said why. */
+    [NO_SCREEN] = {"no screen"}, /* screens.c has logged the cause. */
     [BATCH] = {"batch", "it has too many states for the screen"},
     [REQUEST] = {"request", "a request's samplers read more logits than the screen can certify"},
     [CALLER] = {"caller", "its logits are read outside the sampler, as for n_probs or logits_all"},
     [GRAPH] = {"graph", "more than a scale and a soft cap follow the head, such as a bias, an adapter or a sampler"},
     [TIE] = {"tie", "two of its best logits are equal, or one is not finite"},
     [SLOWER] = {"slower", "the screen was timed, and is no faster for this head at this batch size"},
-    [PROBATION] = {"probation"}, /* contract.c has said why. */
+    [PROBATION] = {"probation"}, /* contract.c has logged the cause. */
     [MISMATCH] = {"mismatch", "the screen has failed an audit, and is no longer used"},
     [ERROR] = {"error", "memory ran out"},
 };
 
-/* A model's file name may hold a terminal's controls, as single bytes or in UTF-8. Each becomes a question mark. */
+/* A model's file name may hold terminal control characters, as single bytes or in UTF-8. Each becomes a '?'. */
 static void mask_controls(char *text) {
     for (unsigned char *at = (unsigned char *)text; *at; at++) {
         if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) at[0] = at[1] = '?';

@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 typedef enum {
-    SCREENED, /* No reason. It is 0, so that `if (reason)` asks whether a step is dense. */
+    SCREENED, /* The step was not dense. The value is 0, so `if (reason)` tests for a dense step. */
     FIRST_STEP,
     NO_SCREEN,
     BATCH,
@@ -20,9 +20,9 @@ typedef enum {
 } Reason;
 
 typedef struct {
-    char name[256]; /* Of the model. */
+    char name[256]; /* The model's name. */
     int64_t steps[REASONS];
-    int64_t audits, mismatches, rescored; /* `rescored` sums the rows of the audited states. */
+    int64_t audits, mismatches, rescored; /* `rescored` sums the rows rescored for the audited states. */
 } Counts;
 
 __attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);

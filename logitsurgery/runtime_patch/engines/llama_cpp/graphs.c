@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { MOST_LATER_NODES = 4096 }; /* After the head's own. Samplers in the graph add some for each sequence. */
+enum { MOST_LATER_NODES = 4096 }; /* Nodes after the head. In-graph samplers add some for each sequence. */
 
 static bool is_op(const Tensor *node, const char *op) { return !strcmp(api.ggml_op_desc(node), op); }
 
@@ -12,7 +12,7 @@ static float parameter(const Tensor *node, int index) {
     return value;
 }
 
-/* Fills in `scale` and `cap`. Returns false for any step that is not a positive scale or a single tanh. */
+/* Fills in `scale` and `cap`. Returns false for any node that is not a positive scale or a single tanh. */
 static bool read_transform(HeadNodes *head) {
     head->scale = 1;
     for (const Tensor *node = head->nodes + 1; node < head->nodes + head->count; node++) {
@@ -34,7 +34,7 @@ static bool is_among(const Tensor *tensor, Tensor *const *tensors, int count) {
     return false;
 }
 
-/* Whether the nodes after the head's read its logits only through a top k. Sets `end->top_k`. */
+/* Whether the nodes after the head read the logits only through a top-k. Sets `end->top_k`. */
 static bool read_later_nodes(void *scheduler, GraphEnd *end) {
     if (end->count == end->head.count) return true;
     /* With one split every node is on the CPU, and no copy between devices can overwrite the head's input. */
@@ -92,7 +92,7 @@ int compute_body(void *scheduler, void *graph, const GraphEnd *end) {
         flags[at] = end->nodes[at]->flags;
         end->nodes[at]->flags &= ~FLAG_COMPUTE;
     }
-    int status = api.ggml_backend_sched_graph_compute_async(scheduler, graph); /* A CPU has finished when it returns. */
+    int status = api.ggml_backend_sched_graph_compute_async(scheduler, graph); /* The CPU back end is synchronous. */
     for (int at = 0; at < end->count; at++) end->nodes[at]->flags = flags[at];
     return status;
 }
@@ -121,7 +121,7 @@ int run_nodes(Runner *runner, void *backend, Tensor *const *nodes, int count) {
     api.ggml_graph_clear(runner->graph);
     for (int at = 0; at < count; at++) api.ggml_graph_add_node(runner->graph, nodes[at]);
     int status = api.ggml_backend_graph_compute(backend, runner->graph);
-    /* The program's abort callback stops any graph on its back end, but the decode that these nodes are of is over. */
+    /* The host's abort callback stops any graph on its back end, even after the decode. Retry on a fresh back end. */
     if (status && (backend = api.ggml_backend_dev_init(api.ggml_backend_get_device(backend), NULL))) {
         status = api.ggml_backend_graph_compute(backend, runner->graph);
         api.ggml_backend_free(backend);

@@ -10,7 +10,7 @@ enum { MOST_HEAD_NODES = 5, LARGEST_TOP_K = 256 };
 typedef struct {
     Tensor nodes[MOST_HEAD_NODES]; /* Copies, which outlive the graph. */
     int count;
-    double scale, cap; /* Together the nodes give `cap * tanh(scale * product / cap)`. A cap of 0 is none. */
+    double scale, cap; /* Together the nodes give `cap * tanh(scale * product / cap)`. A cap of 0 means no cap. */
     void *backend;
 } HeadNodes;
 
@@ -22,7 +22,7 @@ typedef struct {
     int top_k;       /* Samplers in the graph read this many logits of each state. 0 if there are none. */
 } GraphEnd;
 
-/* Runs graphs of our own. Each context has one, since ggml's back ends serve one thread at a time. */
+/* Runs this library's own graphs. Each context has a runner, since ggml's back ends serve one thread at a time. */
 typedef struct {
     void *arena, *graph;
     Tensor *task; /* A node that calls `worker` on every thread. */
@@ -39,7 +39,7 @@ bool open_runner(Runner *runner);
 void close_runner(Runner *runner);
 int run_nodes(Runner *runner, void *backend, Tensor *const *nodes, int count);
 int run_on_all_threads(Runner *runner, void *backend, Worker worker, void *job);
-/* Stock's first `nodes` nodes on `count` states, which gives stock's values to the last bit. `weight` is the head, or
- * some of its rows.
+/* Runs the head's first `nodes` nodes on `count` states, which matches unpatched llama.cpp to the last bit. `weight` is
+ * the head's weight, or some of its rows.
  */
 int run_head(Runner *runner, const HeadNodes *head, int nodes, Tensor *weight, float *states, int count, float *logits);

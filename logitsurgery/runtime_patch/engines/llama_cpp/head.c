@@ -5,19 +5,19 @@
 #include <string.h>
 #include <time.h>
 
-/* These repeat kernels/interface.py. */
+/* These constants repeat those in kernels/interface.py. */
 #define SIGMAS 6.0
 #define ROUNDING 1e-5
 enum { LEAST_SEEDS = 8 };
 enum { CACHE_LINE = 64, LARGEST_GROUP = 32 };
 
-/* The kernel's parallel-for takes no argument of ours. */
+/* The kernel's parallel-for callback has no user argument, so its runner and back end are thread-local. */
 static _Thread_local struct {
     Runner *runner;
     void *backend;
 } threads;
 
-/* Hands out the parts of `postponed->memory`. Returns the bytes that they take together. */
+/* Points each buffer of `postponed` into `postponed->memory`. Returns the buffers' total size in bytes. */
 static size_t divide_memory(Postponed *postponed, const Job *job) {
     int64_t vocab = job->count, padded = job->padded, width = job->hidden_size;
     size_t used = 0;
@@ -51,8 +51,8 @@ bool make_room(Postponed *postponed, const Head *head) {
     postponed->memory = aligned_alloc(CACHE_LINE, divide_memory(postponed, &head->job));
     if (!postponed->memory) return false;
     divide_memory(postponed, &head->job);
-    /* Edits are found by their effect on this value. It is tiny, so that no sum of ordinary ones can give it back, and
-     * it varies from run to run, so that no request can be made to.
+    /* Biases and penalties are detected by their effect on this placeholder logit. The value is tiny, so no sum of
+     * ordinary values restores it, and differs between runs, so no request can be crafted to restore it.
      */
     float blank = 1e-30f * (1 + clock() % 1000003 / 1000003.f);
     for (int64_t token = 0; token < vocab; token++) postponed->blank_row[token] = blank;
@@ -92,7 +92,7 @@ static void run_or_stop(Postponed *postponed, const Step *step, int nodes, Tenso
     if (!run_head(&postponed->runner, &step->nodes, nodes, weight, postponed->states + first * postponed->width, count,
                   to))
         return;
-    /* The decode that would have failed has already returned, and a reader has no way to fail. */
+    /* The decode has already returned, and the functions that read logits can't report an error. */
     log_line("ggml could not compute the head of %s.", name_of(step->head));
     abort();
 }
@@ -123,7 +123,7 @@ void time_steps(Postponed *postponed) {
     }
 }
 
-/* Each worker draws tasks until none is left, so the number of threads does not matter. */
+/* Each worker takes tasks until none is left, so the number of threads does not matter. */
 static int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, Worker worker, void *job) {
     if (end - begin > 1) return run_on_all_threads(threads.runner, threads.backend, worker, job);
     worker(begin, end, job);
@@ -163,7 +163,7 @@ typedef struct {
     int state;
 } Rescoring;
 
-/* Copies the rows' groups side by side, and runs stock's own nodes on them as on a small head. */
+/* Gathers the groups that hold `rows` into a small weight matrix, and runs llama.cpp's own head nodes on it. */
 static void run_on_rows(const Rescoring *job, int nodes, const int32_t *rows, int64_t count, float *values) {
     const Head *head = job->step->head;
     const char *weights = head->weight->data;
@@ -178,7 +178,7 @@ static void run_on_rows(const Rescoring *job, int nodes, const int32_t *rows, in
                 memcpy(gathered + groups++ * head->group_bytes, weights + group * head->group_bytes, head->group_bytes);
             places[end - done] = (groups - 1) * head->group + rows[end] % head->group;
         }
-        /* A kernel may treat the rows that fill no whole tile in another way. */
+        /* Pad to whole tiles, since a ggml kernel may compute a partial tile differently. */
         for (; groups * head->group % LARGEST_GROUP; groups++)
             memcpy(gathered + groups * head->group_bytes, gathered, head->group_bytes);
         Tensor some = *head->weight;
@@ -223,7 +223,7 @@ static Reason rescore(Postponed *postponed, const Step *step, int state, int top
     return list->count ? SCREENED : TIE; /* The kernel rescores nothing for a state that is zero or not finite. */
 }
 
-/* Whether the shortlist has stock's logits, and every unchanged token that `certify` promises. */
+/* Whether the shortlist's logits match the dense ones, and the shortlist has every token that `certify` promises. */
 static bool passes_audit(Postponed *postponed, Step *step, int state, int top_k, float gap, const float *probe) {
     const float *dense = compute_dense(postponed, state);
     const Shortlist *list = &postponed->shortlist;
@@ -234,7 +234,7 @@ static bool passes_audit(Postponed *postponed, Step *step, int state, int top_k,
         if (!probe || probe[token] == PROBE) best_left_out = fmaxf(best_left_out, dense[token]);
         else if (probe[token] != -INFINITY) return false;
     }
-    /* With several states stock may use another kernel, which adds in another order. */
+    /* With several states the dense product may use another kernel, which adds in another order. */
     float slack = step->count > 1 ? 2e-5f * largest : 0;
     int64_t better = 0;
     for (int64_t at = 0; at < list->count; at++) {
@@ -249,13 +249,13 @@ static bool passes_audit(Postponed *postponed, Step *step, int state, int top_k,
 
 Reason certify(Postponed *postponed, int state, int top_k, float gap, const float *probe) {
     Step *step = step_of(postponed, state);
-    if (step->reason) return step->reason; /* Another reader has already paid for every row. */
+    if (step->reason) return step->reason; /* An earlier reader already had the dense logits computed. */
     double start = seconds_now();
     if (!step->is_estimated && !estimate(postponed, step)) return ERROR;
     Reason reason = rescore(postponed, step, state, top_k, gap, probe);
     step->screen_seconds += seconds_now() - start;
     if (reason) return reason;
-    /* The first state is always audited. That holds this build of ggml to what the code above assumes of it. */
+    /* The first state is always audited. That tests this file's assumptions against the loaded build of ggml. */
     postponed->audit_credit += postponed->audit_share;
     if (postponed->counts.audits && postponed->audit_credit < 1) return SCREENED;
     postponed->audit_credit = fmax(0, postponed->audit_credit - 1);

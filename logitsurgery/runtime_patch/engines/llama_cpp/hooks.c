@@ -1,5 +1,5 @@
-/* Rewrites each original's entry in its library's table of symbols, from which `dlsym` and the loader find it from now
- * on. Where the loader has already put its address into an object's global offset table, that is rewritten too.
+/* Rewrites each hooked function's entry in its library's symbol table, so that `dlsym` and the loader find the hook
+ * from now on. Global offset table entries that the loader has already resolved are rewritten too.
  */
 #define _GNU_SOURCE
 #include "hooks.h"
@@ -34,7 +34,7 @@ static int protection_at(const struct dl_phdr_info *object, uintptr_t address) {
     return protection;
 }
 
-/* It leaves a word of another object alone. */
+/* Overwrites a word, even on a read-only page. Does nothing if the word lies outside `object`. */
 static bool write_word(const struct dl_phdr_info *object, uintptr_t *word, uintptr_t value) {
     int protection = protection_at(object, (uintptr_t)word);
     void *page = (void *)page_of((uintptr_t)word);

@@ -1,7 +1,7 @@
 /* Sends every call of a shared library's function to a hook.
  *
- * The library could export functions under llama.cpp's names instead. Those would catch calls in every process that
- * inherits LD_PRELOAD, also where a program has loaded llama.cpp privately and the originals can't be found.
+ * This library could export functions under llama.cpp's names instead. Such exports would catch calls in every process
+ * that inherits LD_PRELOAD, also where a program has loaded llama.cpp privately and the originals can't be found.
  */
 #pragma once
 #include <stdbool.h>

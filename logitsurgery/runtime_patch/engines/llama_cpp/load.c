@@ -1,4 +1,4 @@
-/* Runs when the library is preloaded. Unless rescue is on and llama.cpp is there, it changes nothing. */
+/* Runs when the library is preloaded. Unless rescue is on and llama.cpp is present, nothing is changed. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <link.h>
@@ -32,7 +32,7 @@ static bool read_number(const char *variable, double largest, const char *advice
 static void attach(void *library) {
     Settings settings = {.cache = getenv("LOGITSURGERY_CACHE"), .python = getenv("LOGITSURGERY_PYTHON")};
     const char *wish = getenv("LOGITSURGERY_RESCUE");
-    if (!wish || is_one_of(wish, OFF)) return; /* A Python program may have changed it. */
+    if (!wish || is_one_of(wish, OFF)) return; /* A Python program may have changed the variable. */
     if (!is_one_of(wish, ON)) {
         log_line("llama.cpp runs as stock, because LOGITSURGERY_RESCUE is '%s', which is neither 1 nor 0.", wish);
         return;
@@ -56,7 +56,8 @@ static int find_libllama(struct dl_phdr_info *object, size_t size, void *path) {
     return !strncmp(basename(object->dlpi_name), "libllama.so", 11);
 }
 
-/* Python calls this before ctypes looks a function up, so llama-cpp-python finds the hooks in place of the originals.
+/* Python calls this audit hook before ctypes looks a function up, so llama-cpp-python finds the hooks in place of the
+ * originals.
  */
 static int on_python_event(const char *event, void *arguments, void *unused) {
     static bool has_met_llama_cpp;
@@ -68,11 +69,11 @@ static int on_python_event(const char *event, void *arguments, void *unused) {
     return 0;
 }
 
-/* Python frees an audit hook as it exits. That would crash if it had changed its allocator since the hook was added. */
+/* Python frees an audit hook as it exits. That crashes if Python's allocator has changed since the hook was added. */
 static bool may_change_allocator(int count, char **words) {
     const char *allocator = getenv("PYTHONMALLOC"), *dev_mode = getenv("PYTHONDEVMODE");
     for (int at = 1; at < count && words[at][0] == '-'; at++) {
-        const char *option = strpbrk(words[at], "XWcm"); /* These take a value, and the last two end Python's options. */
+        const char *option = strpbrk(words[at], "XWcm"); /* All four take a value. -c and -m end Python's options. */
         if (!option || words[at][1] == '-') continue;
         if (*option == 'c' || *option == 'm') break;
         const char *value = option[1] || at + 1 == count ? option + 1 : words[++at];

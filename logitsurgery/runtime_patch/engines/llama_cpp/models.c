@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A text about a model or a tensor. A later one at the same address replaces it. */
+/* A string attached to a model or a tensor, by address. A later note for the same address replaces the earlier. */
 typedef struct Note {
     const void *subject;
     char *text;

@@ -5,7 +5,7 @@
 
 enum { FIRST_STEPS = 16, STEPS_BETWEEN_CHECKS = 256 };
 
-/* A kind of request is known by the names of its samplers, and by whether it has a mask. */
+/* Whether to check this step. Steps are counted by kind of request: its samplers' names, and whether it is masked. */
 static bool is_due(Probation *probation, const SamplerChain *sampling, bool is_masked) {
     uint64_t hash = 1 + is_masked;
     for (int place = 0; place < api.llama_sampler_chain_n(sampling->chain); place++)
@@ -50,8 +50,7 @@ Reason give_on_probation(Probation *probation, Postponed *postponed, int state, 
     postponed->audit_credit += 1;
     Reason reason = give_shortlist(postponed, state, sampling, is_masked, &ours);
     if (reason) return reason;
-    /* The audit has held the shortlist's logits to stock's. Both sides get stock's here, so that no last bit differs.
-     */
+    /* The audit has checked the shortlist's logits. Both sides get the dense logits here, so no last bit differs. */
     const float *logits = compute_dense(postponed, state);
     if (are_same(kept_of(sampling, logits, ours), kept_of(sampling, logits, theirs))) return PROBATION;
     postponed->has_mismatched = true;

@@ -1,10 +1,10 @@
-/* On a release that is newer than those tested, holds a request's samplers to what requests.c assumes of them. */
+/* On a llama.cpp release newer than those tested, checks that samplers behave as requests.c assumes. */
 #pragma once
 #include "requests.h"
 
 enum { KINDS = 61 };
 
-/* How many steps each kind of request has had. It starts as all zeros. */
+/* How many steps each kind of request has had. Zero-initialize before use. */
 typedef struct {
     struct {
         uint64_t hash;
@@ -12,8 +12,8 @@ typedef struct {
     } kinds[KINDS];
 } Probation;
 
-/* `give_shortlist`. For the first steps of each kind of request, and now and then later, it gives no shortlist. It
- * checks that the samplers would have kept the same tokens from one as from all logits.
+/* Wraps `give_shortlist`. For the first steps of each kind of request, and periodically later, gives no shortlist, and
+ * instead checks that the samplers keep the same tokens from the shortlist as from all logits.
  */
 Reason give_on_probation(Probation *probation, Postponed *postponed, int state, const SamplerChain *sampling,
                          bool is_masked, Candidates *all);

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-/* Min-p is tried on a ladder of so many logits, each this much below the last. */
+/* A min-p sampler's threshold is measured on RUNGS test logits, each RUNG below the last. */
 enum { RUNGS = 96 };
 #define RUNG 0.0625f
 
@@ -29,12 +29,12 @@ bool is_mask(void *sampler) { return is_named(sampler, "grammar") || is_named(sa
 /* llama.cpp replaces a sampler that is switched off by an empty one, whose name starts with a question mark. */
 static bool is_off(void *sampler) { return name_of_sampler(sampler)[0] == '?'; }
 
-/* These change each logit on its own. Applying one has no lasting effect, so it can be tried on the blank row. */
+/* These samplers change each logit independently. They have no side effects, so they can be tried on the blank row. */
 static bool is_edit(void *sampler) {
     return is_named(sampler, "logit-bias") || is_named(sampler, "penalties") || is_named(sampler, "dry");
 }
 
-/* Top-k is tried on a list that is just too long for the screen, and that claims to be sorted. */
+/* Finds a top-k sampler's k by applying the sampler to a sorted list of LARGEST_TOP_K + 1 candidates. */
 static size_t top_k_of(void *sampler) {
     Candidate list[LARGEST_TOP_K + 1];
     for (int at = 0; at <= LARGEST_TOP_K; at++) list[at] = (Candidate){at, -at};
@@ -95,7 +95,7 @@ static const float *probe_of(Postponed *postponed, const SamplerChain *sampling,
     return probe;
 }
 
-/* The shortlist as candidates. With `in_place` there are V of them, and the tokens that it lacks have -inf. */
+/* The shortlist as candidates. With `in_place` there are V of them, and tokens outside the shortlist have -inf. */
 static Candidates candidates_of(Postponed *postponed, const Candidates *all, bool in_place) {
     const Shortlist *list = &postponed->shortlist;
     Candidates some = {postponed->candidates, in_place ? postponed->vocab : list->count, -1, false};
@@ -120,7 +120,7 @@ static void hand_over(Candidates some, Candidates *all) {
     all->size = some.size;
 }
 
-/* How far below the best logit min-p starts to cut, at most. It is found by trying it. 0 if that is too far to help. */
+/* An upper bound on how far below the best logit min-p cuts, found on test logits. 0 if too far to help. */
 static float gap_of(const SamplerChain *sampling) {
     Candidate ladder[RUNGS];
     for (int rung = 0; rung < RUNGS; rung++) ladder[rung] = (Candidate){rung, -rung * RUNG};
@@ -129,8 +129,8 @@ static float gap_of(const SamplerChain *sampling) {
     return some.size < RUNGS ? some.size * RUNG : 0;
 }
 
-/* How many of these logits the cut-offs keep up to min-p, beside `unknown` more that are as high as `ceiling`.
- * Returns 0 if they keep one of those.
+/* How many of the `best` logits survive the samplers from top-k to min-p, when `unknown` more tokens have the logit
+ * `ceiling`. Returns 0 if one of those extra tokens survives.
  */
 static size_t count_kept(const SamplerChain *sampling, const float *best, int count, int unknown, float ceiling) {
     Candidate list[2 * LARGEST_TOP_K];
@@ -143,10 +143,11 @@ static size_t count_kept(const SamplerChain *sampling, const float *best, int co
     return some.size;
 }
 
-/* Whether a shortlist of the tokens within `gap` of the best leaves the chain what stock's top k leaves it.
+/* Whether the chain keeps the same tokens from a shortlist of the logits above `ceiling` as from the full top k.
  *
- * Min-p cuts all the others, but a top-p before it counts their mass. The more they have, the more tokens it keeps. So
- * if it keeps the same ones whether they have none or all that they can, their logits do not matter.
+ * Min-p cuts every token outside the shortlist, but an earlier top-p counts their mass, and keeps more tokens as that
+ * mass grows. So if the result is the same for no outside mass and for the most possible, the outside logits do not
+ * matter.
  */
 static bool is_settled(const SamplerChain *sampling, const float *logits, int64_t count, float ceiling) {
     float best[LARGEST_TOP_K + 1];
@@ -184,8 +185,8 @@ Reason give_shortlist(Postponed *postponed, int state, const SamplerChain *sampl
     reason = certify(postponed, state, sampling->top_k, 0, has_probe ? probe_of(postponed, sampling, all) : NULL);
     if (reason) return reason;
 
-    /* A bias adds up two entries for one token only if that token stands in its own place. And where fewer than k
-     * tokens are possible, the cut-off keeps banned ones too, so it must be given the very array that stock gives it.
+    /* The logit-bias sampler sums two entries for one token only if the token's index equals its id. And with fewer
+     * than k possible tokens, top-k keeps banned ones too. Both cases need the full array of V candidates.
      */
     bool in_place = sampling->has_bias || postponed->shortlist.count < sampling->top_k;
     Candidates some = candidates_of(postponed, all, in_place);

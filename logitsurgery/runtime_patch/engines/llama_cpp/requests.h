@@ -1,4 +1,4 @@
-/* Reads what a request's samplers will do with the logits, and hands them candidates that are enough for it. */
+/* Reads what a request's samplers will do with the logits, and gives them just the candidates that they need. */
 #pragma once
 #include "head.h"
 
@@ -7,7 +7,7 @@ typedef struct {
     void *chain;
     int cut_off; /* The position of the sampler that cuts the rest off. */
     int top_k;
-    int min_p; /* The position of a min-p that follows it with at most a top-p between them, or 0. */
+    int min_p; /* The position of a min-p after `cut_off`, with only top-p between them, or 0. */
     bool has_edits, has_bias;
 } SamplerChain;
 
@@ -23,8 +23,8 @@ bool is_mask(void *sampler);
 /* Returns false for a sampler that may read any logit. */
 bool read_sampling(void *sampler, SamplerChain *sampling);
 
-/* Both take V candidates that were made from the blank row, and that masks may have been applied to since. The first
- * leaves them as they were if it returns a reason.
+/* Both functions take V candidates made from the blank row, possibly masked since. `give_shortlist` leaves the
+ * candidates unchanged unless it returns SCREENED.
  */
 Reason give_shortlist(Postponed *postponed, int state, const SamplerChain *sampling, bool is_masked, Candidates *all);
 void give_all(const float *logits, Candidates *all);

@@ -14,8 +14,8 @@
 enum { MOST_HEADS = 8 }; /* An MTP context may have a head for each of its layers. */
 enum { NOT_POSTPONED = -1 };
 
-/* llama.cpp copies and reorders rows of logits, so a postponed row says itself which state it stands for. It is all
- * NaN. The payload of the first is TAG, and that of the second is the state's serial number.
+/* llama.cpp copies and reorders rows of logits, so a postponed row carries the identity of its state. The row is all
+ * NaN. The first NaN's bits are TAG, and the second NaN's payload is the state's serial number.
  */
 enum { QUIET_NAN = 0x7FC00000, TAG = QUIET_NAN | 0x15C4EE, SERIALS = 1 << 22 };
 
@@ -25,7 +25,7 @@ typedef struct Context {
     Postponed postponed;
     Probation probation;
     uint32_t first_serial;
-    int64_t rows;         /* Of logits, in the latest decode. */
+    int64_t rows;         /* Rows of logits in the latest decode. */
     bool is_new_decode;   /* No graph of the running decode has given logits yet. */
     /* A step is postponed only if the screen could have served all readers of the step before. */
     Reason forecast;
@@ -40,20 +40,20 @@ typedef struct Context {
 /* A call of `common_sampler_sample`, which reads one row, applies any masks to it, and then applies its chain. */
 typedef struct {
     Context *context;
-    bool awaits_chain; /* It has read the row. */
-    int state;         /* If this is not NOT_POSTPONED, it was given the blank row in its place. */
+    bool awaits_chain; /* The call has read the row, and has not yet applied its chain. */
+    int state;         /* The postponed state whose row was replaced by the blank row, or NOT_POSTPONED. */
     bool is_masked;
 } Sampler;
 
 static Settings settings;
-static bool is_hooked; /* Until every hook is in place, a reader could go round them. */
+static bool is_hooked; /* Until every hook is in place, a reader could bypass the hooks. */
 static Context *contexts;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local Context *decoding;
 static _Thread_local Sampler sampling;
 static _Thread_local const float *lent_row; /* The row that `llama_sampler_sample` is reading. */
 
-/* These run also when a C++ exception passes through a hook. */
+/* These cleanup functions also run when a C++ exception passes through a hook. */
 static void leave_decode(Context **context) { decoding = NULL; }
 static void leave_sampler(Context **context) { sampling = (Sampler){0}; }
 
@@ -101,7 +101,7 @@ static void note_reader(Context *context, Reason reason) {
     if (reason == CALLER && !api.common_sampler_sample) context->is_read_directly = true;
 }
 
-/* A decode that fails before its first logits leaves the earlier ones readable, so they are kept until now. */
+/* A decode that fails before its first logits leaves the previous logits readable, so they are dropped only here. */
 static void start_decode(Context *context) {
     context->is_new_decode = false;
     context->first_serial = (context->first_serial + context->postponed.state_count) % SERIALS;
@@ -203,7 +203,7 @@ static int32_t process(void *handle, int type, void *batch) {
     return api.llama_process(handle, type, batch);
 }
 
-/* For any reader but the sampler. */
+/* Returns a row with its dense logits filled in, for any reader but the sampler. */
 static float *exact_row(void *handle, int32_t index) {
     Context *context = context_of(handle, false);
     float *row = api.llama_get_logits_ith(handle, index);
@@ -236,7 +236,7 @@ static float *get_logits(void *handle) {
     return rows;
 }
 
-/* Turns V candidates from the blank row into enough for a chain. `request` is null if the chain is not known. */
+/* Replaces V candidates from the blank row by real ones for a chain. `request` is null if the chain is unknown. */
 static void give(Context *context, int state, const SamplerChain *request, bool is_masked, Candidates *all) {
     LOCK_READERS(context);
     Postponed *postponed = &context->postponed;
@@ -248,7 +248,7 @@ static void give(Context *context, int state, const SamplerChain *request, bool 
     if (reason) give_all(dense_logits(postponed, state, reason), all);
 }
 
-/* A row that holds a shortlist while a sampler reads it. Any later reader must find it postponed again. */
+/* A row that holds a shortlist while a sampler reads it. Any later reader must find the row postponed again. */
 typedef struct {
     Context *context;
     float *row;
@@ -284,7 +284,7 @@ static int32_t sampler_sample(void *chain, void *handle, int32_t index) {
         for (int32_t token = 0; token < postponed->vocab; token++) row[token] = -INFINITY;
         for (size_t at = 0; at < all.size; at++) row[all.data[at].id] = all.data[at].logit;
     }
-    if (!is_known) state = NOT_POSTPONED; /* The row is stock's now, and a sampler of the program's may read it too. */
+    if (!is_known) state = NOT_POSTPONED; /* The row stays dense, as the host's own sampler may read it too. */
     __attribute__((cleanup(take_back))) Lent lent = {context, row, state};
     lent_row = row;
     return api.llama_sampler_sample(chain, handle, index);
@@ -354,7 +354,7 @@ bool start_rescue(Settings chosen) {
     return is_hooked = install_hooks(HOOKS, sizeof HOOKS / sizeof *HOOKS);
 }
 
-/* A signal's handler may call `exit` in the middle of a step, so this takes no lock and changes nothing. */
+/* A signal's handler may call `exit` in the middle of a step, so this function takes no lock and changes nothing. */
 void finish_rescue(void) {
     for (const Context *context = contexts; context; context = context->next) log_counts(&context->postponed.counts);
 }

@@ -4,7 +4,7 @@
 
 typedef struct {
     const char *cache;  /* The folder of screens. */
-    const char *python; /* The one that builds screens, or null. */
+    const char *python; /* The Python interpreter that builds screens, or null. */
     int max_states;
     double audit;
     bool is_timed; /* Whether the screen must show that it is faster than the dense product. */

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-/* It is part of every name. Raise it whenever a screen's bytes get another meaning, so that old files are not found. */
+/* FORMAT is hashed into every file name. Raise it whenever a screen's layout changes, so old files are not found. */
 enum { FORMAT = 2 };
 enum { LINE = 64, HEADER = LINE, HUGE_PAGE = 1 << 21, PARTS = 12 };
 
@@ -17,7 +17,7 @@ typedef struct {
 
 static size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
-/* Each operation can be undone, so a change to one word always changes its lane. */
+/* Each operation is invertible, so a change to one word always changes its lane. */
 static inline void add_words(Checksum *sum, const void *words) {
     for (int lane = 0; lane < 4; lane++) {
         uint64_t word;
@@ -27,7 +27,7 @@ static inline void add_words(Checksum *sum, const void *words) {
     }
 }
 
-/* It guards against accidents, and is no cryptographic hash. */
+/* The checksum detects accidental damage. It is not a cryptographic hash. */
 static Checksum add_bytes(Checksum sum, const char *bytes, size_t count) {
     char last[sizeof sum] = {0};
     size_t whole = count / sizeof sum * sizeof sum;
@@ -37,7 +37,7 @@ static Checksum add_bytes(Checksum sum, const char *bytes, size_t count) {
     return sum;
 }
 
-/* The name counts too, so a file that was copied over another head's is seen as damaged. */
+/* The file name is hashed too, so a file copied over another head's screen is seen as damaged. */
 static Checksum checksum_of(const char *file, size_t bytes, const char *name) {
     return add_bytes(add_bytes((Checksum){{bytes}}, name, strlen(name)), file + HEADER, bytes - HEADER);
 }

@@ -29,7 +29,7 @@ static bool find_rounding(Head *head, void *backend) {
     return head->round_state && head->expand_state;
 }
 
-/* Finds how ggml multiplies by the head and where its screen belongs, or says why it can't be screened. */
+/* Finds how ggml multiplies by the head, and the path of its screen. Or logs why the head can't be screened. */
 static bool examine(Head *head, void *backend) {
     const Tensor *weight = head->weight;
     const char *name = name_of(head), *device = api.ggml_backend_name(backend);
@@ -79,7 +79,7 @@ Head *open_head(const void *model, const Tensor *weight, void *backend, const Se
     return head;
 }
 
-/* A model outlives its contexts. So when the last one goes, the head is forgotten before its address can be reused. */
+/* A model outlives its contexts. So the head is dropped with its last context, before its address can be reused. */
 void close_head(Head *head) {
     pthread_mutex_lock(&lock);
     if (!--head->users) {

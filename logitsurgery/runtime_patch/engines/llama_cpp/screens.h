@@ -10,11 +10,11 @@
 
 typedef struct Head {
     const Tensor *weight;
-    char model[PATH_MAX];      /* The file that holds the weight, or words that describe it. */
+    char model[PATH_MAX];      /* The file that holds the weight, or else a description of the model. */
     const Settings *settings;
-    int group;          /* `rows_in_group`. It is 0 if this head can never be screened. */
+    int group;          /* From `rows_in_group`. 0 if this head can never be screened. */
     size_t group_bytes;
-    Round round_state;  /* These two give a state as ggml multiplies by it. Both are null if it is not rounded. */
+    Round round_state;  /* Round, then expand, to get the state that ggml multiplies. Both null if unrounded. */
     Expand expand_state;
     char screen_path[PATH_MAX];
     void *screen; /* Null until the screen has been read. */
@@ -25,10 +25,10 @@ typedef struct Head {
     struct Head *next;
 } Head;
 
-/* Null if memory ran out. `backend` is the one that multiplies by the weight. */
+/* Null if memory ran out. `backend` is the back end that multiplies by the weight. */
 Head *open_head(const void *model, const Tensor *weight, void *backend, const Settings *settings);
 void close_head(Head *head);
 
-/* A screen that is missing is looked for again every second, so one that is built later is taken up. */
+/* Looks for a missing screen at most once a second, so a screen that is built later gets loaded. */
 bool has_screen(Head *head);
 const char *name_of(const Head *head);

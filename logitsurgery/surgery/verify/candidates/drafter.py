@@ -1,4 +1,4 @@
-"""An EAGLE-3 or DFlash drafter. It writes no answer of its own, so only its files are checked."""
+"""An EAGLE-3 or DFlash drafter. A drafter writes no answer of its own, so only its files are checked."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Reads from the checkpoints what was tested, and what advice can build on."""
+"""Reads from the checkpoints what was tested, and the paths and flags for advised commands."""
 
 import os
 from dataclasses import replace
@@ -78,7 +78,7 @@ def _with_head(tested: Tested, checkpoint: Checkpoint, head: StoredHead, cost: S
 
 
 def _head(checkpoint: Checkpoint | None) -> StoredHead | None:
-    """A server's checkpoint may be here without its weights."""
+    """The stored head, or None. A served checkpoint's local copy may lack its weights."""
     try:
         return open_head(checkpoint) if checkpoint else None
     except SurgeryError:

@@ -30,7 +30,7 @@ _OUR_KEYS = (
 
 
 def open_sound_head(checkpoint: Checkpoint) -> StoredHead:
-    """The head, if the config, the marker, the index and the tensors agree well enough to load. Else it raises."""
+    """The head, if the config, the marker, the index and the tensors agree well enough to load. Raises otherwise."""
     marker, head = checkpoint.marker, open_head(checkpoint)
     expected = len(marker.stored_tokens) if marker else checkpoint.vocab_size
     if len(head) != expected:
@@ -56,7 +56,7 @@ def open_sound_head(checkpoint: Checkpoint) -> StoredHead:
 
 
 def check_keepset(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tuple[Keepset | None, list[Problem]]:
-    """The keepset that the checkpoint really has, with its origin if the copy beside it agrees."""
+    """The keepset in the checkpoint's marker, with the origin from keepset.json if that file has the same ids."""
     if checkpoint.marker is None or not checkpoint.marker.keep_ids:
         return None, []
     from_marker = Keepset(checkpoint.marker.keep_ids, checkpoint.marker.full_vocab)
@@ -83,7 +83,7 @@ def check_stop_tokens(dropped: Sequence[int], vocabulary: Vocabulary) -> list[Pr
 
 
 def _check_side_files(candidate: Checkpoint, original: Checkpoint) -> Findings:
-    """The files that steer generation. One that is missing is a problem; one that was edited may be meant."""
+    """Checks the files that steer generation. A missing file is a problem; an edited file only gets a warning."""
     problems, warnings = [], []
     for name in filter(original.files.__contains__, _STEERING):
         if name not in candidate.files:
@@ -121,7 +121,7 @@ def body_digest(checkpoint: Checkpoint, layout: Layout) -> str:
 
 
 def _changed_settings(candidate: Checkpoint, original: Checkpoint) -> list[str]:
-    """The config's keys that differ, but for those that surgery changes."""
+    """The config's keys that differ, except the keys that surgery changes."""
 
     def flat(checkpoint: Checkpoint) -> dict[str, object]:
         by_prefix = named_levels(checkpoint.config)
@@ -188,7 +188,7 @@ def _changed_body(difference: str) -> Findings:
 
 
 def _against_original(checkpoint: Checkpoint, head: StoredHead, original: Checkpoint) -> Findings:
-    """The side files, the head's rows and the config."""
+    """Compares the generation and tokenizer settings, the head's rows and the config with the original's."""
     findings, original_head = _check_side_files(checkpoint, original), open_head(original)
     if len(original_head) == checkpoint.vocab_size:
         findings += Findings(check_rows(checkpoint, head, original_head))

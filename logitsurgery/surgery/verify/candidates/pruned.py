@@ -1,4 +1,4 @@
-"""A folder whose head is pruned, quantized or unchanged. Its files are checked first, and then it is run."""
+"""A folder whose head is pruned, quantized or unchanged. Its files are checked first, and then the model is run."""
 
 import gc
 from dataclasses import replace
@@ -46,7 +46,7 @@ def examine(
     rescue: RescueSettings | None = None,
     original: Original | None = None,
 ) -> Evidence:
-    """`rescued.py` passes the last two. By default the original is the one that the options or the checkpoint name."""
+    """`rescued.py` passes `rescue` and `original`. By default the options or the checkpoint name the original."""
     kind = "rescue" if rescue else checkpoint.marker.kind if checkpoint.marker else "full"
     evidence = unscored(options, checkpoint.name, kind, Findings(warnings=checkpoint.warnings))
     try:
@@ -135,7 +135,7 @@ def run_checkpoint(
 
 
 def _gives_those_logits(runner: Runner, ids: list[int], hidden: torch.Tensor) -> bool:
-    """The figures come from the head alone. This check ties them to what the whole model, as loaded, returns."""
+    """The figures come from the head alone. This checks the head against the logits of the whole loaded model."""
     tolerance = 4 * max(torch.finfo(hidden.dtype).eps, 1e-4)
     return all(
         torch.allclose(whole.clamp(min=DROPPED), head.clamp(min=DROPPED), rtol=tolerance, atol=tolerance)

@@ -1,4 +1,4 @@
-"""A folder that is run with a rescued head. Its logits are the dense head's, so what is tested is its draws."""
+"""A folder that is run with a rescued head. Its logits are the dense head's, so its sampled tokens are tested."""
 
 from dataclasses import replace
 

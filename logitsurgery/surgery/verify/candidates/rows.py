@@ -10,8 +10,8 @@ from logitsurgery.surgery.checkpoint.stored_head import StoredHead, open_rows
 from logitsurgery.surgery.checkpoint.tensors import batches
 from logitsurgery.surgery.verify.evidence import Problem
 
-# A row is wrong if it has moved by this share of its length. Four-bit rounding moves a row by 0.1 to 0.3, and another
-# token's row lies at about 1.
+# A row is wrong if it differs from the source's by more than this share of its norm. Four-bit rounding moves a row by
+# 0.1 to 0.3, and another token's row lies at about 1.
 _FAR = 0.6
 _EXAMPLES = 64
 
@@ -23,7 +23,7 @@ def check_rows(checkpoint: Checkpoint, head: StoredHead, original: StoredHead) -
     if head.layout.hidden_size != original.layout.hidden_size:
         return [Problem("head rows", "The head's width differs from the source's.")]
     problems = compare_rows(*open_rows(checkpoint), original)
-    if marker.rescue and marker.replaces_head:  # Format 1 stores the kept rows a second time.
+    if marker.rescue and marker.replaces_head:  # Checkpoint format 1 stores the kept rows a second time.
         problems = compare_rows(head, marker.keep_ids, original) + problems
     return problems
 

@@ -1,4 +1,4 @@
-"""A running server. It is asked for logprobs, and if its head is rescued, for draws too."""
+"""Examines a running server by its logprobs and, if its head is rescued, by its sampled tokens too."""
 
 import math
 from dataclasses import replace
@@ -39,7 +39,7 @@ from logitsurgery.surgery.verify.servers import (
 )
 
 _DRAWN_TOKENS = 16  # For each prompt and each kind of sampling.
-# Every engine screens the first three. SGLang takes the dense product for a seeded top_p.
+# Every engine uses the screen for the first three kinds. SGLang takes the dense product for a seeded top_p.
 _REQUESTS = {
     "greedy": GREEDY,
     "top_k": Sampling(0.7, top_k=20),
@@ -70,7 +70,7 @@ def examine(options: VerifyOptions, server: Server) -> Evidence:
     if not options.listed_only and not math.isinf(options.max_kl):
         announce(NEEDS_LISTED_ONLY)
 
-    # The built-in prompts show what a head can't copy. A rescued head has no need of them.
+    # The built-in prompts show what a head can't copy. A rescued head does not need them.
     context = window_length(server)
     reference = score_reference(options, original, vocabulary, keepset, stop_ids, context, limits_built_in=is_rescued)
     candidate = _ask(server, reference, vocabulary, keepset, stop_ids, options.top, is_rescued)
@@ -92,7 +92,7 @@ def examine(options: VerifyOptions, server: Server) -> Evidence:
 
 
 def _with_served_model(options: VerifyOptions, server: Server) -> VerifyOptions:
-    """With no reference and no checkpoint named, the name of the model that the server has loaded supplies them."""
+    """Fills in the reference or the keepset from the server's loaded model, if the options name no model."""
     if options.reference or (options.keepset and Path(options.keepset, "config.json").exists()):
         return options
     try:
@@ -191,10 +191,10 @@ def _other_keepset(tokens: set[int]) -> Findings:
 
 
 def check_draws(server: Server, prompts: list[list[int]], limit: int) -> tuple[ServedHead, Findings]:
-    """Holds a rescued server's tokens to those of its own dense head and sampler, for the same seeds.
+    """Compares a rescued server's tokens with those of its own dense head and sampler, for the same seeds.
 
-    A request for logprobs takes the dense product, so each request is sent twice, with and without them. Also returns
-    what the server's metrics counted during the requests that the screen should serve.
+    A request for logprobs takes the dense product, so each request is sent twice, with and without logprobs. Also
+    returns what the server's metrics counted during the requests that the screen should serve.
     """
     with progress("Drawing with and without the screen", "requests", 2 * len(_REQUESTS)) as advance:
 
@@ -213,7 +213,7 @@ def check_draws(server: Server, prompts: list[list[int]], limit: int) -> tuple[S
     for seed, (name, sampling) in enumerate(_REQUESTS.items()):
         differing = 0
         for prompt, ours, theirs in zip(prompts, screened[seed], dense[seed], strict=True):
-            # The body's last bits depend on the batch and on the prefix cache, so a difference must show again alone.
+            # The body's last bits depend on the batch and on the prefix cache, so a difference must recur unbatched.
             again = (server.sample([prompt], limit, sampling, seed, with_logprobs=flag) for flag in (False, True))
             differing += ours != theirs and next(again) != next(again)
         tokens_for_a_tie = _TOKENS_FOR_A_TIE_AT_TOP_P if sampling.top_p < 1 else _TOKENS_FOR_A_TIE

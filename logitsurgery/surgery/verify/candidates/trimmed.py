@@ -1,6 +1,6 @@
 """A trimmed model, as a folder, a GGUF file or a server. Its source may be any of those too.
 
-Each of its files must be what trimming the source to the stored ids gives today.
+Each of the model's files must match what this release gets by trimming the source to the stored ids.
 """
 
 import filecmp
@@ -72,11 +72,11 @@ Described = Mapping[str, tuple[object, Stored | Streamed]]  # Each tensor's type
 
 @dataclass(frozen=True)
 class _Side:
-    """One of the two models."""
+    """The trimmed model or its source."""
 
     model: Checkpoint
     vocabulary: Vocabulary
-    server: Server | None  # The server that runs the model. None if it is run here.
+    server: Server | None  # The server that runs the model. None if the model is run locally.
 
     @property
     def name(self) -> str:
@@ -98,7 +98,7 @@ class _Side:
 
 
 def compares_with_untrimmed(options: VerifyOptions, model: Checkpoint, is_rescued_now: bool) -> bool:
-    """Whether trimming is what is tested. If not, the test is of what rescue or quantization then did to the head."""
+    """Whether trimming is under test, and not a later rescue or quantization of the trimmed model's head."""
     trim_map = read_trim_map(model)
     if trim_map is None or (is_rescued_now and options.reference is None):
         return False
@@ -241,7 +241,7 @@ def _through_servers(model: Checkpoint, source: Checkpoint) -> str:
 
 
 def served_trimmed_model(options: VerifyOptions, server: Server) -> Checkpoint | None:
-    """The folder or the file that the server has loaded, if it is here and was trimmed."""
+    """The folder or the file that the server has loaded, if it exists locally and was trimmed."""
     path = Path(os.path.expanduser(options.keepset or server.root))
     if not (os.path.isfile(path / "config.json") or (path.is_file() and is_gguf(path))):
         return None
@@ -250,7 +250,7 @@ def served_trimmed_model(options: VerifyOptions, server: Server) -> Checkpoint |
 
 
 def _check_kept(source: Checkpoint, vocabulary: Vocabulary, ids: IdMap) -> Findings:
-    """Whether the source may be trimmed to these ids at all. An earlier release let more through."""
+    """Whether the source may be trimmed to these ids at all. An earlier release's checks were looser."""
     try:
         refuse_if_engines_know(source, vocabulary, ids)
         required = set().union(*required_for_trimming(source, vocabulary, Pieces(vocabulary)).values())
@@ -265,7 +265,7 @@ def _check_kept(source: Checkpoint, vocabulary: Vocabulary, ids: IdMap) -> Findi
 
 @stage("Comparing the files with the source's")
 def _check_files(candidate: Checkpoint, source: Checkpoint, vocabulary: Vocabulary, ids: IdMap) -> Findings:
-    """Both are folders, or both are GGUF files. `vocabulary` is the source's."""
+    """`candidate` and `source` are both folders, or both GGUF files. `vocabulary` is the source's."""
     try:
         if isinstance(candidate, GgufCheckpoint) and isinstance(source, GgufCheckpoint):
             return _check_gguf(candidate, source, vocabulary, ids)
@@ -301,7 +301,7 @@ def _check_gguf(candidate: GgufCheckpoint, source: GgufCheckpoint, vocabulary: V
 
 
 def _is_rounded(ours: GgufTensor, theirs: GgufTensor, rows: Any) -> bool:
-    """Whether each row of `ours` is that of `rows` in `theirs`, but for what the coarser type loses."""
+    """Whether `ours` equals the `rows` of `theirs`, to within the rounding error of the coarser type."""
     bits = min(8 * one.stored.nbytes / math.prod(one.shape) for one in (ours, theirs))
     tolerance = np.clip(8 * 2**-bits, 0.01, 0.9)
     for batch in batches(range(len(rows)), 8 * ours.stored.row_bytes):
@@ -374,7 +374,7 @@ def _wrong_settings(
         if not set(tokens) <= set(found_ids.get(key, ())) or not gained <= special:
             problems.append(Problem("settings", f"{key} in {name} should hold {tokens[:8]}. {_AGAIN}"))
     found, wanted = dict(settings_in(ours)), dict(settings_in(expected))
-    # The tokenizer's own check covers its special tokens, which a tool that saves it again may write in another way.
+    # The tokenizer's own check covers its special tokens, which other tools may write differently on saving.
     keys = found.keys() & wanted.keys() if "token" in name else found.keys() | wanted.keys()
     for key in sorted(keys - expected_ids.keys()):
         is_special_token = "token" in name and key.endswith("_token")

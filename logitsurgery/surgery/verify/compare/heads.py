@@ -1,8 +1,8 @@
 """Each head's quality, for little more than the cost of the full head's.
 
-The full head runs once at each position. A pruned head's figures follow from that alone. A quantized head is run only
-on the tokens that a recorded reference would hold: the likeliest ones, and a sample of the others. A trimmed model is
-never written: the original runs on text as the trimmed tokenizer cuts it, with the dropped tokens masked.
+The full head runs once at each position. A pruned head's figures follow from that run alone. A quantized head is run
+only on the tokens that a recorded reference would hold: the likeliest ones, and a sample of the others. A trimmed model
+is never written: the original runs on text as the trimmed tokenizer cuts it, with the dropped tokens masked.
 """
 
 import json
@@ -53,12 +53,12 @@ class Scored:
     logits: FullLogits
     listed: TopLogprobs
     token_mass: np.ndarray  # [S, V] holds each token's probability, summed over each source.
-    of_rescue: dict[str, Tensor]  # The rescued head's columns, or none if the model can't be rescued.
+    of_rescue: dict[str, Tensor]  # The rescued head's results by position. Empty if the model can't be rescued.
 
 
 @torch.inference_mode()
 def score_full_head(logits: FullLogits, text: Text, values: Sequence[CopiedValue], vocab: int) -> Scored:
-    """The rescued head is run here too, since it must be checked against all of the full head's logits."""
+    """The rescued head is run here too, since its tokens are checked against all of the full head's logits."""
     head, device, count = logits.head, logits.device, len(text.targets)
     targets = torch.tensor(text.targets, device=device)
     sources = torch.from_numpy(np.stack(list(text.gated_sources.values()))).to(device)
@@ -112,7 +112,7 @@ def of_quantized(scored: Scored, scheme: Scheme, scale_dtype: torch.dtype) -> Qu
 
 
 def _positions(listed: TopLogprobs, best: Tensor, logits: Tensor) -> Positions:
-    """For a head that drops no token. `logits` are its own for `listed.all_ids`."""
+    """Per-position values for a head that drops no token. `logits` are that head's, for `listed.all_ids`."""
     kl, variance = kl_from_draws(listed, logits, torch.ones_like(logits, dtype=torch.bool))
     zeros, unknown = np.zeros(len(best)), np.full(len(best), np.nan)
     return Positions(
@@ -141,7 +141,7 @@ class TrimmedModel:
 def plan_trimmed_models(
     checkpoint: Checkpoint, vocabulary: Vocabulary, keepset: Keepset, sizes: Sequence[int]
 ) -> tuple[list[TrimmedModel], list[str]]:
-    """Each model costs a run of the body, so there are only two by default. The warning says why there are none."""
+    """The trimmed models to score (two by default, as each costs a run of the body), or a warning on why none."""
     try:
         ranking, least = rank_for_trimming(checkpoint, vocabulary, keepset)
         sizes = sorted(set(sizes)) or [vocabulary.size // parts // STEP * STEP for parts in (4, 2)]

@@ -27,7 +27,7 @@ HEADER = (
 )
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 16, 300  # The edges of the plot's frame.
 _LINE_HEIGHT, _LETTER_WIDTH, _DOT = 14, 8, 7
-Box = tuple[float, float, float, float]  # Its left, top, right and bottom.
+Box = tuple[float, float, float, float]  # The left, top, right and bottom edges.
 _TRIMMED_NOTE = (
     "A trimmed model cuts text into more tokens. So its top-1 covers the tokens that are cut alike, its copy misses "
     "come from free answers, and its gates are on the rise in bits per byte and in tokens."
@@ -50,7 +50,7 @@ def cells(head: ComparedHead) -> list[str]:
 
 
 def notes(result: CompareResult) -> list[str]:
-    """What a reader needs in order to trust the table as far as it deserves."""
+    """The notes under the table, on how each figure was measured or estimated."""
     return [
         f"Quality is over {result.positions:,} positions. Copy misses are the share of names and other values that a "
         "head can't copy from a prompt as the original does. Quantized heads are not calibrated.",
@@ -63,7 +63,7 @@ def notes(result: CompareResult) -> list[str]:
 
 
 def write_comparison(result: CompareResult, path: Path, private: Iterable[PathLike]) -> None:
-    """`private` are paths that the command was given. The page shows no folder of theirs."""
+    """`private` are paths that the command was given. The page hides their directories."""
     shown = {title: fact for title, fact in facts(result.tested).items() if title != "Tested"}
     values = {"header": HEADER, "cells": cells, "notes": notes(result), "facts": shown, "plot": _plot(result)}
     write_page(

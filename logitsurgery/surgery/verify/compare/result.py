@@ -8,7 +8,7 @@ from logitsurgery.surgery.verify.evidence import Tested
 from logitsurgery.surgery.verify.gates import Gate, is_inconclusive
 
 LEAST_GAIN = 1.02  # A smaller gain in decoding is not worth a change.
-LARGE_GAIN = 1.15  # A head that changes answers must decode this much faster than the best one that does not.
+LARGE_GAIN = 1.15  # A head that changes answers must decode this much faster than the best exact head.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,17 +19,17 @@ class ComparedHead:
     copy_miss_rate: float | None
     decode_speedup: float  # An estimate for one sequence, from `head_speedup` and the head's share of the bytes.
     head_speedup: float
-    measured: bool  # If not, this machine has no kernel for it, and `head_speedup` is the ratio of the bytes.
+    measured: bool  # If not, this machine has no kernel for the head, and `head_speedup` is the ratio of the bytes.
     lost_mass: float | None
     kl_kept: float | None
     kind: str  # "full", "rescue", "pruned", "trimmed" or "quantized".
     rows: int
-    added_bytes: int  # The change in memory from the original model. It is negative for a smaller one.
+    added_bytes: int  # The change in memory from the original model. Negative if memory is saved.
     gates: list[Gate]
     command: str | None  # The command that makes the checkpoint. The full head needs none.
     verify_command: str | None
     stored_bytes: int = 0  # The size of the checkpoint's tensors.
-    # A trimmed model needs more tokens for the same text, and its `decode_speedup` counts text.
+    # A trimmed model needs more tokens for the same text, and its `decode_speedup` is in text per second.
     token_growth: float | None = None
     bits_growth: float | None = None
 
@@ -63,7 +63,7 @@ class CompareResult(Readable):
 
 
 def recommend(heads: Sequence[ComparedHead]) -> tuple[str, str]:
-    """A head's name, and the reason. No head is recommended on an estimate."""
+    """The recommended head's name, and the reason. A head whose speed is only estimated is never recommended."""
     sound = [head for head in heads if head.passed and head.measured]
     gaining = [head for head in sound if head.same_answers and head.decode_speedup >= LEAST_GAIN]
     exact = gaining[0] if gaining else next(head for head in heads if head.kind == "full")

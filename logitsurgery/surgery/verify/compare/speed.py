@@ -23,7 +23,7 @@ class Speeds:
     speedups: dict[str, float]  # The key is the head's name. A head with no kernel on this machine has no entry.
     baseline: str  # The dense product that was fastest.
     hardware: str
-    screen_bytes: int | None  # None if a rescued head would step aside here, because it gains nothing.
+    screen_bytes: int | None  # None if a rescued head gains nothing here, and would use the dense product.
 
 
 def pruned_name(size: int) -> str:

@@ -23,7 +23,7 @@ class CommandLines:
     options: CompareOptions
 
     def whole(self, suffix: str, *flags: str) -> tuple[str, str]:
-        """For a head that keeps every row: the command that makes it, and the one that verifies it."""
+        """For a head that keeps every row: the `prune` command and the `verify` command."""
         output = new_output(self.model, suffix)
         make = self._command("prune", self.model, *flags, "-o", output)
         return make, self._verify(output, *self._corpus_flags())
@@ -58,7 +58,7 @@ class CommandLines:
 @dataclass(frozen=True, kw_only=True)
 class Table:
     cost: StepCost
-    stored_bytes: int  # The original's.
+    stored_bytes: int  # The size of the original checkpoint's tensors.
     tied: bool
     speeds: Speeds
     commands: CommandLines
@@ -67,7 +67,7 @@ class Table:
         return self._row("full", "full", quality, self.cost.vocab, self.cost.head, 0, (None, None))
 
     def rescue(self, quality: Quality) -> ComparedHead:
-        """Where rescue would step aside, its speed is the estimate for a machine on which it does not."""
+        """If rescue would fall back to the dense product on this machine, the speed is estimated from bytes read."""
         added = self.speeds.screen_bytes or screen_bytes(self.cost.vocab, self.cost.hidden_size)
         commands = self.commands.whole("rescued", "--rescue")
         return self._row("rescue", "rescue", quality, self.cost.vocab, self.cost.rescued_head, added, commands)

@@ -18,7 +18,7 @@ from logitsurgery.surgery.verify.texts import Text, choose_text, held_out_text
 @dataclass(frozen=True)
 class Workload:
     text: Text
-    # The pinned tokens, with the others ranked in its origin. None if pruning can't be judged.
+    # The pinned tokens. The keepset's origin holds the ranking of the others. None if pruning can't be judged.
     keepset: Keepset | None
     warnings: list[str]
 
