@@ -32,7 +32,7 @@ SELECT = -m "not extended"
 
 # An idle thread would otherwise spin on the core that the other worker needs.
 test: lint
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile -k "not cuda" $(SELECT)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -k "not cuda" $(SELECT)
 
 test-vllm:
 	tests/vllm_engine/install.sh .venv-vllm

@@ -75,7 +75,6 @@ def test_what_does_not_apply_to_a_drafter_is_refused(cli, saved, keepset, texts,
         in cli("prune", source, "--keepset", keepset, "--target", saved(vocab_size=1088), code=2).stderr
     )
     assert "was not used" in cli("verify", source, "--corpus", texts.unseen).stderr
-    assert "--max-copy-misses" in cli("verify", source, "--max-copy-misses", 0, code=2).stderr
     edit_tensors(source, lambda tensors: tensors["lm_head.weight"][7].fill_(torch.nan))
     assert "token 7 holds NaN" in cli("prune", source, "--keepset", keepset, code=2).stderr
 

@@ -158,7 +158,8 @@ def test_results_can_be_passed_on_and_print_readably(saved, texts, tmp_path, mon
 
     for result in (keepset, pruned, reference, verdict, exported, logitsurgery.inspect(pruned)):
         lines = str(result).splitlines()
-        assert 3 < len(lines) < 100 and all(len(line) < 140 or line.endswith(".") or "`" in line for line in lines)
+        assert 3 < len(lines) < 100
+        assert [line for line in lines if len(line) >= 140 and not line.endswith(".") and "`" not in line] == []
     assert "  kept: 400" in str(pruned).splitlines() and str(verdict).startswith("FAILED")
 
 

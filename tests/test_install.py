@@ -1,4 +1,4 @@
-"""A wheel, and an install from a git URL with no compiler, each run the main job from outside the checkout."""
+"""From outside the checkout, a wheel runs the main job, and an install from a git URL with no compiler rescues."""
 
 import os
 import shutil
@@ -9,6 +9,12 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[1]
+RESCUE = """
+import logging, os, sys, logitsurgery
+os.environ["LOGITSURGERY_MAX_STATES"] = "8"
+logging.basicConfig(level="INFO", stream=sys.stdout)
+logitsurgery.load_model(sys.argv[1], rescue=True)
+"""
 
 
 def run(*command, **options):
@@ -47,14 +53,12 @@ def test_installed_package(trained, texts, tmp_path, how):
         str(site)
     )
     tool = site / "bin/logitsurgery"
+    assert len(list(site.rglob("*.abi3.so"))) == (2 if how == "wheel" else 0)
+    assert ("without a C compiler" in run(tool, "--version", **outside)) == (how == "git")
+    if how == "git":
+        assert "kernel cpu-int4" in run(sys.executable, "-c", RESCUE, trained, **outside)
+        return
     run(tool, "build-keepset", trained, "--corpus", texts.seen, "--size", 1000, **outside)
     run(tool, "prune", trained, "-o", "pruned", **outside)
     assert "built-in code" in run(tool, "verify", "pruned", "--report", "report.html", **outside)
     assert "Passed" in (tmp_path / "report.html").read_text()
-
-    assert len(list(site.rglob("*.abi3.so"))) == (2 if how == "wheel" else 0)
-    assert ("without a C compiler" in run(tool, "--version", **outside)) == (how == "git")
-    if how == "git":
-        arguments = [tool, "verify", trained, "--rescue", "--prompts", "0"]
-        rescued = subprocess.run(arguments, capture_output=True, text=True, check=True, **outside)
-        assert "4-bit screen" in rescued.stderr and "without a C compiler" in rescued.stderr

@@ -135,6 +135,7 @@ print(peak_after(sys.argv[3]) - small)
 """
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
 def test_verify_of_a_rescued_head_of_a_million_rows_needs_little_memory(saved, tmp_path):
     tiny.write_jsonl(tmp_path / "names.jsonl", [{"text": " ".join(tiny.sentences(20))}])

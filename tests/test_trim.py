@@ -121,7 +121,9 @@ def test_its_head_can_be_quantized_or_rescued(tmp_path, trim, head, at_once, mon
     if at_once:
         small = trim(source, **head)
     else:
-        small = logitsurgery.prune(trim(source, "plain"), keep_all=True, output=tmp_path / "small", **head).output
+        small = logitsurgery.prune(
+            trim(source, "plain"), keep_all="quantize" in head, output=tmp_path / "small", **head
+        ).output
     expected = tiny_trim.expected_logits(source, small, IDS[0].tolist())
     found = logits_of(logitsurgery.load_model(small), IDS)
     torch.testing.assert_close(found, expected, rtol=0, atol=0.05 if "quantize" in head else 1e-5)

@@ -65,9 +65,9 @@ def prune(options: PruneOptions) -> PruneResult:
         raise SurgeryError(f"{options.model} holds GGUF weights, which prune can only trim. Pass --trim. {_GGUF_TOOLS}")
     if isinstance(checkpoint, GgufCheckpoint) and (options.rescue or options.quantize):
         raise SurgeryError(f"{_GGUF_TOOLS} Trim it with neither flag.")
+    refuse_encoder_decoder(checkpoint)
     if options.trim or not (options.rescue or options.keep_all):
         check_keepset_exists(options.keepset)  # The weights may take long to download.
-    refuse_encoder_decoder(checkpoint)
     folder = _checked_output(options.output, options.model, checkpoint, "trimmed" if options.trim else "pruned")
     # A dry run of an ordinary model reads only tensor headers, so a Hub model's weights are not downloaded.
     if not options.dry_run or checkpoint.marker or find_drafter(checkpoint):

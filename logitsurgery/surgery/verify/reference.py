@@ -186,7 +186,7 @@ def checked_original(options: VerifyOptions, model: Checkpoint) -> Checkpoint:
 
 
 def name_of(options: VerifyOptions, original: Original) -> str:
-    return original.name if isinstance(original, Checkpoint) else str(options.reference)
+    return original.name if isinstance(original, Checkpoint) else model_name(options.reference)
 
 
 def check_same_tokenizer(original: Original, vocabulary: Vocabulary, name: str) -> None:
