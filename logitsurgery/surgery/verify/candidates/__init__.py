@@ -1,1 +1,1 @@
-"""Each kind of candidate has one file, whose `examine` returns `Evidence`. `files`, `rows` and `facts` are shared."""
+"""Each kind of candidate has one file, whose `examine` returns `Evidence`. The other files are their helpers."""
