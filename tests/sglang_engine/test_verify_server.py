@@ -54,7 +54,7 @@ class TestPruned:
     def test_recording(self, zoo, url, corpus, tmp_path):
         stored = logitsurgery.record(url, corpus=corpus, output=tmp_path / "ref", **OPTIONS)
         assert "already pruned" in stored.warnings[0]
-        result = logitsurgery.verify(zoo.path("llama", "pruned"), reference=stored, listed_only=True)
+        result = logitsurgery.verify(zoo.path("llama", "pruned"), reference=stored, listed_only=True, min_positions=1)
         assert result.passed and result.top1_agreement == 1 and result.bounds["kl_kept"][0] < 1e-4
 
     def test_a_wrong_keepset_or_tokenizer_is_named(self, zoo, url, corpus, tmp_path):

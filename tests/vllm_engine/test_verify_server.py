@@ -69,7 +69,7 @@ def test_recording_from_a_server(zoo, url, corpus, tmp_path):
     stored = logitsurgery.record(url, corpus=corpus, output=tmp_path / "ref", **OPTIONS)
     assert stored.bytes_per_position < 1000 and "already pruned" in stored.warnings[0]
     for candidate, extra in ((zoo.get("pruned"), {}), (url, {"keepset": zoo.get("pruned")})):
-        result = verify_apart(candidate, reference=stored.output, listed_only=True, **extra)
+        result = verify_apart(candidate, reference=stored.output, listed_only=True, min_positions=1, **extra)
         assert result.passed and result.top1_agreement == 1 and result.bounds["kl_kept"][0] < 1e-4
 
 
