@@ -63,6 +63,8 @@ def test_glm_mtp(zoo, short_calls):
 
 
 @extended
+@pytest.mark.also_on_0_32
+@pytest.mark.skipif(not IS_OLD, reason="0.36 calls linear attention with arguments that 0.32's CPU operators lack")
 def test_qwen3_5_mtp(zoo, short_calls, tmp_path):
     source, settings = with_mtp(zoo.source("qwen3_5_wide"), tmp_path / "mtp"), {"dtype": "bfloat16"}
     settings["language_model_only"] = True
