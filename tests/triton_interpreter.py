@@ -1,4 +1,4 @@
-"""Four changes to Triton's interpreter, on which vLLM 0.36 runs its sampler here. None touches vLLM's own code."""
+"""Five changes to Triton's interpreter, on which vLLM 0.36 runs its sampler here. None touches vLLM's own code."""
 
 import numpy as np
 import triton.language as tl
@@ -6,6 +6,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 _create_splat, _patch_lang = interpreter.InterpreterBuilder.create_splat, interpreter._patch_lang
+_min_max = interpreter.ReduceOps.min_max
 _patched_modules = set()
 
 
@@ -41,7 +42,17 @@ def _log1p(values):
     return tl.tensor(interpreter.TensorHandle(np.log1p(values.handle.data), values.dtype), values.type)
 
 
+def _min_max_of_any_row(reduction, values, val_reduce_op, idx_reduce_op=None):
+    """The interpreter's argmax raises on a row of NaNs. vLLM's warm-up samples from stray memory, which can be one."""
+
+    def index(data, **options):
+        return idx_reduce_op(np.where(np.isnan(data).all(**options | {"keepdims": True}), 0, data), **options)
+
+    return _min_max(reduction, values, val_reduce_op, index if idx_reduce_op else None)
+
+
 def install():
+    interpreter.ReduceOps.min_max = _min_max_of_any_row
     libdevice.log1p = _log1p
     interpreter.InterpreterBuilder.create_splat = splat_keeping_bools
     interpreter._patch_lang = _patch_lang_once
