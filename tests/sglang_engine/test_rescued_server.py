@@ -231,20 +231,25 @@ def test_another_plugin_that_masks_the_logits(zoo, expected, tmp_path, place):
 
 
 @pytest.mark.extended
-def test_each_goes_wrong_without_its_guard(zoo, expected, tmp_path):
-    """The head is told that every step needs only its best token."""
+@pytest.mark.parametrize(
+    ("fatal", "cause"),
+    [("logprobs", "next_token_logprobs"), ("beam search", "PostponedLogits"), ("custom", "custom params")],
+)
+def test_each_goes_wrong_without_its_guard(zoo, expected, tmp_path, fatal, cause):
+    """The head is told that every step needs only its best token. A `fatal` request then stops the server."""
     plugin = with_plugin(
         tmp_path,
         "from logitsurgery.runtime_patch.engines.sglang import requests, runner",
         "runner.sampling_of = lambda *_: requests.Sampling(0, top_k=1)",
     )
     with serve(zoo.path("qwen3-peaked"), *FLAGS, LOGITSURGERY_RESCUE="1", **plugin) as client:
-        right = [name for name in KINDS if name != "beam search" and agree(ask(client, name), expected[name])]
-        assert set(right) <= {"greedy", "json", "prompt logprobs"}
-        # Beam search reads the logits before the sampler does. Unrecognised, it fails, and gives no wrong answer.
-        with pytest.raises(httpx.HTTPError):
-            ask(client, "beam search")
-        assert "PostponedLogits" in client.log.read_text()
+        grammars = ["regex", "json"]
+        others = [name for name in [*SCREENED, "seeded top_p"] if name not in grammars]
+        assert [name for name in others if agree(ask(client, name), expected[name])] == ["greedy"]
+        for name in [*grammars, fatal]:  # A grammar refuses a token that it had masked.
+            with pytest.raises(httpx.HTTPError):
+                ask(client, name)
+        assert cause in client.log.read_text()
 
 
 @pytest.mark.extended
